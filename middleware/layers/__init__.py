@@ -1,0 +1,9 @@
+"""The built-in layers."""
+
+from middleware.layers.budget import Budget
+from middleware.layers.metrics import Metrics
+from middleware.layers.rate_limit import RateLimit
+from middleware.layers.retry import Retry
+from middleware.layers.timeout import Timeout
+
+__all__ = ["Budget", "Metrics", "RateLimit", "Retry", "Timeout"]

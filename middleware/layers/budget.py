@@ -1,0 +1,14 @@
+from collections.abc import Iterable
+
+from middleware.layers.admission import Claimant
+from middleware.rules import Rule, budgets
+from middleware.store import EmbeddedStore
+
+
+class Budget(Claimant):
+    """Limits the dollars and tokens spent in a calendar day, week or month."""
+
+    name = "budget"
+
+    def __init__(self, store: EmbeddedStore, rules: Iterable[Rule]) -> None:
+        super().__init__(store, (limit for rule in rules for limit in budgets(rule)))

@@ -1,0 +1,188 @@
+"""Counts model calls in plain integers, which prometheus-client reads at scrape time."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+from middleware.clock import SYSTEM_CLOCK, Clock
+from middleware.context import ModelCall
+from middleware.errors import DeadlineMissed, Failure, Refusal, UpstreamError
+from middleware.histogram import CALL_BUCKETS, OVERHEAD_BUCKETS, Histogram, histogram_family
+from middleware.layer import Layer
+from middleware.reply import Reply
+from middleware.sink import Sink, Tap
+from middleware.usage import NANO, NO_USAGE
+
+MAX_LEARNED_MODELS = 100
+MAX_REASONS = 50
+OTHER = "other"
+_TOKEN_KINDS = ("input", "output", "cache_read", "cache_write")
+
+
+class _Series:
+    """Everything about one team's calls to one model."""
+
+    __slots__ = ("duration", "first_token", "requests", "spend")
+
+    def __init__(self) -> None:
+        self.requests: dict[tuple[str, int, str], int] = defaultdict(int)
+        self.spend: dict[str, list[int]] = defaultdict(lambda: [0] * 5)
+        """By provider: the four kinds of token, then the cost."""
+        self.duration = Histogram(CALL_BUCKETS)
+        self.first_token = Histogram(CALL_BUCKETS)
+
+
+class _Stopwatch(Tap):
+    __slots__ = ("began", "clock", "first_event_after", "model", "team")
+
+    def __init__(self, inner: Sink, ctx: ModelCall, clock: Clock) -> None:
+        self._started = False
+        self.inner = inner
+        self.team, self.model = ctx.team, ctx.model
+        self.clock = clock
+        self.began = clock.now()
+        self.first_event_after: int | None = None
+
+    def write(self, event: Any) -> None:
+        if self.first_event_after is None:
+            self.first_event_after = self.clock.now() - self.began
+        self.inner.write(event)
+
+
+class Metrics(Layer):
+    """A name in `models` is a label at once; any other only after it was served, up to a cap."""
+
+    name = "metrics"
+    outside_of = ("rate_limit", "budget", "retry")  # or it would miss refusals and count attempts as calls
+
+    def __init__(
+        self, registry: CollectorRegistry, *, models: Iterable[str] = (), clock: Clock = SYSTEM_CLOCK
+    ) -> None:
+        self._clock = clock
+        self._models = {"", *models}
+        self._most_models = len(self._models) + MAX_LEARNED_MODELS
+        self._series: dict[tuple[str, str], _Series] = defaultdict(_Series)
+        self._in_flight: dict[str, int] = defaultdict(int)
+        self._reasons: set[str] = set()
+        self._refusals: dict[tuple[str, str], int] = defaultdict(int)
+        self._shadow_refusals: dict[tuple[str, str], int] = defaultdict(int)
+        self._attempts: dict[tuple[str, str], int] = defaultdict(int)
+        self._overhead = Histogram(OVERHEAD_BUCKETS)
+        registry.register(self)
+
+    def enter(self, ctx: ModelCall) -> _Stopwatch:
+        self._in_flight[ctx.team] += 1
+        watch = ctx.sink = _Stopwatch(ctx.sink, ctx, self._clock)
+        return watch
+
+    def after(self, ctx: ModelCall, result: Any) -> Any:
+        if isinstance(result, Reply):
+            ctx.status = result.status
+        return result
+
+    def exit(self, ctx: ModelCall, token: _Stopwatch, error: BaseException | None) -> None:
+        ctx.sink = token.inner
+        self._in_flight[token.team] -= 1
+        elapsed = self._clock.now() - token.began
+        if error is None and ctx.usage is not NO_USAGE and len(self._models) < self._most_models:
+            self._models.add(token.model)
+        series = self.count(ctx, token.team, token.model, error)
+        if not isinstance(error, Refusal):
+            series.duration.observe(elapsed)
+        if token.first_event_after is not None:
+            series.first_token.observe(token.first_event_after)
+        if ctx.attempts:
+            self._overhead.observe(max(elapsed - ctx.upstream_ns, 0))
+
+    def count(self, ctx: ModelCall, team: str, model: str, error: BaseException | None) -> _Series:
+        """Also for a host to count a call that it refused before any layer ran."""
+        series = self._series[team, model if model in self._models else OTHER]
+        status, outcome = verdict(ctx, error)
+        series.requests[ctx.dialect, status, outcome] += 1
+        if (usage := ctx.usage) is not NO_USAGE:
+            spend = series.spend[ctx.provider]
+            spend[0] += usage.input_tokens
+            spend[1] += usage.output_tokens
+            spend[2] += usage.cache_read_tokens
+            spend[3] += usage.cache_write_tokens
+            spend[4] += ctx.cost
+        for attempt in ctx.attempts:
+            self._attempts[attempt] += 1
+        for label in ctx.shadow_refusals:
+            self._shadow_refusals[team, label] += 1
+        if isinstance(error, Refusal):
+            if len(self._reasons) < MAX_REASONS:
+                self._reasons.add(error.code)
+            self._refusals[team, error.code if error.code in self._reasons else OTHER] += 1
+        return series
+
+    def collect(self) -> Iterator[Metric]:
+        requests = CounterMetricFamily(
+            "gateway_requests",
+            "Model calls, refused ones included.",
+            labels=("team", "model", "dialect", "status", "outcome"),
+        )
+        by_provider = ("team", "model", "provider")
+        tokens = CounterMetricFamily("gateway_tokens", "Tokens charged.", labels=(*by_provider, "kind"))
+        cost = CounterMetricFamily("gateway_cost_usd", "Dollars charged.", labels=by_provider)
+        for labels, series in self._series.items():
+            for (dialect, status, outcome), count in series.requests.items():
+                requests.add_metric((*labels, dialect, str(status), outcome), count)
+            for provider, spend in series.spend.items():
+                for kind, count in zip(_TOKEN_KINDS, spend, strict=False):
+                    tokens.add_metric((*labels, provider, kind), count)
+                cost.add_metric((*labels, provider), spend[4] / NANO)
+        yield from (requests, tokens, cost)
+
+        yield histogram_family(
+            "gateway_request_duration_seconds",
+            "Time to the end of a call that was not refused.",
+            ("team", "model"),
+            {labels: series.duration for labels, series in self._series.items()},
+        )
+        yield histogram_family(
+            "gateway_time_to_first_token_seconds",
+            "Time to a stream's first event.",
+            ("team", "model"),
+            {labels: series.first_token for labels, series in self._series.items()},
+        )
+        yield histogram_family(
+            "gateway_overhead_seconds", "Time in the layers, outside of attempts.", (), {(): self._overhead}
+        )
+        in_flight = GaugeMetricFamily("gateway_in_flight", "Calls in progress.", labels=("team",))
+        for team, count in self._in_flight.items():
+            in_flight.add_metric((team,), count)
+        yield in_flight
+        for name, meaning, names, counts in (
+            ("refusals", "Calls that the gateway refused.", ("team", "reason"), self._refusals),
+            (
+                "shadow_refusals",
+                "Calls that a shadow rule would refuse.",
+                ("team", "limit"),
+                self._shadow_refusals,
+            ),
+            ("upstream_attempts", "Attempts at a provider.", ("provider", "outcome"), self._attempts),
+        ):
+            family = CounterMetricFamily(f"gateway_{name}", meaning, labels=names)
+            for labels, count in counts.items():
+                family.add_metric(labels, count)
+            yield family
+
+
+def verdict(ctx: ModelCall, error: BaseException | None) -> tuple[int, str]:
+    """The status that the caller saw, and a word for how the call ended."""
+    if error is None:
+        return ctx.status, "ok"
+    if isinstance(error, asyncio.CancelledError):
+        status, outcome = 499, "cancelled"
+    elif isinstance(error, DeadlineMissed):
+        status, outcome = error.status, "timeout"
+    elif isinstance(error, Failure):
+        status, outcome = error.status, "upstream_error" if isinstance(error, UpstreamError) else "refused"
+    else:
+        status, outcome = 500, "internal_error"
+    return 200 if ctx.sink.started else status, outcome

@@ -1,0 +1,143 @@
+"""A JSON object that stays bytes. Fields are decoded on demand, and an edit leaves every other byte alone."""
+
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+
+from middleware.errors import Refusal
+
+MAX_FIELDS = 1_000
+MAX_MEMBERS = 500_000
+"""At any depth. Decoding more would hold up the other calls on the loop."""
+
+_envelope = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_next_name = re.compile(rb'\s*[{,]\s*"[^"\\]*(?:\\.[^"\\]*)*"\s*:\s*').match
+_object_end = re.compile(rb"\s*}\s*").fullmatch
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F][0-9a-fA-F]{2}")
+
+
+class Request:
+    """Immutable: to edit a call, assign `ctx.request = ctx.request.replace(...)`."""
+
+    __slots__ = ("_spans", "body")
+
+    def __init__(self, body: bytes = b"{}") -> None:
+        """Raises an `invalid_request` refusal unless `body` is one JSON object with distinct fields."""
+        self.body = body
+        self._spans = _locate_fields(body)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._spans
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._spans)
+
+    def __repr__(self) -> str:
+        return f"<Request of {len(self.body)} bytes>"
+
+    def raw(self, name: str) -> bytes | None:
+        span = self._spans.get(name)
+        return None if span is None else self.body[span[0] : span[1]]
+
+    def get(self, name: str, default: Any = None, kind: Any = Any) -> Any:
+        """A field's value, or `default` if it is absent or null. A value not of type `kind` is refused."""
+        span = self._spans.get(name)
+        if span is None or (raw := self.body[span[0] : span[1]]) == b"null":
+            return default
+        try:
+            try:
+                return _decoder(kind).decode(raw)
+            except msgspec.DecodeError:
+                return _decoder(kind).decode(without_surrogates(raw))
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise _invalid(f"The field `{name}` is not valid: {error}.") from None
+
+    def replace(self, **fields: Any) -> "Request":
+        """A copy with these fields set. New ones go last."""
+        request = self
+        for name, value in fields.items():
+            request = request._with(name, msgspec.json.encode(value))
+        return request
+
+    def without(self, *names: str) -> "Request":
+        members, start = [], 0
+        for name, (_, end) in self._spans.items():
+            if name not in names:
+                members.append(self.body[start:end].lstrip()[1:])
+            start = end
+        return Request(b"{%b}" % b",".join(members))
+
+    def _with(self, name: str, value: bytes) -> "Request":
+        if name in self._spans:
+            start, end = self._spans[name]
+            lead = b""
+        else:
+            start = end = self.body.rindex(b"}")
+            lead = (b",%b:" if self._spans else b"%b:") % msgspec.json.encode(name)
+        shift = len(value) - (end - start)
+        view = memoryview(self.body)
+        edited = object.__new__(Request)
+        edited.body = b"".join((view[:start], lead, value, view[end:]))
+        edited._spans = {
+            other: span if span[0] <= start else (span[0] + shift, span[1] + shift)
+            for other, span in self._spans.items()
+        }
+        edited._spans[name] = (start + len(lead), start + len(lead) + len(value))
+        return edited
+
+
+def without_surrogates(data: bytes) -> bytes:
+    """A copy of equal length for msgspec, which rejects the half emoji that JavaScript clients send."""
+    return _SURROGATE.sub(rb"\\ufffd", data)
+
+
+@lru_cache(maxsize=128)
+def _decoder(kind: Any) -> msgspec.json.Decoder[Any]:
+    return msgspec.json.Decoder(kind)
+
+
+def _locate_fields(body: bytes) -> dict[str, tuple[int, int]]:
+    if len(body) > MAX_MEMBERS and body.count(b":") > MAX_MEMBERS:
+        raise _invalid(f"The request body has more than {MAX_MEMBERS:,} JSON members.")
+    try:
+        if not body.isascii():
+            body.decode()
+        try:
+            fields = _envelope.decode(body)
+        except msgspec.DecodeError:
+            body = without_surrogates(body)
+            fields = _envelope.decode(body)
+    except UnicodeDecodeError as error:
+        raise _invalid(f"The request body is not UTF-8 (byte {error.start}).") from None
+    except msgspec.ValidationError:
+        raise _invalid("The request body must be a JSON object.") from None
+    except msgspec.DecodeError as error:
+        raise _invalid(f"The request body is not valid JSON: {error}.") from None
+    except RecursionError:
+        raise _invalid("The request body is nested too deeply.") from None
+    if len(fields) > MAX_FIELDS:
+        raise _invalid(f"The request body has more than {MAX_FIELDS:,} top-level fields.")
+
+    # The decoder keeps the last of two equal names, and a provider may keep the first. Walking the
+    # decoded values over the bytes reaches the closing brace only if no name was repeated.
+    spans, end = {}, 0
+    for name, value in fields.items():
+        found = _next_name(body, end)
+        if found is None or not body.startswith(value, start := found.end()):
+            break
+        end = start + len(value)
+        spans[name] = (start, end)
+    else:
+        if not fields or _object_end(body, end):
+            return spans
+    raise _invalid("The request body has a duplicate field.")
+
+
+def _invalid(message: str) -> Refusal:
+    return Refusal(message, code="invalid_request")
+
+
+EMPTY_REQUEST = Request()

@@ -1,0 +1,172 @@
+"""The store for one process: counters in memory, saved to SQLite four times a second."""
+
+import asyncio
+import logging
+import sqlite3
+from contextlib import suppress
+from itertools import count
+from os import PathLike
+from pathlib import Path
+from typing import Self
+
+import msgspec
+from msgspec.structs import astuple
+
+from middleware.clock import SYSTEM_CLOCK, Clock
+from middleware.store.books import Entry, Totals, measures
+from middleware.store.hold import Hold
+from middleware.store.ledger import Ledger, SessionEntry, session_accounts, session_entry
+from middleware.store.owners import Owners, save_owners
+from middleware.store.periods import earliest_open_day
+from middleware.store.sqlite import Database, StoreError
+from middleware.usage import Usage
+
+_SAVE_EVERY_SECONDS = 0.25
+
+log = logging.getLogger("scallion.store")
+
+
+class _OpenCall(msgspec.Struct):
+    """What to charge for a call in flight if the process dies. Part of the stored format."""
+
+    entry: Entry
+    usage: Usage
+    cost: int
+    sessions: list[tuple[SessionEntry, int]]
+
+
+class EmbeddedStore:
+    """Without a path it keeps nothing. With one, use it as `async with EmbeddedStore(path) as store`."""
+
+    def __init__(
+        self,
+        path: str | PathLike[str] | None = None,
+        *,
+        refuse_when_down: bool = True,
+        clock: Clock = SYSTEM_CLOCK,
+    ) -> None:
+        self._database = Database(None if path is None else Path(path))
+        self.ledger = Ledger(clock)
+        self.owners = Owners(self._database)
+        self.up = path is None
+        """Whether spend is being saved."""
+        self.refuse_when_down = refuse_when_down
+        self._saved_holds: dict[Hold, int] = {}
+        self._hold_ids = count()
+        self._closing = asyncio.Event()
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self._database.run(self._load)
+        except BaseException:
+            await self._database.close()
+            raise
+        self.up = True
+        self._saver = asyncio.create_task(self._save_until_closed())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._closing.set()
+        try:
+            await self._saver
+            await self._save()
+        finally:
+            self.up = False
+            await self._database.close()
+
+    def _load(self, connection: sqlite3.Connection) -> None:
+        """Runs on the store's thread, before any call is admitted."""
+        ledger, today = self.ledger, self.ledger.today()
+        stored = connection.execute("SELECT expected FROM open_calls").fetchall()
+        cut_off = [msgspec.json.decode(expected, type=_OpenCall) for (expected,) in stored]
+        first_day = min([earliest_open_day(today), *(call.entry[0] for call in cut_off)])
+        for row in connection.execute("SELECT * FROM usage WHERE day >= ?", (first_day,)):
+            ledger.books.load(row[:4], Totals(*row[4:]))
+        for row in connection.execute("SELECT * FROM session_spend WHERE end_day > ?", (today,)):
+            ledger.loaded_sessions[row[:3]] = row[3]
+        for call in cut_off:
+            ledger.books.record(call.entry, call.usage, call.cost, call.cost)
+            for session, amount in call.sessions:
+                ledger.loaded_sessions[session] = ledger.loaded_sessions.get(session, 0) + amount
+                ledger.unsaved_sessions[session] = ledger.loaded_sessions[session]
+        _save_spend(connection, _usage_rows(ledger.books.unsaved), ledger.unsaved_sessions, today)
+        connection.execute("DELETE FROM open_calls")
+        if cut_off:
+            log.warning("%d calls were in flight at the last stop, and are charged by estimate", len(cut_off))
+
+    async def _save_until_closed(self) -> None:
+        while not self._closing.is_set():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._closing.wait(), _SAVE_EVERY_SECONDS)
+            try:
+                await self._save()
+            except StoreError as error:
+                if self.up:
+                    log.error("spend can't be saved, and is kept in memory until it can: %s", error)
+                self.up = False
+            else:
+                if not self.up:
+                    log.warning("spend is being saved again")
+                self.up = True
+
+    async def _save(self) -> None:
+        ledger, books, owners = self.ledger, self.ledger.books, self.owners
+        began = {hold: next(self._hold_ids) for hold in ledger.holds if hold not in self._saved_holds}
+        ended = {hold: number for hold, number in self._saved_holds.items() if hold not in ledger.holds}
+        if self.up and not (books.unsaved or ledger.unsaved_sessions or owners.unsaved or began or ended):
+            return
+        usage, books.unsaved = books.unsaved, {}
+        sessions, ledger.unsaved_sessions = ledger.unsaved_sessions, {}
+        objects, owners.unsaved = owners.unsaved, {}
+        usage_rows, today = _usage_rows(usage), ledger.today()
+        open_rows = [(number, _describe(hold)) for hold, number in began.items()]
+
+        def write(connection: sqlite3.Connection) -> None:
+            _save_spend(connection, usage_rows, sessions, today)
+            save_owners(connection, objects.values(), today)
+            connection.executemany("INSERT INTO open_calls VALUES (?, ?)", open_rows)
+            connection.executemany("DELETE FROM open_calls WHERE id = ?", [(n,) for n in ended.values()])
+
+        try:
+            await self._database.run(write)
+        except StoreError:
+            books.unsaved = usage | books.unsaved
+            ledger.unsaved_sessions = sessions | ledger.unsaved_sessions
+            for name, ownerships in objects.items():
+                owners.unsaved.setdefault(name, set()).update(ownerships)
+            raise
+        self._saved_holds.update(began)
+        for hold in ended:
+            del self._saved_holds[hold]
+
+
+def _describe(hold: Hold) -> bytes:
+    usage, cost = hold.expected()
+    used = measures(usage, cost)
+    sessions = {session_entry(account): used[account.limit.measure] for account in session_accounts(hold)}
+    return msgspec.json.encode(_OpenCall(hold.entry, usage, cost, list(sessions.items())))
+
+
+def _usage_rows(usage: dict[Entry, Totals]) -> list[tuple[object, ...]]:
+    return [(*entry, *astuple(totals)) for entry, totals in usage.items()]
+
+
+def _save_spend(
+    connection: sqlite3.Connection,
+    usage_rows: list[tuple[object, ...]],
+    sessions: dict[SessionEntry, int],
+    today: int,
+) -> None:
+    """Rows hold totals, not increments, so writing one twice does no harm."""
+    connection.executemany(
+        "INSERT OR REPLACE INTO usage VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", usage_rows
+    )
+    connection.executemany(
+        "INSERT OR REPLACE INTO session_spend VALUES (?, ?, ?, ?)",
+        [(*entry, spent) for entry, spent in sessions.items() if spent],
+    )
+    connection.executemany(
+        "DELETE FROM session_spend WHERE budget = ? AND holder = ? AND end_day = ?",
+        [entry for entry, spent in sessions.items() if not spent],
+    )
+    connection.execute("DELETE FROM session_spend WHERE end_day <= ?", (today,))

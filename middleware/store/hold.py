@@ -1,0 +1,85 @@
+"""What one admitted call has reserved."""
+
+from collections.abc import Sequence
+
+from middleware.clock import Clock
+from middleware.context import ModelCall
+from middleware.rules import TOKENS, USD, Limit
+from middleware.store.books import Entry, measures
+from middleware.store.counters import Counter
+from middleware.usage import Usage
+
+MAX_EXPECTED_OUTPUT = 4_096
+"""Agents ask for caps that they almost never reach; holding those would refuse calls that fit."""
+
+
+class Hold:
+    __slots__ = ("call", "entry", "counters", "sizes", "taken_at", "before", "_clock", "_prompt")
+
+    def __init__(self, call: ModelCall, day: int, counters: list[Counter], now: int, clock: Clock) -> None:
+        self.call = call
+        self.entry: Entry = (day, call.team, call.key, call.model)
+        self.counters = counters
+        self.taken_at = now
+        self.before = (call.usage, call.cost, call.estimated_cost)
+        """A layer that repeats admission brings a call that was charged already."""
+        self._clock = clock
+        self._prompt: Usage | None = None
+        self.sizes = self._sizes(call.claims)
+
+    def correct(self, prompt: Usage) -> None:
+        """The provider has counted the prompt: hold that, and earlier attempts, in place of the estimate."""
+        self._prompt = prompt
+        now = self._clock.now()
+        sizes = self._sizes([counter.limit for counter in self.counters])
+        for counter, held, size in zip(self.counters, self.sizes, sizes, strict=True):
+            counter.resize(held, size, self.taken_at, now)
+        self.sizes = sizes
+
+    def expected(self) -> tuple[Usage, int]:
+        """The usage and cost to assume if the call's end is never heard of."""
+        estimate, price = self.call.estimate(), self.call.price
+        output = Usage(output_tokens=min(estimate.most_output_tokens, MAX_EXPECTED_OUTPUT))
+        usage = (self._prompt or Usage(estimate.input_tokens)) + output
+        return usage, price.cost(usage) if price else 0
+
+    def held(self) -> tuple[int, int]:
+        """Tokens and nano-dollars: the most that any limit holds, or what one would."""
+        pairs = [(each.limit.measure, size) for each, size in zip(self.counters, self.sizes, strict=True)]
+        expected = measures(*self.expected())
+        tokens, cost = (
+            max((size for measure, size in pairs if measure == wanted), default=expected[wanted])
+            for wanted in (TOKENS, USD)
+        )
+        return tokens, cost
+
+    def _sizes(self, limits: Sequence[Limit]) -> list[int]:
+        sizes = []
+        usual = strict = None
+        for limit in limits:
+            if not (measure := limit.measure):
+                sizes.append(1)
+                continue
+            if limit.strict:
+                prompt, output, _ = strict = strict or self._parts(worst=True)
+                sizes.append(prompt[measure] + output[measure])
+            else:
+                prompt, output, capped = usual = usual or self._parts(worst=False)
+                held_output = output[measure] if capped else min(output[measure], limit.amount // 10)
+                sizes.append(prompt[measure] + held_output)
+        return sizes
+
+    def _parts(self, worst: bool) -> tuple[Sequence[int], Sequence[int], bool]:
+        """The prompt's and the output's part of the hold by measure, and whether the output is capped."""
+        call, known = self.call, self._prompt
+        estimate, price = call.estimate(), call.price
+        size = estimate.input_tokens if known is None else known.prompt_tokens
+        most = estimate.most_output_tokens
+        if most > MAX_EXPECTED_OUTPUT and not worst:
+            most = MAX_EXPECTED_OUTPUT
+        input_cost, output_cost = price.quote(size, most, worst) if price else (0, 0)
+        output = (0, most, 0, most, most, output_cost)
+        if known is None:
+            return (1, size, size, 0, size, input_cost), output, estimate.capped
+        cost = call.cost - self.before[1] + (price.cost(known) if price else 0)
+        return measures(call.usage - self.before[0] + known, cost), output, estimate.capped

@@ -1,0 +1,156 @@
+"""Admits a call against all of its limits or none, and settles it once.
+
+Nothing here awaits, which is what makes admission atomic on one event loop.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+from middleware.clock import DAY, Clock
+from middleware.context import ModelCall
+from middleware.errors import Refusal
+from middleware.rules import CALLS, Limit
+from middleware.store.books import Books, measures
+from middleware.store.counters import Account, Bucket, Counter, RefundingBucket, Slots
+from middleware.store.hold import Hold
+from middleware.store.periods import earliest_open_day, period_of
+from middleware.usage import NO_USAGE
+
+MAX_SESSIONS = 50_000
+"""For one `per: session` limit. Beyond it, the session that was seen longest ago starts afresh."""
+
+SessionEntry = tuple[str, str, int]
+"""The limit's stored name, the holder, and the first day after the period."""
+
+
+class Ledger:
+    def __init__(self, clock: Clock) -> None:
+        self.clock = clock
+        self.books = Books()
+        self.holds: dict[Hold, None] = {}
+        self.loaded_sessions: dict[SessionEntry, int] = {}
+        self.unsaved_sessions: dict[SessionEntry, int] = {}
+        """Spend by session. Zero removes the entry."""
+        self._counters: dict[Limit, Counter] = {}
+        self._sessions: dict[Limit, OrderedDict[str, Counter]] = {}
+        self._today = clock.wall() // DAY
+
+    def admit(self, call: ModelCall) -> Hold:
+        day, now = self.today(), self.clock.now()
+        known = self._counters.get
+        counters = [known(limit) or self._counter(limit, holder_of(call), now) for limit in call.claims]
+        hold = Hold(call, day, counters, now, self.clock)
+        for counter, size in zip(counters, hold.sizes):  # noqa: B905 (`strict` is slow, and they match)
+            if not counter.fits(size, now):
+                self._refuse_unless_shadowed(hold, now)
+                break
+        for counter, size in zip(hold.counters, hold.sizes):  # noqa: B905
+            counter.take(size, now)
+        self.holds[hold] = None
+        return hold
+
+    def settle(self, hold: Hold) -> None:
+        del self.holds[hold]
+        call, now, taken_at = hold.call, self.clock.now(), hold.taken_at
+        usage, cost = call.usage - hold.before[0], call.cost - hold.before[1]
+        used = measures(usage, cost)
+        for counter, held in zip(hold.counters, hold.sizes):  # noqa: B905
+            counter.settle(held, used[counter.limit.measure], taken_at, now)
+        if self._sessions:
+            for account in session_accounts(hold):
+                self.unsaved_sessions[session_entry(account)] = account.spent
+        # A name that no provider served is the caller's invention, and gets no row.
+        entry = (*hold.entry[:3], "") if usage is NO_USAGE else hold.entry
+        self.books.record(entry, usage, cost, call.estimated_cost - hold.before[2])
+
+    def counters(self, limits: Iterable[Limit], holder: str = "") -> list[Counter]:
+        self.today()
+        now = self.clock.now()
+        return [self._counters.get(limit) or self._counter(limit, holder, now) for limit in limits]
+
+    def tightest(self, call: ModelCall) -> dict[str, tuple[int, Bucket]]:
+        """For each unit, what remains of the rate that leaves this caller least, and its bucket."""
+        now, known = self.clock.now(), self._counters.get
+        found: dict[str, tuple[int, Bucket]] = {}
+        for limit in call.claims:
+            if limit.kind == "rate" and not limit.rule.shadow:
+                bucket = known(limit) or self._counter(limit, holder_of(call), now)
+                remaining = bucket.remaining(now)
+                if limit.unit not in found or remaining < found[limit.unit][0]:
+                    found[limit.unit] = (remaining, bucket)  # type: ignore[assignment]
+        return found
+
+    def today(self) -> int:
+        day = self.clock.wall() // DAY
+        # A clock that is set back doesn't reopen a period.
+        if day > self._today:
+            self._begin_day(day)
+        return self._today
+
+    def _refuse_unless_shadowed(self, hold: Hold, now: int) -> None:
+        pairs = list(zip(hold.counters, hold.sizes, strict=True))
+        full = {counter: size for counter, size in pairs if not counter.fits(size, now)}
+        hold.call.shadow_refusals = tuple(each.limit.label for each in full if each.limit.rule.shadow)
+        refusals = [each.refusal(size, now) for each, size in full.items() if not each.limit.rule.shadow]
+        if refusals:
+            raise max(refusals, key=_wait)
+        # A call that a shadow rate would have refused takes nothing from it. Spend is real either way.
+        pairs = [pair for pair in pairs if pair[0] not in full or isinstance(pair[0], Account)]
+        hold.counters = [counter for counter, _ in pairs]
+        hold.sizes = [size for _, size in pairs]
+
+    def _counter(self, limit: Limit, holder: str, now: int) -> Counter:
+        if limit.rule.per is None:
+            counter = self._counters[limit] = self._new_counter(limit, "", now)
+            return counter
+        copies = self._sessions.setdefault(limit, OrderedDict())
+        if holder in copies:
+            copies.move_to_end(holder)
+            return copies[holder]
+        if len(copies) >= MAX_SESSIONS:
+            _, oldest = copies.popitem(last=False)
+            if isinstance(oldest, Account):
+                self.loaded_sessions.pop(session_entry(oldest), None)
+                self.unsaved_sessions[session_entry(oldest)] = 0
+        counter = copies[holder] = self._new_counter(limit, holder, now)
+        return counter
+
+    def _new_counter(self, limit: Limit, holder: str, now: int) -> Counter:
+        if limit.kind == "concurrency":
+            return Slots(limit)
+        if limit.kind == "rate":
+            return Bucket(limit, now) if limit.measure == CALLS else RefundingBucket(limit, now)
+        days = period_of(self._today, limit.period)
+        if holder:
+            spent = self.loaded_sessions.get((limit.stored_name, holder, days.stop), 0)
+        else:
+            spent = self.books.spent(limit, days)
+        return Account(limit, days, spent, holder)
+
+    def _begin_day(self, day: int) -> None:
+        def current(counter: Counter) -> bool:
+            return not isinstance(counter, Account) or day in counter.days
+
+        self._today = day
+        self._counters = {limit: counter for limit, counter in self._counters.items() if current(counter)}
+        for limit, copies in self._sessions.items():
+            self._sessions[limit] = OrderedDict(pair for pair in copies.items() if current(pair[1]))
+        self.loaded_sessions = {entry: n for entry, n in self.loaded_sessions.items() if entry[2] > day}
+        self.books.forget_before(min([earliest_open_day(day), *(hold.entry[0] for hold in self.holds)]))
+
+
+def holder_of(call: ModelCall) -> str:
+    """Whose copy of a per-session limit a call uses. The team is in it, so none can drain another's."""
+    return f"{call.team} session {call.session}" if call.session else f"{call.team} key {call.key}"
+
+
+def session_accounts(hold: Hold) -> list[Account]:
+    return [counter for counter in hold.counters if isinstance(counter, Account) and counter.holder]
+
+
+def session_entry(account: Account) -> SessionEntry:
+    return account.limit.stored_name, account.holder, account.days.stop
+
+
+def _wait(refusal: Refusal) -> float:
+    return float("inf") if refusal.retry_after is None else refusal.retry_after

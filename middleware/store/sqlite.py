@@ -1,0 +1,83 @@
+"""The embedded store's file: its format, its lock, and the one thread that touches it."""
+
+import asyncio
+import fcntl
+import sqlite3
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TypeVar
+
+FORMAT_VERSION = 1
+_APPLICATION_ID = 0x5343414C  # "SCAL"
+
+# Days count from 1970-01-01 UTC, and costs are nano-dollars.
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE usage (
+    day INTEGER, team TEXT, key TEXT, model TEXT,
+    requests INTEGER, input_tokens INTEGER, output_tokens INTEGER,
+    cache_read_tokens INTEGER, cache_write_tokens INTEGER, cost INTEGER, estimated_cost INTEGER,
+    PRIMARY KEY (day, team, key, model)
+) WITHOUT ROWID;
+CREATE TABLE session_spend (
+    budget TEXT, holder TEXT, end_day INTEGER, spent INTEGER,
+    PRIMARY KEY (end_day, budget, holder)
+) WITHOUT ROWID;
+CREATE TABLE open_calls (id INTEGER PRIMARY KEY, expected BLOB);
+CREATE TABLE owners (object TEXT, team TEXT, provider TEXT, day INTEGER, UNIQUE (object, team, provider));
+CREATE INDEX owners_by_day ON owners (day);
+PRAGMA application_id = {_APPLICATION_ID};
+PRAGMA user_version = {FORMAT_VERSION};
+COMMIT;
+"""
+
+Result = TypeVar("Result")
+
+
+class StoreError(Exception):
+    """The store can't be opened, read or written."""
+
+
+class Database:
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="store")
+        self._resources = ExitStack()
+        self._connection: sqlite3.Connection | None = None
+
+    async def run(self, work: Callable[[sqlite3.Connection], Result]) -> Result:
+        """Run `work` as one transaction, after all earlier work. The first call opens the file."""
+        return await asyncio.wrap_future(self._thread.submit(self._transact, work))
+
+    async def close(self) -> None:
+        await asyncio.wrap_future(self._thread.submit(self._resources.close))
+        self._thread.shutdown()
+
+    def _transact(self, work: Callable[[sqlite3.Connection], Result]) -> Result:
+        try:
+            self._connection = self._connection or self._open()
+            with self._connection:
+                return work(self._connection)
+        except BlockingIOError:
+            raise StoreError(f"{self._path} is in use by another process; it has one owner") from None
+        except (sqlite3.Error, OSError, OverflowError) as error:
+            raise StoreError(f"{self._path}: {getattr(error, 'strerror', None) or error}") from error
+
+    def _open(self) -> sqlite3.Connection:
+        if self._path is not None:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            # A file of its own, so that backup tools can still read the database.
+            lock = self._resources.enter_context(Path(f"{self._path.resolve()}.lock").open("a"))  # noqa: SIM115
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        connection = sqlite3.connect(self._path or ":memory:", timeout=1)
+        self._resources.callback(connection.close)
+        if connection.execute("SELECT 1 FROM sqlite_master").fetchone() is None:
+            connection.executescript(_SCHEMA)
+        if connection.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
+            raise StoreError(f"{self._path} is another program's database")
+        if (version := connection.execute("PRAGMA user_version").fetchone()[0]) != FORMAT_VERSION:
+            raise StoreError(f"{self._path} has format {version}, and this release reads {FORMAT_VERSION}")
+        connection.execute("PRAGMA journal_mode = WAL")
+        return connection
