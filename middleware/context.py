@@ -117,6 +117,9 @@ class ModelCall(Context, kw_only=True):
     def usd(self) -> float:
         return self.cost / NANO
 
+    def follow_edits(self) -> None:
+        """For a host that derives `price` and other fields from `model` and `request`: do so again."""
+
     def estimate(self) -> Estimate:
         size = self.input_tokens
         if size is None:

@@ -55,7 +55,7 @@ class Request:
         except (msgspec.DecodeError, RecursionError) as error:
             raise _invalid(f"The field `{name}` is not valid: {error}.") from None
 
-    def replace(self, **fields: Any) -> "Request":
+    def replace(self, /, **fields: Any) -> "Request":
         """A copy with these fields set. New ones go last."""
         request = self
         for name, value in fields.items():

@@ -44,7 +44,7 @@ class Stack:
         _check_order(layers)
         for inspector in self._layers:
             if isinstance(inspector, Inspector):
-                return [inspector.inspect(layer) for layer in layers]
+                return [inspector.inspect(layer) for layer in layers or [Layer()]]
         return layers
 
 

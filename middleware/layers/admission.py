@@ -22,6 +22,7 @@ class Admission(Layer):
     def enter(self, ctx: ModelCall) -> Hold:
         if not self.store.up and self.store.refuse_when_down:
             raise Refusal("The gateway can't record spend just now.", code="store_unavailable", retry_after=1)
+        ctx.follow_edits()
         require_price(ctx)
         hold = ctx.hold = self.store.ledger.admit(ctx)
         return hold

@@ -55,6 +55,7 @@ class Retry(Layer):
         state = tenacity.RetryCallState(self._policy, None, (), {})
         state.attempt_number = outcome.attempt
         state.set_exception((type(error), error, None))
+        self._policy.begin()
         pause = self._policy.iter(state)
         if not isinstance(pause, tenacity.DoSleep) or not self._withdraw():
             return None

@@ -22,6 +22,10 @@ class Totals(Struct, gc=False):
     cost: int = 0
     estimated_cost: int = 0
 
+    @classmethod
+    def sum(cls, rows: Iterable["Totals"]) -> "Totals":
+        return cls(*map(sum, zip(*map(astuple, rows), strict=True)))
+
 
 Entry = tuple[int, str, str, str]
 """Day, team, key, model."""
@@ -65,11 +69,11 @@ class Books:
         return list(self._teams)
 
     def totals(self, days: range, team: str | None, key: str | None = None) -> Totals:
-        return _sum(totals for _, totals in self._rows(days, team, key))
+        return Totals.sum(totals for _, totals in self._rows(days, team, key))
 
     def spent(self, limit: Limit, days: range) -> int:
         rows = self._rows(days, limit.rule.team or None, limit.rule.key or None)
-        total = _sum(totals for model, totals in rows if model == ANY_MODEL or limit.covers(model))
+        total = Totals.sum(totals for model, totals in rows if model == ANY_MODEL or limit.covers(model))
         return measures(total, total.cost)[limit.measure]
 
     def forget_before(self, first_day: int) -> None:
@@ -81,7 +85,3 @@ class Books:
             for (day, page_key), models in pages.items():
                 if day in days and key in (None, page_key):
                     yield from models.items()
-
-
-def _sum(rows: Iterable[Totals]) -> Totals:
-    return Totals(*map(sum, zip(*map(astuple, rows), strict=True)))

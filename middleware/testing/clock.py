@@ -1,4 +1,5 @@
 import asyncio
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -27,15 +28,14 @@ class FakeClock(Clock):
         self.slept: list[float] = []
 
     def advance(self, seconds: float) -> None:
-        end = self._now + round(seconds * SECOND)
-        while self._timers and (timer := min(self._timers, key=lambda each: each.due)).due <= end:
+        """Jump ahead, and then run the timers that have come due, in order."""
+        self._now += round(seconds * SECOND)
+        while self._timers and (timer := min(self._timers, key=lambda each: each.due)).due <= self._now:
             timer.cancel()
-            self._now = timer.due
             timer.callback()
-        self._now = end
 
     def call_later(self, seconds: float, callback: Callable[[], object]) -> Timer:
-        self._timers.append(_FakeTimer(self._now + round(seconds * SECOND), callback, self._timers))
+        self._timers.append(_FakeTimer(self._now + math.ceil(seconds * SECOND), callback, self._timers))
         return self._timers[-1]
 
     async def sleep(self, seconds: float) -> None:

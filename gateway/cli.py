@@ -1,0 +1,134 @@
+"""The `scallion` command. It exits 2 for a fault in the config or the arguments, and 1 for any other."""
+
+import argparse
+import os
+import shlex
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import BinaryIO
+
+import uvloop
+
+from gateway import demo, process
+from gateway.app import Gateway, ListenError
+from gateway.config import ConfigError, load
+from gateway.config.starter import starter_config
+from middleware.store import StoreError
+
+_DEFAULT_CONFIG = Path("scallion.yaml")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        arguments.run(arguments)
+    except ConfigError as error:
+        print(error, file=sys.stderr)
+        return 2
+    except (ListenError, StoreError) as error:
+        print(f"scallion: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        sys.stdout = None
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="scallion", description="An agent gateway.")
+    parser.add_argument("--version", action="version", version=f"scallion {version('scallion')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, run, does in (
+        ("serve", _serve, "run the gateway"),
+        ("demo", _demo, "run it on loopback with a built-in demo model, and no config"),
+        ("init", _init, "write a short config with fresh keys"),
+        ("check", _check, "validate a config"),
+        ("explain", _explain, "print each stack, and the source compiled from it"),
+    ):
+        command = commands.add_parser(name, help=does, description=f"{does.capitalize()}.")
+        command.set_defaults(run=run)
+        if name == "demo":
+            command.add_argument("--port", type=_port, help="default: 8080, or a free port if that is taken")
+            command.add_argument("--admin-port", type=_port, metavar="PORT", help="likewise, with 8081")
+        else:
+            command.add_argument(
+                "-c",
+                "--config",
+                type=Path,
+                default=_DEFAULT_CONFIG,
+                metavar="FILE",
+                help="default: %(default)s",
+            )
+    return parser
+
+
+def _port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError("expected a port from 0 to 65535")
+    return int(text)
+
+
+def _build(path: Path, log_to: BinaryIO | None = None) -> Gateway:
+    loaded = load(path)
+    process.log_to_stderr(loaded.secrets())
+    gateway = Gateway(loaded, log_to=log_to)
+    for warning in loaded.faults.warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+    return gateway
+
+
+def _raw_stdout() -> BinaryIO:
+    """Without a buffer, whose lock a blocked writer would hold while the interpreter exits."""
+    return open(sys.stdout.fileno(), "wb", buffering=0, closefd=False)
+
+
+def _serve(arguments: argparse.Namespace) -> None:
+    gateway = _build(arguments.config, _raw_stdout())
+    uvloop.run(
+        process.serve(
+            gateway, lambda: process.log.info("serving on %s, admin on %s", gateway.url, gateway.admin_url)
+        )
+    )
+
+
+def _demo(arguments: argparse.Namespace) -> None:
+    process.log_to_stderr([])
+    uvloop.run(demo.run(arguments.port, arguments.admin_port, _raw_stdout()))
+
+
+def _init(arguments: argparse.Namespace) -> None:
+    path: Path = arguments.config
+    try:
+        with open(path, "x", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(starter_config())
+    except FileExistsError:
+        raise ConfigError(
+            f"{path}: exists already, and was left as it is; name another with --config"
+        ) from None
+    except OSError as error:
+        raise ConfigError(f"{path}: can't be written: {error.strerror}") from None
+    print(f"Wrote {path}, with a key for one team and an admin key. Next:")
+    print("  export OPENAI_API_KEY=... ANTHROPIC_API_KEY=...    # the providers' own keys")
+    print(f"  scallion serve --config {shlex.quote(str(path))}")
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    config = _build(arguments.config).config
+    keys = sum(len(team.keys) for team in config.teams.values())
+    counts = {
+        "provider": len(config.providers),
+        "model": len(config.models),
+        "team": len(config.teams),
+        "key": keys,
+    }
+    summary = ", ".join(f"{count} {noun}{'' if count == 1 else 's'}" for noun, count in counts.items())
+    print(f"{arguments.config} is valid: {summary}.")
+
+
+def _explain(arguments: argparse.Namespace) -> None:
+    for team, (names, stack) in _build(arguments.config).stacks.stacks.items():
+        whose = f"Team {team}" if team else "Every team without a stack of its own"
+        print(f"# {whose}, outermost first: {', '.join(names)}\n\n{stack.source()}")

@@ -1,0 +1,146 @@
+"""What must hold between the parts of a config."""
+
+import hashlib
+from collections.abc import Iterator
+
+from msgspec.structs import asdict
+
+from gateway.config.faults import Faults, Place, suggest
+from gateway.config.schema import AdminKey, Config, Key, LayerEntry, RuleSection, Scope
+from middleware.patterns import matches
+
+_ONCE_FOR_THE_ORG = ("metrics", "team", "rate_limit", "budget")
+_NOT_AMOUNTS = ("name", "models", "per", "shadow", "enforce")
+
+
+def check(config: Config, faults: Faults) -> None:
+    for section in ("providers", "models", "teams"):
+        if not getattr(config, section):
+            faults.add((section,), "is empty; add at least one")
+    if config.workers > 1:
+        faults.add(("workers",), "must be 1: each worker would count the embedded store's limits by itself")
+    if config.listen == config.admin.listen and config.listen.port:
+        faults.add(("admin", "listen"), "is the same as `listen`; give it a port of its own")
+    for name, provider in config.providers.items():
+        if not provider.dialects:
+            faults.add(("providers", name, "dialects"), "is empty; list what the provider speaks")
+        if provider.api_key == "":
+            faults.warn(("providers", name, "api_key"), "is empty, so calls go to it without a key")
+    _check_models(config, faults)
+    _check_keys(config, faults)
+    _check_stacks(config, faults)
+    _check_rules(config, faults)
+
+
+def scopes(config: Config) -> Iterator[tuple[Place, str, str, Scope]]:
+    """The org, each team and each key: its place, its team's name and its key's name."""
+    yield ("org",), "", "", config.org
+    for team_name, team in config.teams.items():
+        yield ("teams", team_name), team_name, "", team
+        for key_name, key in team.keys.items():
+            yield ("teams", team_name, "keys", key_name), team_name, key_name, key
+
+
+def digest(secret: str) -> bytes:
+    return hashlib.sha256(secret.encode(errors="surrogateescape")).digest()
+
+
+def digests(key: Key | AdminKey) -> list[bytes]:
+    return [*map(digest, key.secret), *key.sha256]
+
+
+def amounts(rule: RuleSection) -> dict[str, object]:
+    return {name: value for name, value in asdict(rule).items() if name not in _NOT_AMOUNTS and value}
+
+
+def _check_models(config: Config, faults: Faults) -> None:
+    for name, model in config.models.items():
+        if not model.targets:
+            faults.add(("models", name, "targets"), "is empty; name a provider")
+        spoken: set[str] = set()
+        for index, target in enumerate(model.targets):
+            place = ("models", name, "targets", index)
+            if (provider := config.providers.get(target.provider)) is None:
+                missing = f"no provider is named `{faults.shown(target.provider)}`"
+                faults.add((*place, "provider"), missing + suggest(target.provider, config.providers))
+                continue
+            if shared := spoken.intersection(provider.dialects):
+                faults.add(place, f"an earlier target speaks {min(shared)}, and this release doesn't balance")
+            spoken.update(provider.dialects)
+            price = target.price or model.price
+            if price and price.output is None and "embeddings" not in provider.dialects:
+                faults.add(
+                    (*place, "price") if target.price else ("models", name, "price"), "`output` is required"
+                )
+
+
+def _check_keys(config: Config, faults: Faults) -> None:
+    owners = {digest(config.admin.key): "admin.key"} if config.admin.key else {}
+    keys: dict[Place, Key | AdminKey] = {
+        ("admin", "keys", name): key for name, key in config.admin.keys.items()
+    }
+    keys |= {place: scope for place, _, _, scope in scopes(config) if isinstance(scope, Key)}
+    for place, key in keys.items():
+        if not (hashes := digests(key)):
+            faults.add(place, "needs a `secret` or a `sha256`")
+        for each in set(hashes):
+            if each in owners:
+                faults.add(place, f"has the same secret as {owners[each]}; each key needs its own")
+            owners[each] = ".".join(faults.shown(str(step)) for step in place)
+
+
+def _check_stacks(config: Config, faults: Faults) -> None:
+    seen: set[str] = set()
+    for index, entry in enumerate(config.stack):
+        if entry.name in seen and entry.name in _ONCE_FOR_THE_ORG:
+            faults.add(("stack", index), f"`{entry.name}` is listed twice")
+        seen.add(entry.name)
+        if entry.name == "rate_limit" and entry.options.wait:
+            faults.add(("stack", index, "rate_limit", "wait"), "must be 0s: this release doesn't queue calls")
+    for name, team in config.teams.items():
+        if team.stack and "team" not in seen:
+            faults.add(
+                ("teams", name, "stack"), "would never run: add the `team` marker to the org's `stack`"
+            )
+        for index, entry in enumerate(team.stack):
+            if entry.name in _ONCE_FOR_THE_ORG:
+                faults.add(("teams", name, "stack", index), f"`{entry.name}` belongs in the org's `stack`")
+
+
+def _check_rules(config: Config, faults: Faults) -> None:
+    for place, _, _, scope in scopes(config):
+        _check_patterns(getattr(scope, "models", None), (*place, "models"), config, faults)
+        for field, layer, rules in (
+            ("limits", "rate_limit", scope.limits),
+            ("budget", "budget", scope.budget),
+        ):
+            if rules and not has_layer(config.stack, layer):
+                faults.add((*place, field), f"would not be applied: add `{layer}` to `stack`")
+            for index, rule in enumerate(rules):
+                here = (*place, field, index)
+                here = here if here in faults.positions else here[:-1]
+                if not amounts(rule):
+                    faults.add(here, "limits nothing; give it an amount, or remove it")
+                if rule.models == []:
+                    faults.add((*here, "models"), "is empty; leave it out to cover every model")
+                _check_patterns(rule.models, (*here, "models"), config, faults)
+
+
+def has_layer(stack: list[LayerEntry], name: str) -> bool:
+    return any(entry.name == name for entry in stack)
+
+
+def _check_patterns(patterns: list[str] | None, place: Place, config: Config, faults: Faults) -> None:
+    for index, pattern in enumerate(patterns or ()):
+        if pattern not in config.models and not any(_overlap(pattern, name) for name in config.models):
+            missing = f"`{faults.shown(pattern)}` matches no entry of `models`"
+            faults.add((*place, index), missing + suggest(pattern, config.models))
+
+
+def _overlap(one: str, other: str) -> bool:
+    """Whether some name matches both patterns."""
+    if "*" not in one or "*" not in other:
+        return matches(one, other) or matches(other, one)
+    (head, *_, tail), (other_head, *_, other_tail) = one.split("*"), other.split("*")
+    heads_agree = head.startswith(other_head) or other_head.startswith(head)
+    return heads_agree and (tail.endswith(other_tail) or other_tail.endswith(tail))

@@ -1,0 +1,60 @@
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from gateway.config.checks import check
+from gateway.config.convert import Converter
+from gateway.config.document import SyntaxFault, parse
+from gateway.config.faults import ConfigError, Faults
+from gateway.config.schema import Config
+
+_MAX_FILE = 32 * 2**20
+
+
+@dataclass
+class Loaded:
+    config: Config
+    folder: Path
+    faults: Faults
+    """Still open, for what only building the gateway can find."""
+
+    def secrets(self) -> list[str]:
+        """The providers' credentials, to be kept out of whatever is passed on or logged."""
+        found = []
+        for provider in self.config.providers.values():
+            found += [provider.api_key or "", (provider.proxy and provider.proxy.password) or ""]
+            for name, value in provider.headers.items():
+                if any(word in name for word in ("auth", "key", "token", "secret")):
+                    found.append(value.removeprefix("Bearer "))
+        # Replacing something as short as "x" would mangle the text around it.
+        return [secret for secret in found if len(secret) >= 8]
+
+
+def load(path: Path, environment: Mapping[str, str] = os.environ) -> Loaded:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_FILE + 1)
+    except OSError as error:
+        mend = "; `scallion init` writes one" if isinstance(error, FileNotFoundError) else ""
+        raise ConfigError(f"{path}: can't be read: {error.strerror}{mend}") from None
+    if len(data) > _MAX_FILE:
+        raise ConfigError(f"{path}: is larger than 32MiB")
+    return loads(data, path, environment)
+
+
+def loads(data: bytes, path: Path, environment: Mapping[str, str]) -> Loaded:
+    faults = Faults(path)
+    converter = Converter(faults, environment)
+    try:
+        root, syntax_faults = parse(data)
+        config = converter.convert(root, Config, ())
+    except SyntaxFault as fault:
+        syntax_faults, converter.whole = [fault], False
+    for each in syntax_faults:
+        faults.add((), each.cause, each.position)
+    if converter.whole:
+        faults.ignore_consequences()
+        check(config, faults)
+    faults.raise_any()
+    return Loaded(config, path.absolute().parent, faults)

@@ -1,0 +1,204 @@
+"""Every key of the config. `Annotated` names the parser of a value's text."""
+
+from collections.abc import Callable
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
+from urllib.parse import SplitResult
+
+from msgspec import Struct, field
+
+from gateway.config import values
+from gateway.config.values import Address
+from middleware import units
+
+
+def _checked(parse: Callable[[str], object]) -> Callable[[str], str]:
+    """For text that the library parses later, when its place is no longer known."""
+
+    def check(text: str) -> str:
+        parse(text)
+        return text
+
+    return check
+
+
+Name = Annotated[str, values.parse_name]
+ModelName = Annotated[str, values.parse_model_name]
+Count = Annotated[int, units.parse_positive_count]
+Duration = Annotated[float, units.parse_duration]
+Deadline = Annotated[float, units.parse_positive_duration]
+Dollars = Annotated[Decimal, units.parse_price]
+Rate = Annotated[str, _checked(units.parse_rate)]
+TokenBudget = Annotated[str, _checked(units.parse_token_budget)]
+Secrets = list[Annotated[str, values.parse_secret]]
+Hashes = list[Annotated[bytes, values.parse_sha256]]
+Listen = Annotated[Address, values.parse_address]
+
+
+class Section(Struct, kw_only=True):
+    unsupported: ClassVar[tuple[str, ...]] = ()
+    """Keys that ask for something that this release doesn't do, and must not seem to."""
+    inert: ClassVar[tuple[str, ...]] = ()
+    """Keys that are valid, but concern only such things."""
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}>"
+
+
+class LayerEntry(Section, kw_only=True):
+    """Written as `name`, or as `name: {options}`."""
+
+    name: str
+    options: Any = None
+
+
+class RuleSection(Section, kw_only=True):
+    name: Name = ""
+    models: list[ModelName] | None = None
+    per: Literal["session"] | None = None
+    shadow: bool = False
+
+
+class LimitRule(RuleSection, kw_only=True):
+    inert = ("tool_calls",)
+    requests: Rate | None = None
+    concurrency: Count | None = None
+    tokens: Rate | None = None
+    input_tokens: Rate | None = None
+    output_tokens: Rate | None = None
+    total_tokens: Rate | None = None
+    tool_calls: Rate | None = None
+
+
+class BudgetRule(RuleSection, kw_only=True):
+    enforce: Literal["estimate", "strict"] = "estimate"
+    usd: Annotated[str, _checked(units.parse_usd_budget)] | None = None
+    tokens: TokenBudget | None = None
+    input_tokens: TokenBudget | None = None
+    output_tokens: TokenBudget | None = None
+    total_tokens: TokenBudget | None = None
+
+
+class Scope(Section, kw_only=True):
+    limits: list[LimitRule] = field(default_factory=list)
+    budget: list[BudgetRule] = field(default_factory=list)
+
+
+class Key(Scope, kw_only=True):
+    secret: Secrets = field(default_factory=list)
+    sha256: Hashes = field(default_factory=list)
+    models: list[ModelName] | None = None
+
+
+class Team(Scope, kw_only=True):
+    unsupported = ("agents", "tools")
+    inert = ("share",)
+    keys: dict[Name, Key] = field(default_factory=dict)
+    models: list[ModelName] | None = None
+    stack: list[LayerEntry] = field(default_factory=list)
+    share: Annotated[float, values.parse_ratio] = 1
+
+
+class AdminKey(Section, kw_only=True):
+    role: Literal["admin", "approver", "viewer"]
+    secret: Secrets = field(default_factory=list)
+    sha256: Hashes = field(default_factory=list)
+
+
+class Admin(Section, kw_only=True):
+    listen: Listen = Address("127.0.0.1", 8081)
+    key: Annotated[str, values.parse_optional_secret] = ""
+    keys: dict[Name, AdminKey] = field(default_factory=dict)
+
+
+class Provider(Section, kw_only=True):
+    unsupported = ("preset", "limits")
+    base_url: Annotated[SplitResult, values.parse_base_url]
+    dialects: list[Literal["chat", "responses", "messages", "embeddings"]]
+    api_key: Annotated[str, values.parse_optional_secret] | None = None
+    headers: dict[Annotated[str, values.parse_header_name], Annotated[str, values.parse_header_value]] = (
+        field(default_factory=dict)
+    )
+    proxy: Annotated[SplitResult, values.parse_proxy] | None = None
+    ca_file: Annotated[Path, values.parse_path] | None = None
+
+
+class PriceSection(Section, kw_only=True):
+    input: Dollars
+    output: Dollars | None = None
+    cache_read: Dollars | None = None
+    cache_write: Dollars | None = None
+    cache_write_1h: Dollars | None = None
+    web_search: Dollars | None = None
+
+
+class Target(Section, kw_only=True):
+    provider: str
+    model: ModelName | None = None
+    weight: Annotated[float, values.parse_ratio] = 1
+    price: PriceSection | None = None
+
+
+class Model(Section, kw_only=True):
+    unsupported = ("fallbacks",)
+    inert = ("context_window",)
+    targets: list[Target]
+    price: PriceSection | None = None
+    max_output_tokens: Count | None = None
+    context_window: Count | None = None
+
+
+class RateLimitOptions(Section, kw_only=True):
+    wait: Duration = 0
+
+
+class RetryOptions(Section, kw_only=True):
+    attempts: Count | None = None
+    backoff: Duration | None = None
+    max_wait: Duration | None = None
+    budget: Annotated[float, values.parse_ratio] | None = None
+
+
+class TimeoutOptions(Section, kw_only=True):
+    first_event: Deadline | None = None
+    idle: Deadline | None = None
+
+
+BUILT_IN_LAYERS: dict[str, type[Section]] = {
+    "metrics": Section,
+    "team": Section,
+    "rate_limit": RateLimitOptions,
+    "budget": Section,
+    "retry": RetryOptions,
+    "timeout": TimeoutOptions,
+    "lint": Section,
+}
+UNSUPPORTED_LAYERS = ("cache", "guardrail", "otel")
+
+
+def _default_stack() -> list[LayerEntry]:
+    names = ("metrics", "team", "rate_limit", "budget", "retry", "timeout")
+    return [LayerEntry(name=name, options=BUILT_IN_LAYERS[name]()) for name in names]
+
+
+class Config(Section, kw_only=True):
+    unsupported = ("tools", "tool_stack", "policy", "agents")
+    inert = ("lease",)
+    providers: dict[Name, Provider]
+    models: dict[ModelName, Model]
+    teams: dict[Name, Team]
+    org: Scope = field(default_factory=Scope)
+    stack: list[LayerEntry] = field(default_factory=_default_stack)
+
+    listen: Listen = Address("127.0.0.1", 8080)
+    admin: Admin = field(default_factory=Admin)
+    store: Annotated[Path, values.parse_store] = Path("scallion.db")
+    on_store_failure: Literal["refuse", "allow"] = "refuse"
+    lease: Deadline = 60
+    workers: Count = 1
+    max_body: Annotated[int, units.parse_size] = 32 * 2**20
+    read_timeout: Deadline = 10
+    write_timeout: Deadline = 60
+    drain: Duration = 600
+    access_log: bool = True

@@ -1,0 +1,53 @@
+"""The config that `scallion init` writes."""
+
+import secrets
+
+_STARTER = """\
+# Scallion's config. After an edit, run `scallion check`. It holds keys: keep it private,
+# or replace each with ${{NAME}} from the environment, or a `secret` with its `sha256`.
+listen: 127.0.0.1:8080
+admin:
+  listen: 127.0.0.1:8081          # /metrics, /healthz, /readyz and /admin/usage
+  key: {admin_key}
+store: sqlite:///scallion.db      # spend is kept here, beside this file
+
+providers:
+  openai:
+    base_url: https://api.openai.com/v1
+    dialects: [chat, responses, embeddings]
+    api_key: ${{OPENAI_API_KEY:-}}
+  anthropic:
+    base_url: https://api.anthropic.com/v1
+    dialects: [messages]
+    api_key: ${{ANTHROPIC_API_KEY:-}}
+
+# Prices come from a bundled catalogue. Under a budget in dollars, a model that it lacks is refused
+# until its entry has `price: {{input: 5, output: 25}}`, in USD per million tokens.
+models:
+  gpt-*:
+    targets: [{{provider: openai}}]
+  text-embedding-*:
+    targets: [{{provider: openai}}]
+  claude-*:
+    targets: [{{provider: anthropic}}]
+
+org:                              # the org, a team and a key each take `limits` and `budget`
+  limits: {{requests: 6000/min, tokens: 20M/min, concurrency: 500}}
+  budget: {{usd: 1000/month}}
+
+teams:
+  first-team:
+    limits: {{requests: 600/min}}
+    budget:
+      - {{usd: 200/month}}
+      - {{usd: 20/day, per: session}}   # stops a runaway agent; its team goes on
+    keys:
+      agents:                     # agents send this as their API key
+        secret: {team_key}
+"""
+
+
+def starter_config() -> str:
+    return _STARTER.format(
+        admin_key=f"sk-admin-{secrets.token_hex(24)}", team_key=f"sk-{secrets.token_hex(24)}"
+    )

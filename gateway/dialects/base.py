@@ -1,0 +1,114 @@
+"""What the gateway needs to know of a dialect."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+
+from gateway.dialects.estimate import estimate_input_tokens
+from gateway.dialects.reading import Reading
+from middleware import Refusal, Request, Usage
+from middleware.errors import Failure
+
+MAX_MODEL_NAME = 256
+
+
+class Terms(msgspec.Struct, frozen=True, gc=False):
+    """The few fields of a request that the gateway acts on."""
+
+    model: str
+    stream: bool
+    output_cap: int | None
+    choices: int = 1
+    tier: str = ""
+
+
+class Reference(NamedTuple):
+    """A request's use of something that the provider keeps."""
+
+    id: str
+    must_be_known: bool = True
+    """False for an id that the caller may have made up, and which only must not be another team's."""
+
+
+class Dialect(ABC):
+    name: str
+    path: str
+    """Under a provider's base URL."""
+    request_id_header: str
+    cap_fields: Sequence[str] = ()
+    tier_field = "service_tier"
+
+    def terms(self, request: Request) -> Terms:
+        _refuse_lookalikes(request)
+        model = request.get("model", "", str)
+        if not model or len(model) > MAX_MODEL_NAME:
+            raise invalid(f"The field `model` is required, with at most {MAX_MODEL_NAME} characters.")
+        cap = None
+        for name in self.cap_fields:
+            # A negative cap is how some servers spell "none".
+            if (value := request.get(name, -1, float)) >= (cap or 0):
+                cap = int(value)
+        return Terms(model, request.get("stream", False, bool), cap, 1, request.get(self.tier_field, "", str))
+
+    def input_tokens(self, request: Request) -> int:
+        return estimate_input_tokens(request.body)
+
+    def references(self, request: Request) -> Sequence[Reference]:
+        return ()
+
+    def other_models(self, request: Request) -> Sequence[str]:
+        """Models that the request asks the provider to use besides its own."""
+        return ()
+
+    @abstractmethod
+    def prepare(self, request: Request, terms: Terms) -> tuple[Request, Reading]:
+        """The request as it goes upstream, and the reader of its reply."""
+
+    @abstractmethod
+    def error_body(self, failure: Failure, request_id: str) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def error_event(self, failure: Failure, request_id: str) -> bytes:
+        """Ends a stream so that every client raises."""
+
+    @abstractmethod
+    def limit_headers(self, unit: str, limit: int, remaining: int, reset_ms: int, wall_ms: int) -> str:
+        """Header lines for one unit, or none if the dialect has no name for it."""
+
+    @abstractmethod
+    def model_entry(self, name: str) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def model_list(self, names: Sequence[str]) -> dict[str, Any]: ...
+
+    def say(self, text: str, model: str, reply_id: str, usage: Usage) -> dict[str, Any]:
+        """A whole reply of plain text."""
+        raise TypeError(f"a call in the {self.name} dialect can't be answered with text")
+
+    def say_in_events(self, text: str, request: Request, reply_id: str, usage: Usage) -> list[bytes]:
+        raise TypeError(f"a call in the {self.name} dialect can't be answered with text")
+
+
+def invalid(message: str) -> Refusal:
+    return Refusal(message, code="invalid_request")
+
+
+def words_of(text: str) -> list[str]:
+    first, *others = text.split(" ")
+    return [first, *(f" {word}" for word in others)]
+
+
+_POLICED = frozenset(
+    ("model", "stream", "stream_options", "max_tokens", "max_completion_tokens", "max_output_tokens", "n")
+)
+
+
+def _refuse_lookalikes(request: Request) -> None:
+    """Servers written in Go match names in any letter case, so `Model` could override what was checked."""
+    names = "".join(request)
+    if names.casefold() != names:
+        for name in request:
+            if name not in _POLICED and name.casefold() in _POLICED:
+                raise invalid(f"The field `{name}` must be spelled `{name.casefold()}`.")

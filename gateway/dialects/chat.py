@@ -1,0 +1,154 @@
+"""Chat completions."""
+
+import time
+from typing import Any
+
+import msgspec
+
+from gateway.dialects import sse
+from gateway.dialects.base import Terms, invalid, words_of
+from gateway.dialects.openai import OpenAIDialect, read_usage
+from gateway.dialects.reading import NOTHING, Kind, Reading, decode, text_size
+from middleware import Request, Usage
+
+
+class _Function(msgspec.Struct, gc=False):
+    arguments: msgspec.Raw = NOTHING
+
+
+class _ToolCall(msgspec.Struct, gc=False):
+    function: _Function | None = None
+
+
+class _Message(msgspec.Struct, gc=False):
+    content: msgspec.Raw = NOTHING
+    reasoning: msgspec.Raw = NOTHING
+    reasoning_content: msgspec.Raw = NOTHING
+    tool_calls: list[_ToolCall] | None = None
+
+    def size(self) -> int:
+        size = text_size(self.content)
+        if self.reasoning or self.reasoning_content:
+            size += max(text_size(self.reasoning), text_size(self.reasoning_content))
+        if self.tool_calls:
+            size += sum(text_size(call.function.arguments) for call in self.tool_calls if call.function)
+        return size
+
+
+class _Choice(msgspec.Struct, gc=False):
+    delta: _Message | None = None
+    message: _Message | None = None
+    finish_reason: Any = None
+
+
+class _Completion(msgspec.Struct, gc=False):
+    choices: list[_Choice] | None = None
+    usage: Any = None
+    error: Any = None
+    service_tier: str | None = None
+
+
+_completion = msgspec.json.Decoder(_Completion)
+
+
+class ChatReading(Reading):
+    withhold_usage = False
+    unfinished_choices = 1
+
+    def event(self, name: bytes, data: bytes) -> Kind:
+        if data == b"[DONE]":
+            self.final = self.usage is not None
+            return Kind.LAST
+        chunk = decode(_completion, data)
+        for choice in chunk.choices or ():
+            if choice.delta is not None:
+                self.text_bytes += choice.delta.size()
+            if choice.finish_reason:
+                self.unfinished_choices -= 1
+                self.finished = self.unfinished_choices <= 0
+        if chunk.usage:
+            self._read_usage(chunk)
+            # Some servers put a running count on every chunk.
+            self.final = self.finished and self.usage is not None
+        if chunk.error:
+            return self._failed(chunk.error)
+        if chunk.usage and self.withhold_usage and not chunk.choices:
+            return Kind.WITHHELD
+        return Kind.CONTENT
+
+    def whole(self, body: bytes) -> None:
+        reply = decode(_completion, body)
+        self._read_usage(reply)
+        self.final = self.usage is not None
+        if reply.error and not reply.choices:
+            self._failed(reply.error)
+        elif not self.final:
+            self.text_bytes = sum(choice.message.size() for choice in reply.choices or () if choice.message)
+
+    def _read_usage(self, reply: _Completion) -> None:
+        self.usage = read_usage(reply.usage, "prompt_tokens", "completion_tokens") or self.usage
+        self.tier = reply.service_tier or ""
+
+
+class Chat(OpenAIDialect):
+    name = "chat"
+    path = "/chat/completions"
+    cap_fields = ("max_tokens", "max_completion_tokens")
+
+    def terms(self, request: Request) -> Terms:
+        terms = super().terms(request)
+        if (choices := request.get("n", 1, int)) < 1:
+            raise invalid("The field `n` must be at least 1.")
+        if terms.stream:
+            _asks_for_usage(request)
+        return terms if choices == 1 else msgspec.structs.replace(terms, choices=choices)
+
+    def prepare(self, request: Request, terms: Terms) -> tuple[Request, Reading]:
+        reading = ChatReading()
+        if terms.stream:
+            reading.unfinished_choices = terms.choices
+            if not _asks_for_usage(request):
+                reading.withhold_usage = True
+                options = _stream_options(request).replace(include_usage=True)
+                request = request.replace(stream_options=msgspec.Raw(options.body))
+        return request, reading
+
+    def say(self, text: str, model: str, reply_id: str, usage: Usage) -> dict[str, Any]:
+        choice = {"index": 0, "message": {"role": "assistant", "content": text}, "finish_reason": "stop"}
+        return _head("chat.completion", model, reply_id) | {"choices": [choice], "usage": _usage(usage)}
+
+    def say_in_events(self, text: str, request: Request, reply_id: str, usage: Usage) -> list[bytes]:
+        deltas = [{"role": "assistant", "content": ""}, *({"content": word} for word in words_of(text)), {}]
+        chunks: list[dict[str, Any]] = [
+            {"choices": [{"index": 0, "delta": delta, "finish_reason": None if delta else "stop"}]}
+            for delta in deltas
+        ]
+        if _asks_for_usage(request):
+            chunks.append({"choices": [], "usage": _usage(usage)})
+        head = _head("chat.completion.chunk", request.get("model"), reply_id)
+        return [*(sse.encode(head | chunk, named=False) for chunk in chunks), b"data: [DONE]\n\n"]
+
+
+def _stream_options(request: Request) -> Request:
+    raw = request.raw("stream_options")
+    if raw is None or raw == b"null":
+        return Request()
+    if not raw.startswith(b"{"):
+        raise invalid("The field `stream_options` must be an object.")
+    return Request(raw)
+
+
+def _asks_for_usage(request: Request) -> bool:
+    return "stream_options" in request and _stream_options(request).get("include_usage", False, bool)
+
+
+def _head(kind: str, model: str, reply_id: str) -> dict[str, Any]:
+    return {"id": f"chatcmpl-{reply_id}", "object": kind, "created": int(time.time()), "model": model}
+
+
+def _usage(usage: Usage) -> dict[str, int]:
+    return {
+        "prompt_tokens": usage.input_tokens,
+        "completion_tokens": usage.output_tokens,
+        "total_tokens": usage.input_tokens + usage.output_tokens,
+    }

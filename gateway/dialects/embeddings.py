@@ -1,0 +1,43 @@
+from typing import Any
+
+import msgspec
+
+from gateway.dialects.base import Terms
+from gateway.dialects.openai import OpenAIDialect
+from gateway.dialects.reading import Kind, Malformed, Reading, count, decode
+from middleware import Request, Usage
+from middleware.context import tokens_in
+
+
+class _Reply(msgspec.Struct, gc=False):
+    usage: Any = None
+    error: Any = None
+
+
+_reply = msgspec.json.Decoder(_Reply)
+
+
+class EmbeddingsReading(Reading):
+    def event(self, name: bytes, data: bytes) -> Kind:
+        raise Malformed
+
+    def whole(self, body: bytes) -> None:
+        reply = decode(_reply, body)
+        if tokens := count(reply.usage, "prompt_tokens") or count(reply.usage, "total_tokens"):
+            self.usage, self.final = Usage(tokens), True
+        elif reply.error:
+            self._failed(reply.error)
+
+
+class Embeddings(OpenAIDialect):
+    name = "embeddings"
+    path = "/embeddings"
+
+    def terms(self, request: Request) -> Terms:
+        return Terms(super().terms(request).model, stream=False, output_cap=0)
+
+    def input_tokens(self, request: Request) -> int:
+        return tokens_in(len(request.body))
+
+    def prepare(self, request: Request, terms: Terms) -> tuple[Request, Reading]:
+        return request, EmbeddingsReading()

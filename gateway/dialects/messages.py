@@ -1,0 +1,219 @@
+"""Anthropic's Messages."""
+
+import time
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+
+from gateway.dialects import sse
+from gateway.dialects.base import Dialect, Reference, Terms, words_of
+from gateway.dialects.reading import NOTHING, Kind, Reading, count, decode, text_size
+from middleware import Request, Usage
+from middleware.errors import Failure
+
+ERROR_TYPES = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    504: "timeout_error",
+    529: "overloaded_error",
+}
+_OUTSIDE_THE_TOTALS = ("compaction", "advisor_message")
+
+
+class _Block(msgspec.Struct, gc=False):
+    """A content block, or a delta of one or of the message."""
+
+    text: msgspec.Raw = NOTHING
+    thinking: msgspec.Raw = NOTHING
+    partial_json: msgspec.Raw = NOTHING
+    input: msgspec.Raw = NOTHING
+    container: Any = None
+
+    def size(self) -> int:
+        return text_size(self.text or self.thinking or self.partial_json or self.input)
+
+
+class _Message(msgspec.Struct, gc=False):
+    id: Any = None
+    content: list[_Block] | None = None
+    container: Any = None
+    usage: Any = None
+    error: Any = None
+
+
+class _Event(msgspec.Struct, gc=False):
+    type: str = ""
+    delta: _Block | None = None
+    message: msgspec.Raw = NOTHING
+    usage: Any = None
+    error: Any = None
+
+
+_message = msgspec.json.Decoder(_Message)
+_event = msgspec.json.Decoder(_Event)
+_FALLBACKS: Any = str | list[dict[str, Any]]
+
+
+class MessagesReading(Reading):
+    in_thread = False
+
+    def __init__(self) -> None:
+        self._counts: dict[str, Any] = {}
+
+    def event(self, name: bytes, data: bytes) -> Kind:
+        event = decode(_event, data)
+        kind = event.type or name.decode(errors="replace")
+        if kind == "content_block_delta":
+            if event.delta is not None:
+                self.text_bytes += event.delta.size()
+        elif kind == "message_start":
+            self._read(bytes(event.message))
+        elif kind == "message_delta":
+            self.final = self._read_usage(event.usage)
+            if event.delta is not None:
+                self._keep_container(event.delta.container)
+        elif kind == "message_stop":
+            return Kind.LAST
+        elif kind == "ping":
+            return Kind.FILLER
+        elif kind == "error" or event.error:
+            self.error_is_framed = name == b"error"
+            return self._failed(event.error or {})
+        return Kind.CONTENT
+
+    def whole(self, body: bytes) -> None:
+        message = self._read(body)
+        self.final = self.usage is not None
+        if message.error and not message.content:
+            self._failed(message.error)
+        elif not self.final:
+            self.text_bytes = sum(block.size() for block in message.content or ())
+
+    def _read(self, data: bytes) -> _Message:
+        message = decode(_message, data)
+        self._read_usage(message.usage)
+        self._keep_container(message.container)
+        if self.in_thread:
+            self._keep(message.id)
+        return message
+
+    def _read_usage(self, reported: Any) -> bool:
+        if type(reported) is not dict:
+            return False
+        # Counts are cumulative: a field that is present overwrites, and the others stand.
+        self._counts.update((name, value) for name, value in reported.items() if value is not None)
+        usage = _read_counts(self._counts)
+        steps = self._counts.get("iterations")
+        for step in steps if type(steps) is list else ():
+            if type(step) is dict and step.get("type") in _OUTSIDE_THE_TOTALS:
+                usage += _read_counts(step)
+        if not usage.prompt_tokens and not usage.output_tokens:
+            return False
+        self.usage = usage
+        self.tier = "fast" if self._counts.get("speed") == "fast" else ""
+        return True
+
+    def _keep_container(self, container: Any) -> None:
+        if type(container) is dict:
+            self._keep(container.get("id"))
+
+
+class Messages(Dialect):
+    name = "messages"
+    path = "/messages"
+    request_id_header = "request-id"
+    cap_fields = ("max_tokens",)
+    tier_field = "speed"
+
+    def references(self, request: Request) -> Sequence[Reference]:
+        references = []
+        for field, inner in (("container", "id"), ("thread", "previous_message_id")):
+            value = request.get(field)
+            if isinstance(name := value.get(inner) if isinstance(value, dict) else value, str):
+                references.append(Reference(name))
+        return references
+
+    def other_models(self, request: Request) -> Sequence[str]:
+        fallbacks = request.get("fallbacks", "", _FALLBACKS)
+        return () if isinstance(fallbacks, str) else [str(entry.get("model")) for entry in fallbacks]
+
+    def prepare(self, request: Request, terms: Terms) -> tuple[Request, Reading]:
+        reading = MessagesReading()
+        reading.in_thread = "thread" in request
+        return request, reading
+
+    def error_body(self, failure: Failure, request_id: str) -> dict[str, Any]:
+        kind = ERROR_TYPES.get(failure.status) or ERROR_TYPES[400 if failure.status < 500 else 500]
+        error = {"type": kind, "message": failure.message, "code": failure.code}
+        return {"type": "error", "error": error, "request_id": request_id}
+
+    def error_event(self, failure: Failure, request_id: str) -> bytes:
+        return sse.encode(self.error_body(failure, request_id))
+
+    def limit_headers(self, unit: str, limit: int, remaining: int, reset_ms: int, wall_ms: int) -> str:
+        if unit == "total_tokens":
+            return ""
+        name = f"anthropic-ratelimit-{unit.replace('_', '-')}"
+        reset = _timestamp(-(-(wall_ms + reset_ms) // 1000))
+        return f"{name}-limit: {limit}\r\n{name}-remaining: {remaining}\r\n{name}-reset: {reset}\r\n"
+
+    def model_entry(self, name: str) -> dict[str, Any]:
+        entry = {"type": "model", "id": name, "display_name": name}
+        return entry | {"created_at": _timestamp(0), "lifecycle": "active"}
+
+    def model_list(self, names: Sequence[str]) -> dict[str, Any]:
+        first, last = (names[0], names[-1]) if names else (None, None)
+        data = [self.model_entry(name) for name in names]
+        return {"data": data, "has_more": False, "first_id": first, "last_id": last}
+
+    def say(self, text: str, model: str, reply_id: str, usage: Usage) -> dict[str, Any]:
+        return {
+            "id": f"msg_{reply_id}",
+            "type": "message",
+            "role": "assistant",
+            "model": model,
+            "content": [{"type": "text", "text": text}],
+            "stop_reason": "end_turn",
+            "stop_sequence": None,
+            "usage": {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens},
+        }
+
+    def say_in_events(self, text: str, request: Request, reply_id: str, usage: Usage) -> list[bytes]:
+        opening = self.say("", request.get("model"), reply_id, Usage(usage.input_tokens))
+        stop = {"stop_reason": "end_turn", "stop_sequence": None}
+        events: list[dict[str, Any]] = [
+            {"type": "message_start", "message": opening | {"content": [], "stop_reason": None}},
+            {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}},
+            *(
+                {"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": word}}
+                for word in words_of(text)
+            ),
+            {"type": "content_block_stop", "index": 0},
+            {"type": "message_delta", "delta": stop, "usage": {"output_tokens": usage.output_tokens}},
+            {"type": "message_stop"},
+        ]
+        return [sse.encode(event) for event in events]
+
+
+def _read_counts(counts: dict[str, Any]) -> Usage:
+    written = count(counts, "cache_creation_input_tokens")
+    return Usage(
+        count(counts, "input_tokens"),
+        count(counts, "output_tokens"),
+        count(counts, "cache_read_input_tokens"),
+        written,
+        min(count(counts.get("cache_creation"), "ephemeral_1h_input_tokens"), written),
+        web_searches=count(counts.get("server_tool_use"), "web_search_requests"),
+    )
+
+
+@lru_cache(maxsize=128)
+def _timestamp(second: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(min(second, 2**37)))

@@ -1,0 +1,198 @@
+"""OpenAI's Responses."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from gateway.dialects import sse
+from gateway.dialects.base import Reference, Terms, invalid, words_of
+from gateway.dialects.openai import OpenAIDialect, read_usage
+from gateway.dialects.reading import NOTHING, Kind, Reading, decode, text_size
+from middleware import Request, Usage
+from middleware.errors import Failure
+
+_NO_TEXT = ("response.audio.delta",)
+
+
+class _Item(msgspec.Struct, gc=False):
+    type: Any = None
+    id: Any = None
+    container_id: Any = None
+    content: msgspec.Raw = NOTHING
+    arguments: msgspec.Raw = NOTHING
+    encrypted_content: msgspec.Raw = NOTHING
+
+
+class _Response(msgspec.Struct, gc=False):
+    id: Any = None
+    output: list[_Item] | None = None
+    usage: Any = None
+    error: Any = None
+    service_tier: str | None = None
+
+
+class _Event(msgspec.Struct, gc=False):
+    type: str = ""
+    delta: msgspec.Raw = NOTHING
+    response: msgspec.Raw = NOTHING
+    item: _Item | None = None
+    error: Any = None
+    code: Any = None
+    message: Any = None
+
+
+class _Tool(msgspec.Struct, gc=False):
+    container: Any = None
+    environment: Any = None
+
+
+_response = msgspec.json.Decoder(_Response)
+_event = msgspec.json.Decoder(_Event)
+_INPUT: Any = str | list[_Item]
+_TOOLS = list[_Tool]
+
+
+class ResponsesReading(Reading):
+    stored = True
+
+    def event(self, name: bytes, data: bytes) -> Kind:
+        if data == b"[DONE]":
+            return Kind.FILLER
+        event = decode(_event, data)
+        if event.delta:
+            if event.type not in _NO_TEXT:
+                self.text_bytes += text_size(event.delta)
+            return Kind.CONTENT
+        if event.item:
+            self._keep_item(event.item)
+        error = event.error
+        if event.response and bytes(event.response) != b"null":
+            failure = self._read(bytes(event.response)).error
+            error = error or failure
+        if event.type in ("response.completed", "response.incomplete"):
+            return Kind.LAST
+        if event.error or event.type in ("error", "response.failed") or name == b"error":
+            # Codex heeds only `response.failed`, and the openai SDK only a top-level `error`.
+            self.error_is_framed = event.type == "response.failed" and bool(event.error)
+            return self._failed(error or {"code": event.code, "message": event.message})
+        return Kind.FILLER if event.type in ("keepalive", "ping") else Kind.CONTENT
+
+    def whole(self, body: bytes) -> None:
+        response = self._read(body)
+        if response.error and not response.output:
+            self._failed(response.error)
+        elif not self.final:
+            self.text_bytes = sum(len(item.content) + len(item.arguments) for item in response.output or ())
+
+    def _read(self, data: bytes) -> _Response:
+        response = decode(_response, data)
+        searches = 0
+        if self.stored:
+            self._keep(response.id)
+        for item in response.output or ():
+            self._keep_item(item)
+            searches += item.type == "web_search_call"
+        if usage := read_usage(response.usage, "input_tokens", "output_tokens", searches):
+            self.usage, self.final, self.tier = usage, True, response.service_tier or ""
+        return response
+
+    def _keep_item(self, item: _Item) -> None:
+        self._keep(item.container_id)
+        if self.stored:
+            self._keep(item.id)
+
+
+class Responses(OpenAIDialect):
+    name = "responses"
+    path = "/responses"
+    cap_fields = ("max_output_tokens",)
+
+    def terms(self, request: Request) -> Terms:
+        if request.get("background", False, bool):
+            raise invalid("Background responses are refused: their usage comes later and can't be metered.")
+        request.get("store", True, bool)
+        return super().terms(request)
+
+    def references(self, request: Request) -> Sequence[Reference]:
+        names = [request.get("previous_response_id", None, str), _id_of(request.get("conversation"), "id")]
+        names.append(_id_of(request.get("prompt_cache_options"), "comparison_response_id"))
+        for tool in request.get("tools", (), _TOOLS):
+            names += (_id_of(tool.container, "container_id"), _id_of(tool.environment, "container_id"))
+        references = [Reference(name) for name in names if name]
+        items = request.get("input", "", _INPUT)
+        for item in () if isinstance(items, str) else items:
+            if not isinstance(item.id, str):
+                continue
+            if item.type == "item_reference" or (item.type is None and not item.content):
+                references.append(Reference(item.id))
+            elif item.type == "reasoning" and not text_size(item.encrypted_content):
+                references.append(Reference(item.id, must_be_known=False))
+        return references
+
+    def prepare(self, request: Request, terms: Terms) -> tuple[Request, Reading]:
+        reading = ResponsesReading()
+        reading.stored = request.get("store", True, bool)
+        return request, reading
+
+    def error_event(self, failure: Failure, request_id: str) -> bytes:
+        error = self.error_body(failure, request_id)["error"]
+        response = _snapshot("", request_id, "failed") | {"error": error}
+        return sse.encode({"type": "response.failed", "response": response, "error": error})
+
+    def say(self, text: str, model: str, reply_id: str, usage: Usage) -> dict[str, Any]:
+        counts = {
+            "input_tokens": usage.input_tokens,
+            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+            "output_tokens": usage.output_tokens,
+            "output_tokens_details": {"reasoning_tokens": 0},
+            "total_tokens": usage.input_tokens + usage.output_tokens,
+        }
+        part = {"type": "output_text", "text": text, "annotations": []}
+        item = {"type": "message", "id": f"msg_{reply_id}", "role": "assistant", "status": "completed"}
+        output = [item | {"content": [part]}]
+        return _snapshot(model, reply_id, "completed") | {"output": output, "usage": counts}
+
+    def say_in_events(self, text: str, request: Request, reply_id: str, usage: Usage) -> list[bytes]:
+        whole = self.say(text, request.get("model"), reply_id, usage)
+        item = whole["output"][0]
+        part = item["content"][0]
+        place = {"item_id": item["id"], "output_index": 0, "content_index": 0}
+        steps: list[tuple[str, dict[str, Any]]] = [
+            ("created", {"response": _snapshot(whole["model"], reply_id, "in_progress")}),
+            (
+                "output_item.added",
+                {"output_index": 0, "item": item | {"content": [], "status": "in_progress"}},
+            ),
+            ("content_part.added", {**place, "part": part | {"text": ""}}),
+            *(("output_text.delta", {**place, "delta": word, "logprobs": []}) for word in words_of(text)),
+            ("output_text.done", {**place, "text": text, "logprobs": []}),
+            ("content_part.done", {**place, "part": part}),
+            ("output_item.done", {"output_index": 0, "item": item}),
+            ("completed", {"response": whole}),
+        ]
+        return [
+            sse.encode({"type": f"response.{step}", "sequence_number": number, **fields})
+            for number, (step, fields) in enumerate(steps)
+        ]
+
+
+def _id_of(value: Any, field: str) -> str | None:
+    """These fields take an id, or an object that holds one."""
+    name = value.get(field) if isinstance(value, dict) else value
+    return name if isinstance(name, str) else None
+
+
+def _snapshot(model: str, reply_id: str, status: str) -> dict[str, Any]:
+    return {
+        "id": f"resp_{reply_id}",
+        "object": "response",
+        "created_at": int(time.time()),
+        "model": model,
+        "status": status,
+        "output": [],
+        "parallel_tool_calls": True,
+        "tool_choice": "auto",
+        "tools": [],
+    }

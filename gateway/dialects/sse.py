@@ -1,0 +1,61 @@
+"""Server-sent events, cut from a byte stream without changing a byte.
+
+The events that `feed` returns, followed by `rest`, always add up to what was fed.
+"""
+
+import re
+from typing import Any
+
+import msgspec
+
+_BLANK_LINE = re.compile(rb"(?>\r\n|\r|\n){2}")
+_BOM = b"\xef\xbb\xbf"
+
+
+class Framer:
+    __slots__ = ("_saw_cr", "rest")
+
+    def __init__(self) -> None:
+        self.rest = bytearray()
+        self._saw_cr = False
+
+    def feed(self, data: bytes) -> list[bytes]:
+        if b"\r" in data:
+            self._saw_cr = True
+        elif not self.rest and 0 <= data.find(b"\n\n") == len(data) - 2:
+            return [data]
+        buffer, events, start = self.rest, [], 0
+        # What was there before has been searched, except for a blank line that it may have begun.
+        position = max(len(buffer) - 3, 0)
+        buffer += data
+        while end := self._next_end(position):
+            events.append(bytes(buffer[start:end]))
+            start = position = end
+        del buffer[:start]
+        return events
+
+    def _next_end(self, position: int) -> int:
+        if not self._saw_cr:
+            found = self.rest.find(b"\n\n", position)
+            return found + 2 if found >= 0 else 0
+        blank = _BLANK_LINE.search(self.rest, position)
+        # A CRLF stream that stops after a CR is about to send the LF.
+        if blank is None or (blank.end() == len(self.rest) and blank[0] == b"\r\n\r"):
+            return 0
+        return blank.end()
+
+
+def parse(event: bytes) -> tuple[bytes, bytes]:
+    """The event's name and data. A comment has neither."""
+    name = data = b""
+    for line in event.removeprefix(_BOM).splitlines():
+        if line.startswith(b"data:"):
+            data = data + b"\n" + line[5:] if data else line[5:]
+        elif line.startswith(b"event:"):
+            name = line[6:].strip()
+    return name, data.strip()
+
+
+def encode(data: dict[str, Any], named: bool = True) -> bytes:
+    name = b"event: %b\n" % data["type"].encode() if named else b""
+    return b"%bdata: %b\n\n" % (name, msgspec.json.encode(data))

@@ -1,0 +1,74 @@
+"""Who is calling. Only hashes of keys are kept."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from multidict import CIMultiDict, MultiMapping
+
+from gateway.config.checks import digest
+from gateway.upstream.headers import NOT_FROM_CLIENTS, end_to_end
+from middleware import Refusal
+from middleware.layer import Next
+from middleware.patterns import matches_any
+
+_MAX_SESSION = 128
+_SHORTEST_FINDABLE_SECRET = 8
+"""A shorter one would be found in headers that have nothing to do with it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    team: str
+    key: str
+    allowed: Sequence[Sequence[str]]
+    """The team's and the key's model patterns, where given. A model must match each list."""
+    chain: Next
+
+    def may_use(self, model: str) -> bool:
+        return not self.allowed or all(matches_any(patterns, model) for patterns in self.allowed)
+
+    def require(self, model: str) -> None:
+        if not self.may_use(model):
+            raise Refusal(f"The key {self.team}/{self.key} may not use the model `{model[:256]}`.")
+
+
+def bearer(headers: MultiMapping[str]) -> str:
+    value = headers.get("authorization", "")
+    return value[7:].strip() if value[:7].lower() == "bearer " else ""
+
+
+def authenticate(headers: MultiMapping[str], callers: dict[bytes, Caller]) -> tuple[Caller, str]:
+    """The caller and its secret. Claude Code can send both headers, with a stale value in one."""
+    token = bearer(headers)
+    if token and (caller := callers.get(digest(token))):
+        return caller, token
+    key = headers.get("x-api-key", "").strip()
+    if key and (caller := callers.get(digest(key))):
+        return caller, key
+    if token or key:
+        raise Refusal("The gateway doesn't know this API key.", code="invalid_api_key")
+    raise Refusal("No API key was sent: use `Authorization: Bearer` or `x-api-key`.", code="invalid_api_key")
+
+
+def outbound(headers: MultiMapping[str], query: str, secret: str) -> tuple[CIMultiDict[str], str]:
+    """The headers and query that go upstream: without the key, wherever the client put it."""
+    kept = end_to_end(headers, NOT_FROM_CLIENTS)
+    if len(secret) >= _SHORTEST_FINDABLE_SECRET:
+        if secret in "".join(kept.values()):
+            kept = CIMultiDict([pair for pair in kept.items() if secret not in pair[1]])
+        if secret in query:
+            query = "&".join(part for part in query.split("&") if secret not in part)
+    return kept, query
+
+
+def session_of(headers: MultiMapping[str], secret: str) -> str:
+    """Ours, Claude Code's or Codex's. One that isn't fit for a log is replaced by its hash."""
+    get = headers.get
+    session = get("x-gateway-session") or get("x-claude-code-session-id") or get("session-id") or ""
+    if session and (len(session) > _MAX_SESSION or not session.isprintable() or _shows(secret, session)):
+        return f"sha256:{digest('session ' + session).hex()[:32]}"
+    return session
+
+
+def _shows(secret: str, text: str) -> bool:
+    return secret in text if len(secret) >= _SHORTEST_FINDABLE_SECRET else secret == text

@@ -1,0 +1,71 @@
+"""Reads a request's body, within a size that also binds once it is inflated."""
+
+import asyncio
+import gzip
+import io
+import zlib
+from typing import cast
+
+from aiohttp import web
+from aiohttp.http_exceptions import HttpProcessingError
+
+from gateway.http.listener import ClientConnection
+from middleware import Refusal
+
+
+async def read_body(request: web.BaseRequest, limit: int) -> bytes:
+    content = request.content
+    try:
+        if content.is_eof() and content.total_bytes <= limit:
+            body = content.read_nowait()
+        else:
+            body = await _wait_for_body(request, limit)
+    except (web.RequestPayloadError, HttpProcessingError):
+        raise Refusal(
+            "The request's body is not framed as its headers say.", code="invalid_request"
+        ) from None
+    encoding = request.headers.get("content-encoding")
+    if encoding is None or (encoding := encoding.strip().lower()) in ("", "identity"):
+        return body
+    if encoding not in ("gzip", "x-gzip", "deflate"):
+        raise Refusal(
+            "The only content encodings accepted are gzip and deflate.", code="invalid_request", status=415
+        )
+    return await asyncio.to_thread(_inflate, body, encoding, limit)
+
+
+async def _wait_for_body(request: web.BaseRequest, limit: int) -> bytes:
+    if (request.content_length or 0) > limit:
+        raise _too_large(limit)
+    connection, content = cast(ClientConnection, request.protocol), request.content
+    if request.headers.get("expect", "").lower() == "100-continue" and connection.transport is not None:
+        connection.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+    parts = []
+    connection.body = content
+    try:
+        while part := await content.readany():
+            if content.total_bytes > limit:
+                raise _too_large(limit)
+            parts.append(part)
+    finally:
+        connection.body = None
+    return b"".join(parts)
+
+
+def _inflate(body: bytes, encoding: str, limit: int) -> bytes:
+    try:
+        if encoding == "deflate":
+            inflated = zlib.decompressobj().decompress(body, limit + 1)
+        else:
+            inflated = gzip.GzipFile(fileobj=io.BytesIO(body)).read(limit + 1)
+    except (zlib.error, OSError, EOFError):
+        raise Refusal(f"The request's body is not valid {encoding}.", code="invalid_request") from None
+    if len(inflated) > limit:
+        raise _too_large(limit, " once inflated")
+    return inflated
+
+
+def _too_large(limit: int, when: str = "") -> Refusal:
+    return Refusal(
+        f"The request's body is larger than {limit:,} bytes{when} (max_body).", code="request_too_large"
+    )

@@ -1,0 +1,191 @@
+"""Writes a reply to the client's socket.
+
+aiohttp's responses must be awaited, and a stream is written from the provider's read callback. So this
+writes to the transport itself, and hands aiohttp a response that has nothing left to send.
+"""
+
+import asyncio
+import math
+import random
+import time
+from email.utils import formatdate
+from functools import lru_cache
+from http import HTTPStatus
+from typing import Any, cast
+
+import msgspec
+from aiohttp import HttpVersion11, web
+from multidict import CIMultiDict
+
+from gateway.dialects import Dialect
+from gateway.http.listener import ClientConnection
+from gateway.upstream.failures import StreamError
+from gateway.upstream.headers import NOT_FROM_PROVIDERS, header_lines
+from middleware import ModelCall, Refusal, Reply, Sink, UpstreamError
+from middleware.errors import Failure
+from middleware.store.ledger import Ledger
+
+_REASONS = {status.value: status.phrase for status in HTTPStatus}
+_NOT_FROM_LAYERS = NOT_FROM_PROVIDERS - {"x-gateway-limit"}
+_ONE_WRITE_BELOW = 16 * 1024
+
+
+class _AlreadySent(web.StreamResponse):
+    async def prepare(self, request: web.BaseRequest) -> None:
+        pass
+
+    async def write_eof(self, data: bytes = b"") -> None:
+        pass
+
+
+class _KeepAlive(_AlreadySent):
+    keep_alive = True
+
+
+_CLOSE, _KEEP_ALIVE = _AlreadySent(), _KeepAlive()
+
+
+class ClientSink(Sink):
+    __slots__ = (
+        "_request",
+        "_connection",
+        "_ledger",
+        "_chunked",
+        "_keep_alive",
+        "dialect",
+        "request_id",
+        "call",
+        "status",
+    )
+
+    def __init__(self, request: web.BaseRequest, dialect: Dialect, ledger: Ledger) -> None:
+        self._started = False
+        self._request = request
+        self._connection = cast(ClientConnection, request.protocol)
+        self._connection.serving = True
+        self._ledger = ledger
+        self._chunked = self._keep_alive = False
+        self.dialect = dialect
+        self.request_id = f"req_{random.getrandbits(96):024x}"
+        self.call: ModelCall | None = None
+        """Whose limits the reply's headers describe."""
+        self.status = 0
+
+    @property
+    def blocked(self) -> bool:
+        return self._connection.writing_paused
+
+    def start(self, head: Reply) -> None:
+        self._chunked = self._request.version == HttpVersion11
+        framing = "transfer-encoding: chunked\r\n" if self._chunked else ""
+        if "x-accel-buffering" not in head.headers:
+            framing += "x-accel-buffering: no\r\n"  # or an nginx in front of us would buffer the stream
+        self._put(self._head(head, framing, reusable=self._chunked))
+        self._started = True
+
+    def write(self, event: bytes) -> None:
+        if not self._started:
+            self.start(Reply(headers=CIMultiDict({"content-type": "text/event-stream"})))
+        transport = self._connection.transport
+        if event and transport is not None and not transport.is_closing():
+            transport.write(b"%x\r\n%b\r\n" % (len(event), event) if self._chunked else event)
+
+    async def drain(self) -> None:
+        try:
+            await self._request.writer.drain()
+        except ConnectionError:
+            raise asyncio.CancelledError from None  # the client left, which is not the provider's fault
+
+    def send(self, reply: Reply) -> None:
+        body = reply.body
+        head = self._head(reply, f"content-length: {len(body)}\r\n")
+        if self._request.method == "HEAD":
+            self._put(head)
+        elif len(body) < _ONE_WRITE_BELOW:
+            self._put(head + body)
+        else:
+            self._put(head)
+            self._put(body)
+
+    def send_json(self, value: Any, status: int = 200, headers: dict[str, str] | None = None) -> None:
+        all_headers = CIMultiDict({"content-type": "application/json", **(headers or {})})
+        self.send(Reply(status=status, headers=all_headers, body=msgspec.json.encode(value)))
+
+    def fail(self, failure: Failure) -> None:
+        if self._started:
+            if not (isinstance(failure, StreamError) and failure.delivered):
+                self.write(self.dialect.error_event(failure, self.request_id))
+        elif isinstance(failure, UpstreamError) and failure.reply is not None:
+            if failure.status == 429:
+                self.call = None  # the provider's own rate headers are then the ones that matter
+            self.send(failure.reply)
+        else:
+            headers = {self.dialect.request_id_header: self.request_id, **_advice(failure)}
+            self.send_json(self.dialect.error_body(failure, self.request_id), failure.status, headers)
+
+    def close(self) -> web.StreamResponse:
+        """Ends a stream, only now that the chain has unwound and the call has settled."""
+        if self._chunked:
+            self._put(b"0\r\n\r\n")
+        self.call = None  # it refers back to us
+        self._connection.served(last=not self._keep_alive)
+        return _KEEP_ALIVE if self._keep_alive else _CLOSE
+
+    def _put(self, data: bytes) -> None:
+        transport = self._connection.transport
+        if transport is not None and not transport.is_closing():
+            transport.write(data)
+
+    def _head(self, reply: Reply, lines: str, reusable: bool = True) -> bytes:
+        request, headers = self._request, reply.headers
+        limits = self._limit_lines()
+        theirs = header_lines(headers, _NOT_FROM_LAYERS)
+        if limits and "ratelimit" in theirs.lower():
+            ours = {line.partition(":")[0] for line in limits.splitlines()}
+            theirs = header_lines(headers, _NOT_FROM_LAYERS | ours)
+        if "date" not in headers:
+            lines += _date_line(int(time.time()))
+        if "content-type" not in headers and reply.body:
+            lines += "content-type: application/json\r\n"
+        self._keep_alive = (
+            reusable
+            and request.keep_alive
+            and request.content.is_eof()
+            and not self._connection.listener.draining
+        )
+        if not self._keep_alive:
+            lines += "connection: close\r\n"
+        elif request.version != HttpVersion11:
+            lines += "connection: keep-alive\r\n"
+        self.status = status = reply.status
+        return (
+            f"HTTP/1.1 {status:d} {_REASONS.get(status, 'Unknown')}\r\n"
+            f"{theirs}x-gateway-request-id: {self.request_id}\r\n{limits}{lines}\r\n"
+        ).encode(errors="surrogateescape")
+
+    def _limit_lines(self) -> str:
+        if self.call is None or not self.call.claims:
+            return ""
+        lines, wall_ms = "", self._ledger.clock.wall() // 1_000_000
+        for unit, (remaining, bucket) in self._ledger.tightest(self.call).items():
+            reset_ms = -(-bucket.until_full() // 1_000_000)
+            lines += self.dialect.limit_headers(unit, bucket.amount, remaining, reset_ms, wall_ms)
+        return lines
+
+
+def _advice(failure: Failure) -> dict[str, str]:
+    """Whether and when to come back."""
+    headers = {}
+    if failure.retry_after is not None:
+        headers["retry-after"] = str(max(math.ceil(failure.retry_after), 1))
+        headers["retry-after-ms"] = str(max(math.ceil(failure.retry_after * 1000), 1))
+    if isinstance(failure, Refusal) and failure.limit:
+        headers["x-gateway-limit"] = failure.limit
+    if failure.code == "insufficient_quota" or (isinstance(failure, UpstreamError) and not failure.retryable):
+        headers["x-should-retry"] = "false"
+    return headers
+
+
+@lru_cache(maxsize=1)
+def _date_line(second: int) -> str:
+    return f"date: {formatdate(second, usegmt=True)}\r\n"

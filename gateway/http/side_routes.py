@@ -1,0 +1,82 @@
+"""The routes around model calls. None of them takes anything from a limit."""
+
+from collections.abc import Sequence
+from urllib.parse import quote
+
+from aiohttp import web
+
+from gateway.dialects import RESPONSES
+from gateway.dialects.base import invalid
+from gateway.dialects.reading import Unread
+from gateway.http import ownership, reports
+from gateway.http.auth import Caller
+from gateway.upstream.call import ProxiedCall
+from gateway.upstream.exchange import Exchange
+from gateway.upstream.provider import Provider
+from gateway.upstream.router import Router
+from middleware import Refusal, Reply
+from middleware.layers import Timeout
+from middleware.rules import LimitIndex
+from middleware.store import EmbeddedStore
+from middleware.store.ledger import holder_of
+
+_ON_A_RESPONSE = {("GET", ""), ("DELETE", ""), ("POST", "cancel"), ("GET", "input_items")}
+
+
+class SideRoutes:
+    def __init__(
+        self, router: Router, store: EmbeddedStore, limits: Sequence[LimitIndex], timeout: Timeout
+    ) -> None:
+        self._router = router
+        self._store = store
+        self._limits = limits
+        self._timeout = timeout
+
+    def models(self, caller: Caller) -> list[str]:
+        """A wildcard can't be listed, but a name under one can if the key's own list spells it out."""
+        spelled = (name for patterns in caller.allowed for name in patterns if "*" not in name)
+        names = dict.fromkeys((*self._router.exact_names, *spelled))
+        return [name for name in names if caller.may_use(name) and self._router.entry_for(name)]
+
+    def require_model(self, caller: Caller, name: str) -> None:
+        if self._router.entry_for(name) is None or not caller.may_use(name):
+            raise Refusal("This key has no such model; GET /v1/models lists them.", code="model_not_found")
+
+    def usage(self, call: ProxiedCall) -> dict[str, object]:
+        ledger = self._store.ledger
+        limits = [limit for index in self._limits for limit in index.on_key(call.team, call.key)]
+        return reports.own_usage(ledger, call.team, call.key, ledger.counters(limits, holder_of(call)))
+
+    async def count_tokens(self, call: ProxiedCall) -> Reply:
+        assert call.route is not None
+        request = call.request
+        if call.model != call.route.model:
+            request = request.replace(model=call.route.model)
+        return await self._forward(call, call.route.provider, "POST", request.body)
+
+    async def stored_response(self, call: ProxiedCall, request: web.BaseRequest) -> Reply:
+        name, _, action = request.path.removeprefix("/v1/responses/").partition("/")
+        if (request.method, action) not in _ON_A_RESPONSE:
+            raise no_such_route()
+        call.provider = await ownership.provider_of(self._store.owners, name, call.team)
+        provider = self._router.providers.get(call.provider)
+        if provider is None or RESPONSES.name not in provider.dialects:
+            raise Refusal("The provider that holds this response is no longer configured.", code="not_found")
+        call.path = f"/responses/{quote(name, safe='')}/{action}".rstrip("/")
+        return await self._forward(call, provider, request.method, b"")
+
+    async def _forward(self, call: ProxiedCall, provider: Provider, method: str, body: bytes) -> Reply:
+        async def exchange(call: ProxiedCall) -> Reply:
+            head = provider.head(method, call.path, call.query, call.dialect, call.headers, len(body))
+            return await Exchange(provider, Unread(), call.sink, stream=False).run(head, body)
+
+        reply: Reply = await self._timeout(call, exchange)
+        return reply
+
+
+def no_such_route(hint: str = "") -> Refusal:
+    return Refusal(f"The gateway has no such route.{hint}", code="not_found")
+
+
+def batches_refused() -> Refusal:
+    return invalid("Batches are refused: their usage comes later and can't be metered.")

@@ -1,0 +1,134 @@
+"""From a config's rules and `stack` entries to compiled chains."""
+
+import inspect
+from collections.abc import Iterator
+from functools import partial, update_wrapper
+from typing import Any
+
+from msgspec.structs import asdict
+from prometheus_client import CollectorRegistry
+
+from gateway.config import Loaded, imports
+from gateway.config.checks import amounts, has_layer, scopes
+from gateway.config.faults import Place
+from gateway.config.schema import Config, LayerEntry
+from middleware import Layer, Rule, Stack, StackError
+from middleware.clock import Clock
+from middleware.layer import Next, Onion, name_of
+from middleware.layers import Budget, Metrics, RateLimit, Retry, Timeout
+from middleware.layers.admission import Admission
+from middleware.store import EmbeddedStore
+from middleware.testing import Lint
+
+
+class Stacks:
+    """The org's layers are made once, and shared by every team's chain."""
+
+    def __init__(
+        self, loaded: Loaded, store: EmbeddedStore, registry: CollectorRegistry, terminal: Next, clock: Clock
+    ) -> None:
+        config = loaded.config
+        self._loaded = loaded
+        self._clock = clock
+        self._terminal = terminal
+        self.rate_limit = RateLimit(store, _rules(config, "limits"))
+        self.budget = Budget(store, _rules(config, "budget"))
+        self.metrics = None
+        if has_layer(config.stack, "metrics"):
+            self.metrics = Metrics(
+                registry, models=(name for name in config.models if "*" not in name), clock=clock
+            )
+
+        self._outer: list[Onion] = []
+        self._inner: list[Onion] = []
+        if not has_layer(config.stack, "rate_limit") and not has_layer(config.stack, "budget"):
+            self._outer.append(Admission(store))  # usage is booked with or without limits
+        side = self._outer
+        for index, entry in enumerate(config.stack):
+            if entry.name == "team":
+                side = self._inner
+            else:
+                side += self._make(entry, ("stack", index))
+        own = {
+            name: [
+                layer
+                for i, entry in enumerate(team.stack)
+                for layer in self._make(entry, ("teams", name, "stack", i))
+            ]
+            for name, team in config.teams.items()
+        }
+        loaded.faults.raise_any()
+
+        self.stacks: dict[str, tuple[list[str], Stack]] = {}
+        """The layers' names and the stack: the org's under "", and that of each team that adds to it."""
+        shared = self._compile("", [], ("stack",))
+        loaded.faults.raise_any()
+        self.chains = {
+            name: self._compile(name, layers, ("teams", name, "stack")) if layers else shared
+            for name, layers in own.items()
+        }
+        org_layers = self._outer + self._inner
+        self.timeout = next((each for each in org_layers if isinstance(each, Timeout)), Timeout(clock=clock))
+
+    def _compile(self, team: str, own: list[Onion], place: Place) -> Next:
+        stack, layers = Stack(), [*self._outer, *own, *self._inner]
+        for layer in layers:
+            stack.use(layer)
+        self.stacks[team] = ([name_of(layer) for layer in layers], stack)
+        try:
+            return stack.run(self._terminal)
+        except StackError as error:
+            self._loaded.faults.add(place, str(error))
+            return self._terminal
+
+    def _make(self, entry: LayerEntry, place: Place) -> list[Onion]:
+        """The layer, or none after a fault."""
+        try:
+            return [self._users_layer(entry) if ":" in entry.name else self._built_in(entry)]
+        except (Exception, SystemExit) as error:  # a user's module can raise anything
+            cause = self._loaded.faults.without_values(f"{type(error).__name__}: {error}")
+            self._loaded.faults.add(
+                place, f"`{self._loaded.faults.shown(entry.name)}` can't be made: {cause}"
+            )
+            return []
+
+    def _built_in(self, entry: LayerEntry) -> Onion:
+        options = {name: value for name, value in asdict(entry.options).items() if value is not None}
+        if entry.name == "retry":
+            return Retry(**options, clock=self._clock)
+        if entry.name == "timeout":
+            return Timeout(**options, clock=self._clock)
+        made: dict[str, Any] = {"metrics": self.metrics, "rate_limit": self.rate_limit, "budget": self.budget}
+        layer: Onion = made.get(entry.name) or Lint()
+        return layer
+
+    def _users_layer(self, entry: LayerEntry) -> Onion:
+        found = imports.resolve(entry.name, self._loaded.folder)
+        layer: Onion
+        if inspect.iscoroutinefunction(found):
+            layer = update_wrapper(partial(found, **entry.options), found) if entry.options else found
+        elif inspect.isclass(found) or inspect.isfunction(found) or entry.options:
+            layer = found(**entry.options)
+        else:
+            layer = found
+        if not isinstance(layer, Layer):
+            inspect.signature(layer, follow_wrapped=False).bind("ctx", "next")
+        return layer
+
+
+def _rules(config: Config, field: str) -> Iterator[Rule]:
+    for _, team, key, scope in scopes(config):
+        for section in getattr(scope, field):
+            given: dict[str, Any] = amounts(section)
+            given.pop("tool_calls", None)
+            if given:
+                yield Rule(
+                    team=team,
+                    key=key,
+                    name=section.name,
+                    models=tuple(section.models or ()),
+                    per=section.per,
+                    shadow=section.shadow,
+                    enforce=getattr(section, "enforce", "estimate"),
+                    **given,
+                )

@@ -1,0 +1,49 @@
+"""A model call that came over HTTP. Its route, price and size follow what layers do to it."""
+
+from gateway.dialects import Dialect
+from gateway.dialects.base import Terms
+from gateway.upstream.router import Route, Router
+from middleware import ModelCall, Request
+from middleware.context import Estimate
+
+_NO_TERMS = Terms("", False, None)
+
+
+class ProxiedCall(ModelCall, kw_only=True):
+    wire: Dialect
+    router: Router
+    path: str
+    query: str = ""
+    route: Route | None = None
+    terms: Terms = _NO_TERMS
+    first_sent_at: int = 0
+    _request_read: Request | None = None
+    _model_routed: str | None = None
+    _estimate: Estimate | None = None
+
+    def read(self, request: Request) -> None:
+        self.terms = terms = self.wire.terms(request)
+        self.request = self._request_read = request
+        self.stream, self.output_cap = terms.stream, terms.output_cap
+        self.input_tokens = self._model_routed = None
+
+    def follow_edits(self) -> None:
+        if self.request is not self._request_read:
+            named = self.terms.model
+            self.read(self.request)
+            if self.terms.model != named and self.model == named:
+                self.model = self.terms.model
+        if self.model != self._model_routed:
+            self.route = route = self.router.route(self.model, self.dialect)
+            self.provider, self.price = route.provider.name, route.price(self.terms.tier)
+            self._model_routed, self._estimate = self.model, None
+
+    def estimate(self) -> Estimate:
+        if self._estimate is None:
+            assert self.route is not None and self._request_read is not None
+            if self.input_tokens is None:
+                self.input_tokens = self.wire.input_tokens(self._request_read)
+            cap = self.terms.output_cap
+            most = self.route.output_ceiling if cap is None else cap
+            self._estimate = Estimate(self.input_tokens, most * self.terms.choices, cap is not None)
+        return self._estimate

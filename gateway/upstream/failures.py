@@ -1,0 +1,85 @@
+"""What the caller is told when a provider answers with an error."""
+
+import math
+import re
+import time
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+import msgspec
+from multidict import CIMultiDict
+
+from gateway.dialects.messages import ERROR_TYPES
+from gateway.upstream.provider import Provider
+from middleware import Reply, UpstreamError
+
+_ABOUT_CREDENTIALS = re.compile(
+    rb"(?i)api.?key|credential|authenticat|authoriz|permission_error|security token"
+)
+_STATUS_OF_ERROR = {kind: status for status, kind in ERROR_TYPES.items()} | {
+    "rate_limit_exceeded": 429,
+    "insufficient_quota": 429,
+    "context_length_exceeded": 400,
+    "invalid_prompt": 400,
+    "invalid_api_key": 401,
+}
+
+
+class StreamError(UpstreamError):
+    """The provider's own error, after output had begun."""
+
+    def __init__(self, provider: Provider, error: dict[str, Any], delivered: bool) -> None:
+        message = str(error.get("message") or f"The provider `{provider.name}` failed in mid-stream.")
+        super().__init__(provider.scrub(message.encode()).decode(), retryable=False)
+        self.delivered = delivered
+        """Whether the caller already has it, in a form on which every client raises."""
+        if isinstance(code := error.get("code"), str) and re.fullmatch(r"[a-z_]{1,64}", code):
+            self.code = code
+
+
+def error_reply(provider: Provider, status: int, headers: CIMultiDict[str], body: bytes) -> UpstreamError:
+    name = f"The provider `{provider.name}`"
+    # Passed on, these would tell the caller that its own key is wrong. Other 403s are about the request.
+    if status in (401, 407) or (status == 403 and (not body or _ABOUT_CREDENTIALS.search(body))):
+        return UpstreamError(f"{name} refused the gateway's credential (HTTP {status}).", retryable=False)
+    if status < 400:
+        # A client would follow it, and take its key along.
+        return UpstreamError(
+            f"{name} answered with a redirect (HTTP {status}); check its base_url.", retryable=False
+        )
+    retryable = status in (408, 429) or (status >= 500 and status != 501)
+    retryable = {"true": True, "false": False}.get(headers.get("x-should-retry", ""), retryable)
+    for header, value in list(headers.items()):
+        if provider.scrub(raw := value.encode(errors="surrogateescape")) != raw:
+            headers.popall(header, None)
+    return UpstreamError(
+        f"{name} answered HTTP {status}.",
+        status=status,
+        retryable=retryable and b'"insufficient_quota"' not in body,
+        retry_after=_wait_hint(headers),
+        reply=Reply(status=status, headers=headers, body=provider.scrub(body)),
+    )
+
+
+def opening_error(provider: Provider, headers: CIMultiDict[str], error: dict[str, Any]) -> UpstreamError:
+    """A 200 whose first event is an error becomes the HTTP error that it stands for."""
+    code = error.get("code")
+    status = _STATUS_OF_ERROR.get(str(code)) or _STATUS_OF_ERROR.get(str(error.get("type")), 502)
+    if isinstance(code, int) and 400 <= code < 600:
+        status = code
+    headers["content-type"] = "application/json"
+    body = {"type": "error", "error": error | {"code": code or "upstream_error"}}
+    return error_reply(provider, status, headers, msgspec.json.encode(body))
+
+
+def _wait_hint(headers: CIMultiDict[str]) -> float | None:
+    for name, per_second in (("retry-after-ms", 1000), ("retry-after", 1)):
+        try:
+            if math.isfinite(seconds := float(headers.get(name, "")) / per_second):
+                return max(seconds, 0)
+        except ValueError:
+            continue
+    try:
+        return max(parsedate_to_datetime(headers.get("retry-after", "")).timestamp() - time.time(), 0)
+    except (ValueError, OverflowError):
+        return None

@@ -1,0 +1,72 @@
+import json
+import os
+from contextlib import AsyncExitStack
+
+import pytest
+import uvloop
+from hypothesis import settings
+
+from gateway.app import Gateway
+from gateway.config import load
+from middleware.testing import FakeClock
+from tests.support.gateway import Client, config_for, new_session
+from tests.support.provider import Provider
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
+
+
+def pytest_asyncio_loop_factories(config, item):
+    return {"uvloop": uvloop.new_event_loop}
+
+
+@pytest.fixture(autouse=True)
+def _clean_environment(monkeypatch):
+    """The SDKs read keys, addresses and proxies from it."""
+    for name in list(os.environ):
+        if name.startswith(("OPENAI_", "ANTHROPIC_")):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1,localhost")
+    monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")
+
+
+@pytest.fixture
+def clock():
+    return FakeClock()
+
+
+@pytest.fixture
+async def provider():
+    async with Provider().running() as running:
+        yield running
+
+
+@pytest.fixture
+def write_config(tmp_path, provider):
+    def write(base_url=None, **overrides):
+        path = tmp_path / "scallion.yaml"
+        path.write_text(json.dumps(config_for(base_url or provider.url, **overrides), indent=1))
+        return path
+
+    return write
+
+
+@pytest.fixture
+async def start(write_config, tmp_path, clock):
+    """Starts a gateway in front of `provider`, after stopping the one before it."""
+    async with AsyncExitStack() as running:
+
+        async def start_gateway(**overrides):
+            await running.aclose()
+            log = running.enter_context((tmp_path / "access.log").open("wb", buffering=0))
+            gateway = Gateway(load(write_config(**overrides), {}), clock=clock, log_to=log)
+            await running.enter_async_context(gateway.running())
+            return Client(gateway.url, gateway.admin_url, await running.enter_async_context(new_session()))
+
+        start_gateway.stop = running.aclose
+        yield start_gateway
+
+
+@pytest.fixture
+async def gateway(start):
+    return await start()
