@@ -53,7 +53,7 @@ def loads(data: bytes, path: Path, environment: Mapping[str, str]) -> Loaded:
         syntax_faults, converter.whole = [fault], False
     for each in syntax_faults:
         faults.add((), each.cause, each.position)
-    if converter.whole:
+    if converter.whole and config is not None:
         faults.ignore_consequences()
         check(config, faults)
     faults.raise_any()

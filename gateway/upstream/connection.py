@@ -136,7 +136,10 @@ class Connection(asyncio.Protocol):
 
     def _check_head_size(self, has_body: bool) -> None:
         # With body in the same read, the excess may be only the framing of many small chunks.
-        if not has_body or sum(len(name) + len(value) for name, value in self._headers.items()) > MAX_HEAD:
+        if (
+            not has_body
+            or sum(len(name) + len(value) + 4 for name, value in self._headers.items()) > MAX_HEAD
+        ):
             raise BadReply(f"sent more than {MAX_HEAD // 1024} KiB of headers")
 
     def _inflate(self, inflater: "zlib._Decompress", data: bytes) -> bytes:

@@ -143,7 +143,8 @@ FAULTS = [
     (BASE + "policy: [{tool: x, effect: deny}]", "policy: this release doesn't support"),
     (BASE + "listen: 127.0.0.1:8081", "the same as `listen`"),
     (BASE + "listen: localhost:99999", "expected HOST:PORT"),
-    (BASE + "x-a: " + "[" * 100_000, "nested too deeply"),
+    (BASE + "x-a: " + "[" * 100_000, "nest(ed too deeply|ing depth)"),
+    (BASE + "x-a: " + "[" * 50 + "]" * 50, "nested too deeply"),
     (BASE + "x-a: &a [*a]", "no anchor"),
     (
         BASE + "x-0: &a0 [1]\n" + "".join(f"x-{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(30)),

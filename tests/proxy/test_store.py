@@ -53,7 +53,9 @@ async def test_after_kill_9_spend_is_there_and_a_cut_off_call_is_charged_once(
         provider.will(stream(wire.events("messages")[0], HANG))
         async with gateway.open("/v1/messages", wire.request("messages", stream=True, max_tokens=100)):
             await until(
-                lambda: rows(tmp_path, "SELECT 1 FROM open_calls, usage WHERE expected LIKE '%:100,%'")
+                lambda: rows(
+                    tmp_path, "SELECT 1 FROM open_calls, usage WHERE CAST(expected AS TEXT) LIKE '%:100,%'"
+                )
             )
             gateway.process.kill()
             await gateway.process.wait()

@@ -1,0 +1,78 @@
+"""The provider and the load: as light as can be, since they share a core."""
+
+import asyncio
+import random
+
+import httptools
+
+from bench import work
+
+_HEAD = (
+    b"HTTP/1.1 200 OK\r\nDate: Tue, 15 Jan 2030 12:00:00 GMT\r\nServer: scripted\r\n"
+    b"x-request-id: req_0123456789abcdef\r\nopenai-processing-ms: 412\r\nContent-Type: "
+)
+_WHOLE = _HEAD + b"application/json\r\nContent-Length: %d\r\n\r\n%b" % (len(work.REPLY), work.REPLY)
+_CHUNKS = [b"%x\r\n%b\r\n" % (len(event), event) for event in work.STREAM]
+_CHUNKS[0] = _HEAD + b"text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n" + _CHUNKS[0]
+_CHUNKS[-1] += b"0\r\n\r\n"
+
+
+class _Parsing(asyncio.Protocol):
+    parser_type: type
+
+    def connection_made(self, transport):
+        self.transport, self.parts = transport, []
+        self.on_body = self.parts.append
+        self.parser = self.parser_type(self)
+
+    def data_received(self, data):
+        self.parser.feed_data(data)
+
+
+class Provider(_Parsing):
+    parser_type = httptools.HttpRequestParser
+
+    def on_message_complete(self):
+        streamed = b'"stream":true' in b"".join(part[:100] for part in self.parts)
+        self.parts.clear()
+        if streamed:
+            self._send_from(0)
+        else:
+            self.transport.write(_WHOLE)
+
+    def _send_from(self, index):
+        if index < len(_CHUNKS) and not self.transport.is_closing():
+            self.transport.write(_CHUNKS[index])
+            asyncio.get_running_loop().call_later(work.EVENT_GAP_SECONDS, self._send_from, index + 1)
+
+
+class _Caller(_Parsing):
+    parser_type = httptools.HttpResponseParser
+
+    async def call(self, request):
+        self.reply = asyncio.get_running_loop().create_future()
+        self.parts.clear()
+        self.transport.write(request)
+        return await self.reply
+
+    def on_message_complete(self):
+        self.reply.set_result((self.parser.get_status_code(), b"".join(self.parts)))
+
+
+async def load(port, job, calls_each):
+    """Returns how many calls were made. Every reply must be the provider's, byte for byte."""
+
+    async def one_connection(delay):
+        await asyncio.sleep(delay)
+        transport, caller = await asyncio.get_running_loop().create_connection(_Caller, "127.0.0.1", port)
+        for _ in range(calls_each):
+            if (got := await caller.call(job.request)) != (200, job.reply):
+                raise SystemExit(f"{job.name}: a wrong reply: {got}")
+        transport.close()
+
+    spread = random.Random(0)
+    async with asyncio.timeout(120):
+        await asyncio.gather(
+            *(one_connection(spread.uniform(0, work.EVENT_GAP_SECONDS)) for _ in range(job.connections))
+        )
+    return job.connections * calls_each

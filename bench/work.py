@@ -1,0 +1,97 @@
+"""The requests and replies that the benchmark sends."""
+
+import json
+from dataclasses import dataclass
+
+KEY = "sk-bench-0123456789abcdef"
+EVENTS, EVENT_GAP_SECONDS = 100, 0.02
+
+# What the openai SDK sends, since every header costs a proxy something.
+_HEADERS = (
+    "Host: 127.0.0.1\r\nAccept-Encoding: gzip, deflate\r\nConnection: keep-alive\r\nAccept: application/json\r\n"
+    f"Content-Type: application/json\r\nUser-Agent: AsyncOpenAI/Python\r\nAuthorization: Bearer {KEY}\r\n"
+    "X-Stainless-Lang: python\r\nX-Stainless-OS: Linux\r\nX-Stainless-Arch: x64\r\n"
+    "X-Stainless-Runtime: CPython\r\nx-stainless-retry-count: 0\r\n"
+)
+_CODE = 'def total(rows):\n    """Adds up the "amount" of each row."""\n    return sum(row["amount"] for row in rows)\n'
+_USAGE = {"prompt_tokens": 60, "completion_tokens": 100, "total_tokens": 160}
+_USAGE["prompt_tokens_details"] = {"cached_tokens": 0}
+_HEAD = {"id": "chatcmpl-0123456789abcdef", "created": 1_800_000_000, "model": "model-1"}
+
+
+def _encode(value):
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+def _request(size, messages=(), **fields):
+    """The last message is padded to make the body exactly `size` bytes."""
+    last = {"role": "user", "content": ""}
+    body = {"model": "fast", "max_tokens": 200, **fields, "messages": [*messages, last]}
+    last["content"] = ("Please go on. " * size)[: size - len(_encode(body))]
+    assert len(_encode(body)) == size
+    return (
+        f"POST /v1/chat/completions HTTP/1.1\r\n{_HEADERS}Content-Length: {size}\r\n\r\n".encode()
+        + _encode(body)
+    )
+
+
+def _agent_history():
+    for step in range(40):
+        function = {"name": "read_file", "arguments": json.dumps({"path": f"src/module_{step}.py"})}
+        yield {
+            "role": "assistant",
+            "tool_calls": [{"id": f"call_{step}", "type": "function", "function": function}],
+        }
+        yield {"role": "tool", "tool_call_id": f"call_{step}", "content": _CODE * 17}
+
+
+def _chunk(choices, **fields):
+    return b"data: %b\n\n" % _encode(
+        _HEAD | {"object": "chat.completion.chunk", "choices": choices, **fields}
+    )
+
+
+_TOOL = {"name": "read_file", "description": "Reads a file. " * 40, "parameters": {"type": "object"}}
+_MESSAGE = {"role": "assistant", "content": "Here is the answer. " * 20}
+REPLY = _encode(
+    _HEAD
+    | {"object": "chat.completion", "choices": [{"index": 0, "message": _MESSAGE, "finish_reason": "stop"}]}
+    | {"usage": _USAGE}
+)
+STREAM = [
+    *[_chunk([{"index": 0, "delta": {"content": " word"}, "finish_reason": None}], usage=None)]
+    * (EVENTS - 3),
+    _chunk([{"index": 0, "delta": {}, "finish_reason": "stop"}], usage=None),
+    _chunk([], usage=_USAGE),
+    b"data: [DONE]\n\n",
+]
+
+
+@dataclass(frozen=True)
+class Work:
+    name: str
+    request: bytes
+    reply: bytes
+    connections: int
+    calls_each: int
+    units_a_call: int = 1
+
+
+WORKS = (
+    Work("275 B request", _request(275), REPLY, connections=32, calls_each=400),
+    Work(
+        "100 KB request",
+        _request(100_000, _agent_history(), tools=[{"type": "function", "function": _TOOL}] * 12),
+        REPLY,
+        connections=32,
+        calls_each=200,
+    ),
+    Work(
+        "stream event",
+        _request(275, stream=True, stream_options={"include_usage": True}),
+        b"".join(STREAM),
+        connections=200,
+        calls_each=2,
+        units_a_call=EVENTS,
+    ),
+)
