@@ -17,7 +17,7 @@ import uvloop
 
 from bench import ends, work
 
-ROUNDS = 5
+ROUNDS = 11
 MOST_RATIO = 1.2
 ADMIN_KEY = "bench-admin"
 
@@ -84,7 +84,7 @@ async def main():
         print(
             f"CPU in microseconds, medians of {ROUNDS}; Python {platform.python_version()}, {len(cores)} cores"
         )
-        print(f"{'':16}{'Scallion':>10}{'bare aiohttp':>14}{'ratio':>8}   ratio in each round")
+        print(f"{'':16}{'Scallion':>10}{'bare aiohttp':>14}{'ratio':>8}   lowest and highest")
         worst = served = 0
         for job in work.WORKS:
             rounds = []
@@ -95,9 +95,10 @@ async def main():
                 served += calls
             del rounds[0]  # the warm-up
             our_cpu, bare_cpu = (statistics.median(column) for column in zip(*rounds, strict=True))
-            each = " ".join(f"{one / other:.2f}" for one, other in rounds)
-            print(f"{job.name:16}{our_cpu:10.1f}{bare_cpu:14.1f}{our_cpu / bare_cpu:8.2f}   {each}")
-            worst = max(worst, our_cpu / bare_cpu)
+            ratios = sorted(one / other for one, other in rounds)
+            each = f"{ratios[0]:.2f} {ratios[-1]:.2f}"
+            print(f"{job.name:16}{our_cpu:10.1f}{bare_cpu:14.1f}{statistics.median(ratios):8.2f}   {each}")
+            worst = max(worst, statistics.median(ratios))
 
         url, headers = f"http://127.0.0.1:{ours[1][1]}/admin/usage", {"authorization": f"Bearer {ADMIN_KEY}"}
         async with aiohttp.request("GET", url, headers=headers) as response:

@@ -1,5 +1,7 @@
 """The requests and replies that the benchmark sends."""
 
+import argparse
+import inspect
 import json
 from dataclasses import dataclass
 
@@ -13,7 +15,7 @@ _HEADERS = (
     "X-Stainless-Lang: python\r\nX-Stainless-OS: Linux\r\nX-Stainless-Arch: x64\r\n"
     "X-Stainless-Runtime: CPython\r\nx-stainless-retry-count: 0\r\n"
 )
-_CODE = 'def total(rows):\n    """Adds up the "amount" of each row."""\n    return sum(row["amount"] for row in rows)\n'
+_CODE = inspect.getsource(argparse)  # real code, for its share of escapes
 _USAGE = {"prompt_tokens": 60, "completion_tokens": 100, "total_tokens": 160}
 _USAGE["prompt_tokens_details"] = {"cached_tokens": 0}
 _HEAD = {"id": "chatcmpl-0123456789abcdef", "created": 1_800_000_000, "model": "model-1"}
@@ -42,7 +44,7 @@ def _agent_history():
             "role": "assistant",
             "tool_calls": [{"id": f"call_{step}", "type": "function", "function": function}],
         }
-        yield {"role": "tool", "tool_call_id": f"call_{step}", "content": _CODE * 17}
+        yield {"role": "tool", "tool_call_id": f"call_{step}", "content": _CODE[step * 2000 :][:2000]}
 
 
 def _chunk(choices, **fields):
@@ -78,20 +80,20 @@ class Work:
 
 
 WORKS = (
-    Work("275 B request", _request(275), REPLY, connections=32, calls_each=400),
+    Work("275 B request", _request(275), REPLY, connections=32, calls_each=150),
     Work(
         "100 KB request",
         _request(100_000, _agent_history(), tools=[{"type": "function", "function": _TOOL}] * 12),
         REPLY,
         connections=32,
-        calls_each=200,
+        calls_each=80,
     ),
     Work(
         "stream event",
         _request(275, stream=True, stream_options={"include_usage": True}),
         b"".join(STREAM),
         connections=200,
-        calls_each=2,
+        calls_each=1,
         units_a_call=EVENTS,
     ),
 )

@@ -1,7 +1,7 @@
 """A JSON object that stays bytes. Fields are decoded on demand, and an edit leaves every other byte alone."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, KeysView, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -15,7 +15,10 @@ MAX_MEMBERS = 500_000
 
 _envelope = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _next_name = re.compile(rb'\s*[{,]\s*"[^"\\]*(?:\\.[^"\\]*)*"\s*:\s*').match
-_object_end = re.compile(rb"\s*}\s*").fullmatch
+_object_end = re.compile(rb"[ \t\r\n]*}[ \t\r\n]*").fullmatch
+_next_plain_name = re.compile(rb'[ \t\r\n]*([{,])[ \t\r\n]*"(\w+)"[ \t\r\n]*:[ \t\r\n]*').match
+_trailing_at = re.compile(r"trailing characters \(byte (\d+)\)").search
+_any_value = msgspec.json.Decoder(msgspec.Raw)
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F][0-9a-fA-F]{2}")
 
 
@@ -29,6 +32,18 @@ class Request:
         self.body = body
         self._spans = _locate_fields(body)
 
+    @classmethod
+    def skimmed(cls, body: bytes, readers: Mapping[str, msgspec.json.Decoder[Any]]) -> "Request | None":
+        """Lets `readers` see their fields in the same pass that validates the body.
+
+        None for anything out of the ordinary, valid or not: the constructor then has the last word.
+        """
+        if (spans := _skim(body, readers)) is None:
+            return None
+        request = object.__new__(cls)
+        request.body, request._spans = body, spans
+        return request
+
     def __contains__(self, name: str) -> bool:
         return name in self._spans
 
@@ -37,6 +52,10 @@ class Request:
 
     def __repr__(self) -> str:
         return f"<Request of {len(self.body)} bytes>"
+
+    @property
+    def names(self) -> KeysView[str]:
+        return self._spans.keys()
 
     def raw(self, name: str) -> bytes | None:
         span = self._spans.get(name)
@@ -70,6 +89,11 @@ class Request:
             start = end
         return Request(b"{%b}" % b",".join(members))
 
+    def pieces_with(self, name: str, value: Any) -> tuple[memoryview, bytes, memoryview]:
+        """The body with a field that it has set to `value`, for sending without a copy."""
+        (start, end), view = self._spans[name], memoryview(self.body)
+        return view[:start], msgspec.json.encode(value), view[end:]
+
     def _with(self, name: str, value: bytes) -> "Request":
         if name in self._spans:
             start, end = self._spans[name]
@@ -102,16 +126,13 @@ def _decoder(kind: Any) -> msgspec.json.Decoder[Any]:
 def _locate_fields(body: bytes) -> dict[str, tuple[int, int]]:
     if len(body) > MAX_MEMBERS and body.count(b":") > MAX_MEMBERS:
         raise _invalid(f"The request body has more than {MAX_MEMBERS:,} JSON members.")
+    _require_utf8(body)
     try:
-        if not body.isascii():
-            body.decode()
         try:
             fields = _envelope.decode(body)
         except msgspec.DecodeError:
             body = without_surrogates(body)
             fields = _envelope.decode(body)
-    except UnicodeDecodeError as error:
-        raise _invalid(f"The request body is not UTF-8 (byte {error.start}).") from None
     except msgspec.ValidationError:
         raise _invalid("The request body must be a JSON object.") from None
     except msgspec.DecodeError as error:
@@ -134,6 +155,40 @@ def _locate_fields(body: bytes) -> dict[str, tuple[int, int]]:
         if not fields or _object_end(body, end):
             return spans
     raise _invalid("The request body has a duplicate field.")
+
+
+def _skim(body: bytes, readers: Mapping[str, msgspec.json.Decoder[Any]]) -> dict[str, tuple[int, int]] | None:
+    spans: dict[str, tuple[int, int]] = {}
+    view, end = memoryview(body), 0
+    while found := _next_plain_name(body, end):
+        name, start = found[2].decode(), found.end()
+        if name in spans or len(spans) == MAX_FIELDS or found[1] != (b"," if spans else b"{"):
+            return None
+        try:
+            readers.get(name, _any_value).decode(view[start:])
+            return None
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            # msgspec can't be asked where a value ends, but it says so when more follows.
+            if type(error) is not msgspec.DecodeError or not (trailing := _trailing_at(str(error))):
+                return None
+        end = start + int(trailing[1]) - 1
+        while body[end - 1] in b" \t\r\n":
+            end -= 1
+            if start + int(trailing[1]) - end > 100:
+                return None
+        spans[name] = (start, end)
+    if not spans or not _object_end(body, end):
+        return None
+    _require_utf8(body)
+    return spans
+
+
+def _require_utf8(body: bytes) -> None:
+    if not body.isascii():
+        try:
+            body.decode()
+        except UnicodeDecodeError as error:
+            raise _invalid(f"The request body is not UTF-8 (byte {error.start}).") from None
 
 
 def _invalid(message: str) -> Refusal:

@@ -34,7 +34,7 @@ class Usage(Struct, frozen=True, gc=False):
         return other if self is NO_USAGE else Usage(*map(add, astuple(self), astuple(other)))
 
     def __sub__(self, other: "Usage") -> "Usage":
-        return self if other is NO_USAGE else Usage(*map(sub, astuple(self), astuple(other)))
+        return Usage(*map(sub, astuple(self), astuple(other)))
 
 
 NO_USAGE = Usage()

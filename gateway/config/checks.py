@@ -42,7 +42,7 @@ def scopes(config: Config) -> Iterator[tuple[Place, str, str, Scope]]:
 
 
 def digest(secret: str) -> bytes:
-    return hashlib.sha256(secret.encode(errors="surrogateescape")).digest()
+    return hashlib.sha256(secret.encode("utf-8", "surrogateescape")).digest()
 
 
 def digests(key: Key | AdminKey) -> list[bytes]:

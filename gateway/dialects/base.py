@@ -1,12 +1,12 @@
 """What the gateway needs to know of a dialect."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
 
-from gateway.dialects.estimate import estimate_input_tokens
+from gateway.dialects.estimate import Estimator
 from gateway.dialects.reading import Reading
 from middleware import Refusal, Request, Usage
 from middleware.errors import Failure
@@ -37,23 +37,28 @@ class Dialect(ABC):
     path: str
     """Under a provider's base URL."""
     request_id_header: str
+    estimator: Estimator
     cap_fields: Sequence[str] = ()
     tier_field = "service_tier"
 
     def terms(self, request: Request) -> Terms:
-        _refuse_lookalikes(request)
+        names = request.names
+        if (joined := "".join(names)).casefold() != joined:
+            _refuse_lookalikes(names)
         model = request.get("model", "", str)
         if not model or len(model) > MAX_MODEL_NAME:
             raise invalid(f"The field `model` is required, with at most {MAX_MODEL_NAME} characters.")
         cap = None
         for name in self.cap_fields:
             # A negative cap is how some servers spell "none".
-            if (value := request.get(name, -1, float)) >= (cap or 0):
+            if name in names and (value := request.get(name, -1, float)) >= (cap or 0):
                 cap = int(value)
-        return Terms(model, request.get("stream", False, bool), cap, 1, request.get(self.tier_field, "", str))
-
-    def input_tokens(self, request: Request) -> int:
-        return estimate_input_tokens(request.body)
+        stream = "stream" in names and request.get("stream", False, bool)
+        choices = request.get("n", 1, int) if "n" in names else 1
+        if choices < 1:
+            raise invalid("The field `n` must be at least 1.")
+        tier = request.get(self.tier_field, "", str) if self.tier_field in names else ""
+        return Terms(model, stream, cap, choices, tier)
 
     def references(self, request: Request) -> Sequence[Reference]:
         return ()
@@ -105,10 +110,8 @@ _POLICED = frozenset(
 )
 
 
-def _refuse_lookalikes(request: Request) -> None:
+def _refuse_lookalikes(names: Iterable[str]) -> None:
     """Servers written in Go match names in any letter case, so `Model` could override what was checked."""
-    names = "".join(request)
-    if names.casefold() != names:
-        for name in request:
-            if name not in _POLICED and name.casefold() in _POLICED:
-                raise invalid(f"The field `{name}` must be spelled `{name.casefold()}`.")
+    for name in names:
+        if name not in _POLICED and name.casefold() in _POLICED:
+            raise invalid(f"The field `{name}` must be spelled `{name.casefold()}`.")

@@ -7,6 +7,7 @@ import msgspec
 
 from gateway.dialects import sse
 from gateway.dialects.base import Terms, invalid, words_of
+from gateway.dialects.estimate import CHAT_PROMPT
 from gateway.dialects.openai import OpenAIDialect, read_usage
 from gateway.dialects.reading import NOTHING, Kind, Reading, decode, text_size
 from middleware import Request, Usage
@@ -93,15 +94,14 @@ class ChatReading(Reading):
 class Chat(OpenAIDialect):
     name = "chat"
     path = "/chat/completions"
+    estimator = CHAT_PROMPT
     cap_fields = ("max_tokens", "max_completion_tokens")
 
     def terms(self, request: Request) -> Terms:
         terms = super().terms(request)
-        if (choices := request.get("n", 1, int)) < 1:
-            raise invalid("The field `n` must be at least 1.")
         if terms.stream:
             _asks_for_usage(request)
-        return terms if choices == 1 else msgspec.structs.replace(terms, choices=choices)
+        return terms
 
     def prepare(self, request: Request, terms: Terms) -> tuple[Request, Reading]:
         reading = ChatReading()

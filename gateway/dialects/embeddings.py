@@ -3,10 +3,10 @@ from typing import Any
 import msgspec
 
 from gateway.dialects.base import Terms
+from gateway.dialects.estimate import PLAIN_TEXT
 from gateway.dialects.openai import OpenAIDialect
 from gateway.dialects.reading import Kind, Malformed, Reading, count, decode
 from middleware import Request, Usage
-from middleware.context import tokens_in
 
 
 class _Reply(msgspec.Struct, gc=False):
@@ -32,12 +32,10 @@ class EmbeddingsReading(Reading):
 class Embeddings(OpenAIDialect):
     name = "embeddings"
     path = "/embeddings"
+    estimator = PLAIN_TEXT
 
     def terms(self, request: Request) -> Terms:
         return Terms(super().terms(request).model, stream=False, output_cap=0)
-
-    def input_tokens(self, request: Request) -> int:
-        return tokens_in(len(request.body))
 
     def prepare(self, request: Request, terms: Terms) -> tuple[Request, Reading]:
         return request, EmbeddingsReading()

@@ -1,7 +1,7 @@
 """A prompt's size in tokens before any provider has counted it.
 
 Text counts by its bytes. Images and files count by an allowance, and encrypted blobs not at all. The
-decoder calls back only where it meets one of those, so a prompt of plain text runs no Python here.
+decoder skips the text and calls back only where it meets one of those.
 """
 
 from typing import Any
@@ -9,11 +9,14 @@ from typing import Any
 import msgspec
 
 from middleware.context import tokens_in
-from middleware.request import without_surrogates
+from middleware.request import Request, without_surrogates
 
 MEDIA_TOKENS = 1_600
+_WORTH_SKIMMING = 32 * 1024
 _MAX_ITEMS = 200_000
 """With more, looking for media would take too much memory, and the whole body counts as text."""
+_ABSENT: Any = None
+_LIST = ord("[")
 
 
 class _Media:
@@ -28,15 +31,11 @@ class _Opaque:
     pass
 
 
-_ABSENT: Any = None
-
-
 class _Part(msgspec.Struct, gc=False):
     """A message, content block or input item of any dialect."""
 
     content: "str | float | bool | _Part | list[str | float | bool | _Part | None] | None" = None
     output: "str | float | bool | _Part | list[str | float | bool | _Part | None] | None" = None
-    reasoning_details: "list[_Part] | None" = None
     image_url: _Media = _ABSENT
     video_url: _Media = _ABSENT
     input_audio: _Media = _ABSENT
@@ -51,42 +50,81 @@ class _Part(msgspec.Struct, gc=False):
     result: _Opaque = _ABSENT
 
 
-class _Prompt(msgspec.Struct, gc=False):
-    messages: list[_Part] | None = None
-    input: str | list[_Part] | None = None
+class _ChatMessage(msgspec.Struct, gc=False):
+    """Its content is nearly always a string, which costs half as much to skip as to decode."""
+
+    content: msgspec.Raw = msgspec.Raw(b"null")
+    reasoning_details: list[_Part] | None = None
+
+    def __post_init__(self) -> None:
+        if memoryview(self.content)[0] == _LIST:
+            _parts.decode(self.content)
 
 
-class _Estimator:
-    def __init__(self) -> None:
-        self._decoder = msgspec.json.Decoder(_Prompt, dec_hook=self._found)
-        self._not_text = self._media = 0
+class _Tally:
+    """Of the one body that is being decoded: decoding never yields to another call."""
 
-    def __call__(self, body: bytes) -> int:
-        self._not_text = self._media = 0
-        if len(body) < 3 * _MAX_ITEMS or body.count(b",") < _MAX_ITEMS:
+    not_text = 0
+    media = 0
+
+    def reset(self) -> None:
+        self.not_text = self.media = 0
+
+    def add(self, kind: type, value: Any) -> object:
+        if kind is _Opaque:
+            if isinstance(value, str) and " " not in value:
+                self.not_text += len(value)
+        elif value and (kind is _Media or _is_media_source(value)):
+            self.not_text += len(msgspec.json.encode(value))
+            self.media += 1
+        return kind()
+
+    def tokens(self, body: bytes) -> int:
+        return tokens_in(len(body) - self.not_text) + self.media * MEDIA_TOKENS
+
+
+_tally = _Tally()
+_parts = msgspec.json.Decoder(list[str | _Part], dec_hook=_tally.add)
+
+
+class Estimator:
+    def __init__(self, field: str, shape: Any) -> None:
+        self._field = field
+        self._decoder = msgspec.json.Decoder(shape, dec_hook=_tally.add)
+
+    def read(self, body: bytes) -> tuple[Request, int | None]:
+        """The request and, where that saves a second pass over a large body, its estimate."""
+        if len(body) > _WORTH_SKIMMING and not _has_too_many_items(body):
+            _tally.reset()
+            if (request := Request.skimmed(body, {self._field: self._decoder})) is not None:
+                return request, _tally.tokens(body)
+        return Request(body), None
+
+    def estimate(self, request: Request) -> int:
+        _tally.reset()
+        prompt = request.raw(self._field)
+        if prompt is not None and not _has_too_many_items(prompt):
             # After a shape that no dialect has, the rest counts as text.
             try:
                 try:
-                    self._decoder.decode(body)
+                    self._decoder.decode(prompt)
                 except msgspec.DecodeError:
-                    self._not_text = self._media = 0
-                    self._decoder.decode(without_surrogates(body))
+                    _tally.reset()
+                    self._decoder.decode(without_surrogates(prompt))
             except (msgspec.DecodeError, RecursionError):
                 pass
-        return tokens_in(len(body) - self._not_text) + self._media * MEDIA_TOKENS
+        return _tally.tokens(request.body)
 
-    def _found(self, kind: type, value: Any) -> object:
-        if kind is _Opaque:
-            if isinstance(value, str) and " " not in value:
-                self._not_text += len(value)
-        elif value and (kind is _Media or _is_media_source(value)):
-            self._not_text += len(msgspec.json.encode(value))
-            self._media += 1
-        return kind()
+
+def _has_too_many_items(data: bytes) -> bool:
+    return len(data) > 3 * _MAX_ITEMS and data.count(b",") > _MAX_ITEMS
 
 
 def _is_media_source(source: Any) -> bool:
     return isinstance(source, dict) and source.get("type") in ("base64", "url", "file")
 
 
-estimate_input_tokens = _Estimator()
+CHAT_PROMPT = Estimator("messages", list[_ChatMessage])
+MESSAGES_PROMPT = Estimator("messages", list[_Part])
+RESPONSES_PROMPT = Estimator("input", str | list[_Part])
+PLAIN_TEXT = Estimator("", msgspec.Raw)

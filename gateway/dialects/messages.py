@@ -9,6 +9,7 @@ import msgspec
 
 from gateway.dialects import sse
 from gateway.dialects.base import Dialect, Reference, Terms, words_of
+from gateway.dialects.estimate import MESSAGES_PROMPT
 from gateway.dialects.reading import NOTHING, Kind, Reading, count, decode, text_size
 from middleware import Request, Usage
 from middleware.errors import Failure
@@ -129,6 +130,7 @@ class Messages(Dialect):
     name = "messages"
     path = "/messages"
     request_id_header = "request-id"
+    estimator = MESSAGES_PROMPT
     cap_fields = ("max_tokens",)
     tier_field = "speed"
 

@@ -48,16 +48,20 @@ def read_usage(usage: Any, prompt_name: str, output_name: str, web_searches: int
     prompt, output = count(usage, prompt_name), count(usage, output_name)
     if not prompt and not output:
         return None
-    details = usage.get(f"{prompt_name}_details")
-    audio_output = min(count(usage.get(f"{output_name}_details"), "audio_tokens"), output)
-    if type(details) is not dict:
-        return Usage(prompt, output, 0, 0, 0, 0, audio_output, web_searches)
-    read = min(count(details, "cached_tokens"), prompt)
-    written = min(count(details, "cache_write_tokens"), prompt - read)
-    fresh = prompt - read - written
-    long_written = min(count(details.get("cache_write_tokens_details"), "ttl_12h_tokens"), written)
-    audio_input = min(count(details, "audio_tokens"), fresh)
-    return Usage(fresh, output, read, written, long_written, audio_input, audio_output, web_searches)
+    read = written = long_written = audio_input = audio_output = 0
+    if (details := usage.get(prompt_name + "_details")) and type(details) is dict:
+        if details.get("cached_tokens"):
+            read = min(count(details, "cached_tokens"), prompt)
+        if details.get("cache_write_tokens"):
+            written = min(count(details, "cache_write_tokens"), prompt - read)
+            long_written = min(count(details.get("cache_write_tokens_details"), "ttl_12h_tokens"), written)
+        if details.get("audio_tokens"):
+            audio_input = min(count(details, "audio_tokens"), prompt - read - written)
+    if details := usage.get(output_name + "_details"):
+        audio_output = min(count(details, "audio_tokens"), output)
+    return Usage(
+        prompt - read - written, output, read, written, long_written, audio_input, audio_output, web_searches
+    )
 
 
 def _go_duration(milliseconds: int) -> str:

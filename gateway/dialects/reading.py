@@ -100,6 +100,8 @@ def count(usage: Any, name: str) -> int:
     value = usage.get(name) if type(usage) is dict else None
     if value is None:
         return 0
+    if type(value) is int and 0 <= value <= _MAX_COUNT:
+        return value
     try:
         return min(max(int(value), 0), _MAX_COUNT)
     except (TypeError, ValueError):

@@ -8,6 +8,7 @@ import msgspec
 
 from gateway.dialects import sse
 from gateway.dialects.base import Reference, Terms, invalid, words_of
+from gateway.dialects.estimate import RESPONSES_PROMPT
 from gateway.dialects.openai import OpenAIDialect, read_usage
 from gateway.dialects.reading import NOTHING, Kind, Reading, decode, text_size
 from middleware import Request, Usage
@@ -107,6 +108,7 @@ class ResponsesReading(Reading):
 class Responses(OpenAIDialect):
     name = "responses"
     path = "/responses"
+    estimator = RESPONSES_PROMPT
     cap_fields = ("max_output_tokens",)
 
     def terms(self, request: Request) -> Terms:

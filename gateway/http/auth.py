@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from multidict import CIMultiDict, MultiMapping
 
 from gateway.config.checks import digest
-from gateway.upstream.headers import NOT_FROM_CLIENTS, end_to_end
+from gateway.upstream.headers import NOT_FROM_CLIENTS, drop
 from middleware import Refusal
 from middleware.layer import Next
 from middleware.patterns import matches_any
@@ -52,7 +52,7 @@ def authenticate(headers: MultiMapping[str], callers: dict[bytes, Caller]) -> tu
 
 def outbound(headers: MultiMapping[str], query: str, secret: str) -> tuple[CIMultiDict[str], str]:
     """The headers and query that go upstream: without the key, wherever the client put it."""
-    kept = end_to_end(headers, NOT_FROM_CLIENTS)
+    drop(kept := CIMultiDict(headers), NOT_FROM_CLIENTS)
     if len(secret) >= _SHORTEST_FINDABLE_SECRET:
         if secret in "".join(kept.values()):
             kept = CIMultiDict([pair for pair in kept.items() if secret not in pair[1]])

@@ -161,15 +161,17 @@ class ClientSink(Sink):
         return (
             f"HTTP/1.1 {status:d} {_REASONS.get(status, 'Unknown')}\r\n"
             f"{theirs}x-gateway-request-id: {self.request_id}\r\n{limits}{lines}\r\n"
-        ).encode(errors="surrogateescape")
+        ).encode("utf-8", "surrogateescape")
 
     def _limit_lines(self) -> str:
         if self.call is None or not self.call.claims:
             return ""
         lines, wall_ms = "", self._ledger.clock.wall() // 1_000_000
-        for unit, (remaining, bucket) in self._ledger.tightest(self.call).items():
-            reset_ms = -(-bucket.until_full() // 1_000_000)
-            lines += self.dialect.limit_headers(unit, bucket.amount, remaining, reset_ms, wall_ms)
+        for remaining, bucket in self._ledger.tightest(self.call):
+            reset_ms = bucket.milliseconds_until_full()
+            lines += self.dialect.limit_headers(
+                bucket.limit.unit, bucket.amount, remaining, reset_ms, wall_ms
+            )
         return lines
 
 

@@ -74,6 +74,11 @@ class ClientConnection(web.RequestHandler):
         if self.body is not None and self._messages and not self.body.is_eof():
             self.body.set_exception(web.RequestPayloadError())
 
+    def resume_reading(self, resume_parser: bool = True) -> None:
+        # aiohttp asks twice for each request, and runs its parser again even if nothing was paused.
+        if self._reading_paused:
+            super().resume_reading(resume_parser)
+
     def served(self, last: bool) -> None:
         self.serving, self.last_served, self.began_at = False, last, None
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import Any
 
-from middleware.clock import SECOND
 from middleware.rules import USD
 from middleware.store.books import Totals
 from middleware.store.counters import Account, Bucket, Counter
@@ -74,6 +73,6 @@ def _standing(counter: Counter, now: int) -> dict[str, Any]:
             "resets": midnight(counter.days.stop),
         }
     elif isinstance(counter, Bucket):
-        standing["full_in_seconds"] = round(counter.until_full() / SECOND, 3)
+        standing["full_in_seconds"] = counter.milliseconds_until_full() / 1000
     options = {"models": list(rule.models), "per": rule.per, "shadow": rule.shadow}
     return standing | {name: value for name, value in options.items() if value}

@@ -49,10 +49,7 @@ class SideRoutes:
 
     async def count_tokens(self, call: ProxiedCall) -> Reply:
         assert call.route is not None
-        request = call.request
-        if call.model != call.route.model:
-            request = request.replace(model=call.route.model)
-        return await self._forward(call, call.route.provider, "POST", request.body)
+        return await self._forward(call, call.route.provider, *call.outgoing(call.request))
 
     async def stored_response(self, call: ProxiedCall, request: web.BaseRequest) -> Reply:
         name, _, action = request.path.removeprefix("/v1/responses/").partition("/")
@@ -63,11 +60,13 @@ class SideRoutes:
         if provider is None or RESPONSES.name not in provider.dialects:
             raise Refusal("The provider that holds this response is no longer configured.", code="not_found")
         call.path = f"/responses/{quote(name, safe='')}/{action}".rstrip("/")
-        return await self._forward(call, provider, request.method, b"")
+        head = provider.head(request.method, call.path, call.query, call.dialect, call.headers, 0)
+        return await self._forward(call, provider, head, ())
 
-    async def _forward(self, call: ProxiedCall, provider: Provider, method: str, body: bytes) -> Reply:
+    async def _forward(
+        self, call: ProxiedCall, provider: Provider, head: bytes, body: Sequence[bytes | memoryview]
+    ) -> Reply:
         async def exchange(call: ProxiedCall) -> Reply:
-            head = provider.head(method, call.path, call.query, call.dialect, call.headers, len(body))
             return await Exchange(provider, Unread(), call.sink, stream=False).run(head, body)
 
         reply: Reply = await self._timeout(call, exchange)

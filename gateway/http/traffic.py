@@ -16,7 +16,7 @@ from gateway.http.ownership import require_own
 from gateway.http.side_routes import SideRoutes, batches_refused, no_such_route
 from gateway.upstream.call import ProxiedCall
 from gateway.upstream.router import Router
-from middleware import Answer, Refusal, Reply, Request
+from middleware import Answer, Refusal, Reply
 from middleware.clock import Clock
 from middleware.errors import Failure
 from middleware.layers import Metrics
@@ -95,7 +95,7 @@ class Traffic:
 
     async def _read_call(self, request: web.BaseRequest, call: ProxiedCall) -> Caller:
         caller = self._identify(request, call)
-        call.read(Request(await read_body(request, self.max_body)))
+        call.read(*call.wire.estimator.read(await read_body(request, self.max_body)))
         call.model = call.terms.model
         try:
             call.follow_edits()

@@ -1,5 +1,7 @@
 """A model call that came over HTTP. Its route, price and size follow what layers do to it."""
 
+from collections.abc import Sequence
+
 from gateway.dialects import Dialect
 from gateway.dialects.base import Terms
 from gateway.upstream.router import Route, Router
@@ -21,11 +23,11 @@ class ProxiedCall(ModelCall, kw_only=True):
     _model_routed: str | None = None
     _estimate: Estimate | None = None
 
-    def read(self, request: Request) -> None:
+    def read(self, request: Request, input_tokens: int | None = None) -> None:
         self.terms = terms = self.wire.terms(request)
         self.request = self._request_read = request
         self.stream, self.output_cap = terms.stream, terms.output_cap
-        self.input_tokens = self._model_routed = None
+        self.input_tokens, self._model_routed = input_tokens, None
 
     def follow_edits(self) -> None:
         if self.request is not self._request_read:
@@ -42,8 +44,18 @@ class ProxiedCall(ModelCall, kw_only=True):
         if self._estimate is None:
             assert self.route is not None and self._request_read is not None
             if self.input_tokens is None:
-                self.input_tokens = self.wire.input_tokens(self._request_read)
+                self.input_tokens = self.wire.estimator.estimate(self._request_read)
             cap = self.terms.output_cap
             most = self.route.output_ceiling if cap is None else cap
             self._estimate = Estimate(self.input_tokens, most * self.terms.choices, cap is not None)
         return self._estimate
+
+    def outgoing(self, request: Request) -> tuple[bytes, Sequence[bytes | memoryview]]:
+        """The head and the pieces of the body that go upstream, with the model as its provider names it."""
+        route = self.route
+        assert route is not None
+        body: Sequence[bytes | memoryview] = (request.body,)
+        if self.terms.model != route.model:
+            body = request.pieces_with("model", route.model)
+        size = sum(map(len, body))
+        return route.provider.head("POST", self.path, self.query, self.dialect, self.headers, size), body

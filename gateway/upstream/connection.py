@@ -3,7 +3,7 @@
 import asyncio
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol, cast
 
 import httptools
@@ -12,7 +12,6 @@ from multidict import CIMultiDict
 MAX_HEAD = 64 * 1024
 """Also bounds interim replies, chunk extensions and trailers: whatever comes between bytes of the body."""
 _MAX_INFLATED_READ = 64 * 2**20
-_ONE_WRITE_BELOW = 16 * 1024
 
 
 class BadReply(Exception):
@@ -45,19 +44,16 @@ class Connection(asyncio.Protocol):
         """Whether any byte of the current reply has come."""
         self._status = 0
         self._headers: CIMultiDict[str] = CIMultiDict()
-        self._head_passed = self._complete = self._reusable = False
+        self._head_passed = self._complete = self._reusable = self._ends_at_close = False
         self._overhead = 0
         self._inflater: zlib._Decompress | None = None
 
-    def send(self, head: bytes, body: bytes, receiver: Receiver) -> None:
+    def send(self, head: bytes, body: Sequence[bytes | memoryview], receiver: Receiver) -> None:
         if self.requests:
             self._reset()
         self.requests += 1
         self._receiver = receiver
-        if len(body) < _ONE_WRITE_BELOW:
-            self._transport.write(head + body)
-        else:
-            self._transport.writelines((head, body))
+        self._transport.writelines((head, *body))
 
     def pause(self, receiver: Receiver, paused: bool) -> None:
         if self._receiver is receiver and self._paused != paused:
@@ -102,9 +98,7 @@ class Connection(asyncio.Protocol):
         self.open = False
         self._parser = None  # it refers back to us
         if (receiver := self._receiver) is not None:
-            chunked = "chunked" in self._headers.get("transfer-encoding", "").lower()
-            delimited = chunked or "content-length" in self._headers
-            self._complete = bool(self._status) and not delimited and error is None
+            self._complete = self._ends_at_close and error is None
             self._deliver(receiver, "closed the connection before its reply was complete")
 
     def _deliver(self, receiver: Receiver, fault: str) -> None:
@@ -175,12 +169,14 @@ class Connection(asyncio.Protocol):
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if not self._status:  # after it, this is a trailer
-            self._headers.add(name.decode(), value.decode(errors="surrogateescape").rstrip())
+            self._headers.add(name.decode(), value.decode("utf-8", "surrogateescape").rstrip())
 
     def on_headers_complete(self) -> None:
         status = cast(httptools.HttpResponseParser, self._parser).get_status_code()
         if status >= 200:
             self._status = status
+            if "content-length" not in self._headers:
+                self._ends_at_close = "chunked" not in self._headers.get("transfer-encoding", "").lower()
         else:
             self._headers.clear()
 

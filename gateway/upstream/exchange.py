@@ -2,13 +2,14 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
 
 from multidict import CIMultiDict
 
 from gateway.dialects.reading import Malformed, Reading
 from gateway.upstream.connection import BadReply, Connection
 from gateway.upstream.failures import error_reply
-from gateway.upstream.headers import NOT_FROM_PROVIDERS, end_to_end
+from gateway.upstream.headers import NOT_FROM_PROVIDERS, drop
 from gateway.upstream.pool import Unreachable
 from gateway.upstream.provider import Provider
 from gateway.upstream.relay import Relay
@@ -40,7 +41,7 @@ class Exchange:
         self._wants_stream = stream
         self._parts: list[bytes] = []
 
-    async def run(self, head: bytes, body: bytes) -> Reply:
+    async def run(self, head: bytes, body: Sequence[bytes | memoryview]) -> Reply:
         loop, pool = asyncio.get_running_loop(), self.provider.pool
         kept = pool.take_idle()
         while True:
@@ -75,7 +76,8 @@ class Exchange:
 
     def on_head(self, status: int, headers: CIMultiDict[str]) -> None:
         self.status = status
-        self._reply = Reply(status=status, headers=end_to_end(headers, NOT_FROM_PROVIDERS))
+        drop(headers, NOT_FROM_PROVIDERS)
+        self._reply = Reply(status=status, headers=headers)
         kind = headers.get("content-type", "").lower()
         if status < 300 and ("event-stream" in kind or (self._wants_stream and "json" not in kind)):
             self._relay = Relay(self.provider, self._reply, self.reading, self._sink, self.on_start)

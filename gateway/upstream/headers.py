@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from multidict import CIMultiDict, MultiMapping
+from multidict import CIMultiDict
 
 _HOP_BY_HOP = (
     *("connection", "keep-alive", "proxy-connection", "proxy-authenticate", "proxy-authorization"),
@@ -27,18 +27,22 @@ NOT_FROM_PROVIDERS = frozenset(
 _is_token = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+").fullmatch
 
 
-def end_to_end(headers: MultiMapping[str], dropped: frozenset[str]) -> CIMultiDict[str]:
-    if "connection" in headers:
-        named = ",".join(headers.getall("connection")).lower()
-        if named != "keep-alive":
-            dropped = dropped.union(name.strip() for name in named.split(","))
-    return CIMultiDict([pair for pair in headers.items() if pair[0].lower() not in dropped])
+def drop(headers: CIMultiDict[str], names: Collection[str]) -> None:
+    """Removes these, and whichever the Connection header says are for one hop only."""
+    if "connection" in headers and (named := ",".join(headers.getall("connection"))) != "keep-alive":
+        for name in named.split(","):
+            headers.popall(name.strip(), None)
+    for name in headers.keys() & names:
+        del headers[name]
 
 
-def header_lines(headers: MultiMapping[str], skipped: Collection[str]) -> str:
+def header_lines(headers: CIMultiDict[str], skipped: Collection[str] = ()) -> str:
     """Layers can set headers, so what a parser once vouched for is checked again."""
-    lines = [f"{name}: {value}\r\n" for name, value in headers.items() if name.lower() not in skipped]
-    text = "".join(lines)
-    if lines and not (text.count("\n") == text.count("\r") == len(lines) and _is_token("".join(headers))):
+    if not headers.keys().isdisjoint(skipped):
+        drop(headers := headers.copy(), skipped)
+    if not headers:
+        return ""
+    text = "\r\n".join(map(": ".join, headers.items())) + "\r\n"
+    if not (text.count("\n") == text.count("\r") == len(headers) and _is_token("".join(headers))):
         raise ValueError("a header has a line break in it, or an invalid name")
     return text

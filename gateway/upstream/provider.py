@@ -26,7 +26,7 @@ class Provider:
                 own["x-api-key"] = section.api_key
             elif section.api_key:
                 own["authorization"] = f"Bearer {section.api_key}"
-            self._own_lines[dialect] = header_lines(CIMultiDict(own | section.headers), ())
+            self._own_lines[dialect] = header_lines(CIMultiDict(own | section.headers))
 
     def head(
         self, method: str, path: str, query: str, dialect: str, headers: CIMultiDict[str], size: int
@@ -37,7 +37,7 @@ class Provider:
         return (
             f"{method} {self._path}{path}{'?' if query else ''}{query} HTTP/1.1\r\n"
             f"{self._own_lines[dialect]}{header_lines(headers, self._not_from_clients)}{length}\r\n"
-        ).encode(errors="surrogateescape")
+        ).encode("utf-8", "surrogateescape")
 
     def scrub(self, data: bytes) -> bytes:
         """An error may quote the request that it answers, credentials and all."""

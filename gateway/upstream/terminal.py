@@ -25,19 +25,15 @@ class ModelTerminal:
     async def call(self, call: ProxiedCall) -> Reply:
         call.follow_edits()
         require_price(call)  # a layer inside admission may have changed the model
-        route, request = call.route, call.request
+        route = call.route
         assert route is not None
-        if call.terms.model != route.model:
-            request = request.replace(model=route.model)
-        request, reading = call.wire.prepare(request, call.terms)
-        head = route.provider.head(
-            "POST", call.path, call.query, call.dialect, call.headers, len(request.body)
-        )
+        request, reading = call.wire.prepare(call.request, call.terms)
+        head, body = call.outgoing(request)
         attempt = _Attempt(call, route, reading, self._owners)
         call.first_sent_at = call.first_sent_at or self._now()
         outcome = "cancelled"
         try:
-            reply = await attempt.run(head, request.body)
+            reply = await attempt.run(head, body)
             outcome = "ok"
             return reply
         except UpstreamError:

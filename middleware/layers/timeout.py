@@ -1,7 +1,7 @@
 import asyncio
 from typing import Any
 
-from middleware.clock import SECOND, SYSTEM_CLOCK, Clock
+from middleware.clock import SECOND, SYSTEM_CLOCK, Clock, Timer
 from middleware.context import Context
 from middleware.errors import DeadlineMissed
 from middleware.layer import Layer
@@ -12,8 +12,33 @@ TIMED_OUT = "timed out"
 """The message of the cancellation, by which a terminal can tell a deadline from a hang-up."""
 
 
+class _Watch(Tap):
+    __slots__ = ("cancelling", "heard_at", "missed", "now", "task")
+
+    def __init__(self, inner: Sink, clock: Clock) -> None:
+        self._started = False
+        self.inner = inner
+        self.now = clock.now
+        self.heard_at = self.now()
+        self.task: asyncio.Task[Any] = asyncio.current_task()  # type: ignore[assignment]
+        self.cancelling = self.task.cancelling()
+        self.missed = ""
+
+    def write(self, event: Any) -> None:
+        self._started = True
+        self.heard_at = self.now()
+        self.inner.write(event)
+
+    async def drain(self) -> None:
+        await self.inner.drain()
+        self.heard_at = self.now()
+
+
 class Timeout(Layer):
-    """Bounds the wait for the first event (or for a whole unstreamed reply), and the gaps after it."""
+    """Bounds the wait for the first event (or for a whole unstreamed reply), and the gaps after it.
+
+    One timer looks over all the calls, so a deadline can be late by a twentieth, or at most a second.
+    """
 
     name = "timeout"
 
@@ -21,59 +46,47 @@ class Timeout(Layer):
         self, *, first_event: str | float = "10m", idle: str | float = "5m", clock: Clock = SYSTEM_CLOCK
     ) -> None:
         self._clock = clock
-        self.first_event = parse_positive_duration(first_event)
-        self.idle = parse_positive_duration(idle)
+        self._first_event = parse_positive_duration(first_event)
+        self._idle = parse_positive_duration(idle)
+        self._interval = min(1, self._first_event / 20, self._idle / 20)
+        self._watches: set[_Watch] = set()
+        self._timer: Timer | None = None
 
-    def enter(self, ctx: Context) -> "_Watch":
-        watch = ctx.sink = _Watch(ctx.sink, self)
+    def enter(self, ctx: Context) -> _Watch:
+        watch = ctx.sink = _Watch(ctx.sink, self._clock)
+        self._watches.add(watch)
+        if self._timer is None:
+            self._timer = self._clock.call_later(self._interval, self._look)
         return watch
 
-    def exit(self, ctx: Context, token: "_Watch", error: BaseException | None) -> None:
+    def exit(self, ctx: Context, token: _Watch, error: BaseException | None) -> None:
         ctx.sink = token.inner
-        token.timer.cancel()
+        self._watches.remove(token)
+        if not self._watches and self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
         # If the caller was cancelled as well, that must go on up.
-        if token.missed and token.task.uncancel() <= token.cancelling:  # noqa: SIM102
-            if isinstance(error, asyncio.CancelledError):
-                raise DeadlineMissed(token.missed) from None
+        if (
+            token.missed
+            and token.task.uncancel() <= token.cancelling
+            and isinstance(error, asyncio.CancelledError)
+        ):
+            raise DeadlineMissed(token.missed) from None
 
-
-class _Watch(Tap):
-    """Events only note the time; one timer, set again when it finds itself early, does the checking."""
-
-    __slots__ = ("cancelling", "heard_at", "layer", "missed", "task", "timer")
-
-    def __init__(self, inner: Sink, layer: Timeout) -> None:
-        self._started = False
-        self.inner = inner
-        self.layer = layer
-        self.task: asyncio.Task[Any] = asyncio.current_task()  # type: ignore[assignment]
-        self.cancelling = self.task.cancelling()
-        self.missed = ""
-        self.heard_at: int | None = None
-        self.timer = layer._clock.call_later(layer.first_event, self._check)
-
-    def write(self, event: Any) -> None:
-        clock = self.layer._clock
-        if self.heard_at is None:
-            self._started = True
-            self.timer.cancel()
-            self.timer = clock.call_later(self.layer.idle, self._check)
-        self.heard_at = clock.now()
-        self.inner.write(event)
-
-    async def drain(self) -> None:
-        await self.inner.drain()
-        self.heard_at = self.layer._clock.now()
-
-    def _check(self) -> None:
-        layer = self.layer
-        if self.heard_at is None:
-            self.missed = f"No reply came within {layer.first_event:g} s (timeout.first_event)."
-        else:
+    def _look(self) -> None:
+        self._timer = self._clock.call_later(self._interval, self._look)
+        now = self._clock.now()
+        for watch in self._watches:
+            silent = (now - watch.heard_at) / SECOND
             # Silence while our own reader is behind is not the provider's.
-            silent = 0 if self.inner.blocked else (layer._clock.now() - self.heard_at) / SECOND
-            if silent < layer.idle:
-                self.timer = layer._clock.call_later(layer.idle - silent, self._check)
-                return
-            self.missed = f"The stream was silent for {layer.idle:g} s (timeout.idle)."
-        self.task.cancel(TIMED_OUT)
+            if (
+                watch.missed
+                or silent < (self._idle if watch._started else self._first_event)
+                or watch.blocked
+            ):
+                continue
+            if watch._started:
+                watch.missed = f"The stream was silent for {self._idle:g} s (timeout.idle)."
+            else:
+                watch.missed = f"No reply came within {self._first_event:g} s (timeout.first_event)."
+            watch.task.cancel(TIMED_OUT)

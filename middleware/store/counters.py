@@ -15,20 +15,22 @@ _BUSY_RETRY_SECONDS = 1.0
 
 
 class Counter(ABC):
-    __slots__ = ("amount", "limit")
+    __slots__ = ("amount", "limit", "measure")
 
     def __init__(self, limit: Limit) -> None:
         self.limit = limit
         self.amount = limit.amount
+        self.measure = limit.measure
 
     @abstractmethod
-    def fits(self, size: int, now: int) -> bool:
-        """Always called before `take`, at the same instant."""
+    def take(self, size: int, now: int) -> bool:
+        """Take `size` if it fits, and say whether it did."""
 
     @abstractmethod
-    def take(self, size: int, now: int) -> None: ...
+    def undo(self, size: int) -> None:
+        """Give back what was taken at this very instant, because another limit refused."""
 
-    def resize(self, held: int, size: int, taken_at: int, now: int) -> None:  # noqa: B027
+    def resize(self, held: int, size: int, taken_at: int, now: int, /) -> None:  # noqa: B027
         """A call in flight turns out to need `size`."""
 
     def settle(self, held: int, used: int, taken_at: int, now: int, /) -> None:  # noqa: B027
@@ -54,11 +56,14 @@ class Slots(Counter):
         super().__init__(limit)
         self.taken = 0
 
-    def fits(self, size: int, now: int) -> bool:
-        return self.taken < self.amount
-
-    def take(self, size: int, now: int) -> None:
+    def take(self, size: int, now: int) -> bool:
+        if self.taken >= self.amount:
+            return False
         self.taken += 1
+        return True
+
+    def undo(self, size: int) -> None:
+        self.taken -= 1
 
     def settle(self, held: int, used: int, taken_at: int, now: int, /) -> None:
         self.taken -= 1
@@ -86,13 +91,17 @@ class Bucket(Counter):
         self.debt = 0
         self.refilled_at = now
 
-    def fits(self, size: int, now: int) -> bool:
+    def take(self, size: int, now: int) -> bool:
         self.refill(now)
+        debt = self.debt + size * self.period
         # A full bucket admits anything, or a call larger than the bucket would be refused for ever.
-        return not self.debt or self.debt + size * self.period <= self.capacity
+        if self.debt and debt > self.capacity:
+            return False
+        self.debt = debt
+        return True
 
-    def take(self, size: int, now: int) -> None:
-        self.debt += size * self.period
+    def undo(self, size: int) -> None:
+        self.debt -= size * self.period
 
     def refill(self, now: int) -> None:
         debt = self.debt - (now - self.refilled_at) * self.amount
@@ -103,8 +112,8 @@ class Bucket(Counter):
         self.refill(now)
         return max(self.capacity - self.debt, 0) // self.period
 
-    def until_full(self) -> int:
-        return -(-self.debt // self.amount)
+    def milliseconds_until_full(self) -> int:
+        return -(-self.debt // (self.amount * 1_000_000))
 
     def refusal(self, size: int, now: int) -> Refusal:
         excess = min(self.debt, self.debt + size * self.period - self.capacity)
@@ -133,8 +142,36 @@ class RefundingBucket(Bucket):
         self.dates: list[int] = []
         self.layers: list[int] = []
 
-    def take(self, size: int, now: int) -> None:
+    def take(self, size: int, now: int) -> bool:
+        self.refill(now)
         debt = size * self.period
+        if self.debt and self.debt + debt > self.capacity:
+            return False
+        self._add(debt, now)
+        return True
+
+    def undo(self, size: int) -> None:
+        self._cancel(size * self.period, len(self.layers))
+
+    def refill(self, now: int) -> None:
+        if self.debt:
+            credit = (now - self.refilled_at) * self.amount
+            if credit >= self.debt:
+                self.debt, self.dates, self.layers = 0, [], []
+            else:
+                self._cancel(credit, len(self.layers))
+        self.refilled_at = now
+
+    def resize(self, held: int, size: int, taken_at: int, now: int, /) -> None:
+        self.refill(now)
+        if size > held:
+            self._add((size - held) * self.period, now)
+        elif self.debt:
+            self._cancel((held - size) * self.period, bisect_right(self.dates, taken_at))
+
+    settle = resize
+
+    def _add(self, debt: int, now: int) -> None:
         self.debt += debt
         self.dates.append(now)
         self.layers.append(debt)
@@ -142,20 +179,6 @@ class RefundingBucket(Bucket):
             half = self._MAX_LAYERS // 2
             self.layers[:half] = [sum(self.layers[:half])]
             del self.dates[1:half]
-
-    def refill(self, now: int) -> None:
-        if self.debt:
-            self._cancel((now - self.refilled_at) * self.amount, len(self.layers))
-        self.refilled_at = now
-
-    def resize(self, held: int, size: int, taken_at: int, now: int) -> None:
-        self.refill(now)
-        if size > held:
-            self.take(size - held, now)
-        elif self.debt:
-            self._cancel((held - size) * self.period, bisect_right(self.dates, taken_at))
-
-    settle = resize
 
     def _cancel(self, credit: int, below: int) -> None:
         layers, index, left = self.layers, below, credit
@@ -181,13 +204,16 @@ class Account(Counter):
         self.holder = holder
         self.held = 0
 
-    def fits(self, size: int, now: int) -> bool:
-        return self.spent + self.held + size <= self.amount
-
-    def take(self, size: int, now: int) -> None:
+    def take(self, size: int, now: int) -> bool:
+        if self.spent + self.held + size > self.amount:
+            return False
         self.held += size
+        return True
 
-    def resize(self, held: int, size: int, taken_at: int, now: int) -> None:
+    def undo(self, size: int) -> None:
+        self.held -= size
+
+    def resize(self, held: int, size: int, taken_at: int, now: int, /) -> None:
         self.held += size - held
 
     def settle(self, held: int, used: int, taken_at: int, now: int, /) -> None:
@@ -198,7 +224,7 @@ class Account(Counter):
         return max(self.amount - self.spent, 0)
 
     def refusal(self, size: int, now: int) -> Refusal:
-        show = format_usd if self.limit.measure == USD else "{:,} tokens".format
+        show = format_usd if self.measure == USD else "{:,} tokens".format
         state = (
             f"The gateway's budget {self._title()} has {show(self.remaining(now))} remaining "
             f"of {show(self.amount)}, and this call needs {show(size)}."

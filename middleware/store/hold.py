@@ -1,10 +1,11 @@
 """What one admitted call has reserved."""
 
 from collections.abc import Sequence
+from operator import add
 
 from middleware.clock import Clock
 from middleware.context import ModelCall
-from middleware.rules import TOKENS, USD, Limit
+from middleware.rules import TOKENS, USD
 from middleware.store.books import Entry, measures
 from middleware.store.counters import Counter
 from middleware.usage import Usage
@@ -14,24 +15,28 @@ MAX_EXPECTED_OUTPUT = 4_096
 
 
 class Hold:
-    __slots__ = ("call", "entry", "counters", "sizes", "taken_at", "before", "_clock", "_prompt")
+    __slots__ = ("call", "entry", "counters", "sizes", "taken_at", "before", "_strict", "_clock", "_prompt")
 
-    def __init__(self, call: ModelCall, day: int, counters: list[Counter], now: int, clock: Clock) -> None:
+    def __init__(
+        self, call: ModelCall, day: int, counters: list[Counter], strict: bool, now: int, clock: Clock
+    ) -> None:
+        """`strict` says whether any of the counters is."""
         self.call = call
         self.entry: Entry = (day, call.team, call.key, call.model)
         self.counters = counters
         self.taken_at = now
         self.before = (call.usage, call.cost, call.estimated_cost)
         """A layer that repeats admission brings a call that was charged already."""
+        self._strict = strict
         self._clock = clock
         self._prompt: Usage | None = None
-        self.sizes = self._sizes(call.claims)
+        self.sizes = self._sizes() if counters else []
 
     def correct(self, prompt: Usage) -> None:
         """The provider has counted the prompt: hold that, and earlier attempts, in place of the estimate."""
         self._prompt = prompt
         now = self._clock.now()
-        sizes = self._sizes([counter.limit for counter in self.counters])
+        sizes = self._sizes()
         for counter, held, size in zip(self.counters, self.sizes, sizes, strict=True):
             counter.resize(held, size, self.taken_at, now)
         self.sizes = sizes
@@ -45,7 +50,7 @@ class Hold:
 
     def held(self) -> tuple[int, int]:
         """Tokens and nano-dollars: the most that any limit holds, or what one would."""
-        pairs = [(each.limit.measure, size) for each, size in zip(self.counters, self.sizes, strict=True)]
+        pairs = [(each.measure, size) for each, size in zip(self.counters, self.sizes, strict=True)]
         expected = measures(*self.expected())
         tokens, cost = (
             max((size for measure, size in pairs if measure == wanted), default=expected[wanted])
@@ -53,20 +58,19 @@ class Hold:
         )
         return tokens, cost
 
-    def _sizes(self, limits: Sequence[Limit]) -> list[int]:
-        sizes = []
-        usual = strict = None
-        for limit in limits:
-            if not (measure := limit.measure):
-                sizes.append(1)
-                continue
-            if limit.strict:
-                prompt, output, _ = strict = strict or self._parts(worst=True)
-                sizes.append(prompt[measure] + output[measure])
-            else:
-                prompt, output, capped = usual = usual or self._parts(worst=False)
-                held_output = output[measure] if capped else min(output[measure], limit.amount // 10)
-                sizes.append(prompt[measure] + held_output)
+    def _sizes(self) -> list[int]:
+        prompt, output, capped = self._parts(worst=False)
+        whole = tuple(map(add, prompt, output))
+        sizes = [whole[counter.measure] for counter in self.counters]
+        if not capped:
+            for index, counter in enumerate(self.counters):
+                if output[counter.measure] * 10 > counter.amount:
+                    sizes[index] = prompt[counter.measure] + counter.amount // 10
+        if self._strict:
+            prompt, output, _ = self._parts(worst=True)
+            for index, counter in enumerate(self.counters):
+                if counter.limit.strict:
+                    sizes[index] = prompt[counter.measure] + output[counter.measure]
         return sizes
 
     def _parts(self, worst: bool) -> tuple[Sequence[int], Sequence[int], bool]:

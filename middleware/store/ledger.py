@@ -5,6 +5,7 @@ Nothing here awaits, which is what makes admission atomic on one event loop.
 
 from collections import OrderedDict
 from collections.abc import Iterable
+from typing import cast
 
 from middleware.clock import DAY, Clock
 from middleware.context import ModelCall
@@ -18,9 +19,28 @@ from middleware.usage import NO_USAGE
 
 MAX_SESSIONS = 50_000
 """For one `per: session` limit. Beyond it, the session that was seen longest ago starts afresh."""
+_MAX_PLANS = 50_000
 
 SessionEntry = tuple[str, str, int]
 """The limit's stored name, the holder, and the first day after the period."""
+
+
+class _Plan:
+    """The counters of one set of claims, sorted out once."""
+
+    __slots__ = ("by_session", "counters", "rates", "strict")
+
+    def __init__(self, counters: list[Counter]) -> None:
+        self.counters = counters
+        self.strict = self.by_session = False
+        rates: dict[str, list[Bucket]] = {}
+        for counter in counters:
+            limit = counter.limit
+            self.strict |= limit.strict
+            self.by_session |= limit.rule.per is not None
+            if limit.kind == "rate" and not limit.rule.shadow:
+                rates.setdefault(limit.unit, []).append(cast(Bucket, counter))
+        self.rates = list(rates.values())
 
 
 class Ledger:
@@ -32,30 +52,30 @@ class Ledger:
         self.unsaved_sessions: dict[SessionEntry, int] = {}
         """Spend by session. Zero removes the entry."""
         self._counters: dict[Limit, Counter] = {}
+        self._plans: dict[tuple[Limit, ...], _Plan] = {}
         self._sessions: dict[Limit, OrderedDict[str, Counter]] = {}
         self._today = clock.wall() // DAY
 
     def admit(self, call: ModelCall) -> Hold:
         day, now = self.today(), self.clock.now()
-        known = self._counters.get
-        counters = [known(limit) or self._counter(limit, holder_of(call), now) for limit in call.claims]
-        hold = Hold(call, day, counters, now, self.clock)
-        for counter, size in zip(counters, hold.sizes):  # noqa: B905 (`strict` is slow, and they match)
-            if not counter.fits(size, now):
-                self._refuse_unless_shadowed(hold, now)
-                break
-        for counter, size in zip(hold.counters, hold.sizes):  # noqa: B905
-            counter.take(size, now)
+        plan = self._plans.get(call.claims) or self._plan(call, now)
+        hold = Hold(call, day, plan.counters, plan.strict, now, self.clock)
+        # `strict=True` would double the cost of a zip, and these two are made to match.
+        full = [counter for counter, size in zip(plan.counters, hold.sizes) if not counter.take(size, now)]  # noqa: B905
+        if full:
+            self._refuse_unless_shadowed(hold, full, now)
         self.holds[hold] = None
         return hold
 
     def settle(self, hold: Hold) -> None:
         del self.holds[hold]
         call, now, taken_at = hold.call, self.clock.now(), hold.taken_at
-        usage, cost = call.usage - hold.before[0], call.cost - hold.before[1]
+        usage, cost = call.usage, call.cost - hold.before[1]
+        if hold.before[0] is not NO_USAGE:
+            usage -= hold.before[0]
         used = measures(usage, cost)
         for counter, held in zip(hold.counters, hold.sizes):  # noqa: B905
-            counter.settle(held, used[counter.limit.measure], taken_at, now)
+            counter.settle(held, used[counter.measure], taken_at, now)
         if self._sessions:
             for account in session_accounts(hold):
                 self.unsaved_sessions[session_entry(account)] = account.spent
@@ -68,16 +88,17 @@ class Ledger:
         now = self.clock.now()
         return [self._counters.get(limit) or self._counter(limit, holder, now) for limit in limits]
 
-    def tightest(self, call: ModelCall) -> dict[str, tuple[int, Bucket]]:
-        """For each unit, what remains of the rate that leaves this caller least, and its bucket."""
-        now, known = self.clock.now(), self._counters.get
-        found: dict[str, tuple[int, Bucket]] = {}
-        for limit in call.claims:
-            if limit.kind == "rate" and not limit.rule.shadow:
-                bucket = known(limit) or self._counter(limit, holder_of(call), now)
-                remaining = bucket.remaining(now)
-                if limit.unit not in found or remaining < found[limit.unit][0]:
-                    found[limit.unit] = (remaining, bucket)  # type: ignore[assignment]
+    def tightest(self, call: ModelCall) -> list[tuple[int, Bucket]]:
+        """For each unit, the rate that leaves this caller least, and how much that is."""
+        now, found = self.clock.now(), []
+        for buckets in (self._plans.get(call.claims) or self._plan(call, now)).rates:
+            least = tightest = None
+            for bucket in buckets:
+                room = (bucket.capacity - bucket.debt) // bucket.period
+                if least is None or room < least:
+                    least, tightest = room, bucket
+            assert tightest is not None
+            found.append((tightest.remaining(now), tightest))
         return found
 
     def today(self) -> int:
@@ -87,17 +108,30 @@ class Ledger:
             self._begin_day(day)
         return self._today
 
-    def _refuse_unless_shadowed(self, hold: Hold, now: int) -> None:
-        pairs = list(zip(hold.counters, hold.sizes, strict=True))
-        full = {counter: size for counter, size in pairs if not counter.fits(size, now)}
+    def _refuse_unless_shadowed(self, hold: Hold, full: list[Counter], now: int) -> None:
+        sizes = dict(zip(hold.counters, hold.sizes, strict=True))
         hold.call.shadow_refusals = tuple(each.limit.label for each in full if each.limit.rule.shadow)
-        refusals = [each.refusal(size, now) for each, size in full.items() if not each.limit.rule.shadow]
-        if refusals:
+        if refusals := [each.refusal(sizes[each], now) for each in full if not each.limit.rule.shadow]:
+            for counter, size in sizes.items():
+                if counter not in full:
+                    counter.undo(size)
             raise max(refusals, key=_wait)
         # A call that a shadow rate would have refused takes nothing from it. Spend is real either way.
-        pairs = [pair for pair in pairs if pair[0] not in full or isinstance(pair[0], Account)]
-        hold.counters = [counter for counter, _ in pairs]
-        hold.sizes = [size for _, size in pairs]
+        for counter in full:
+            if isinstance(counter, Account):
+                sizes[counter] = 0
+            else:
+                del sizes[counter]
+        hold.counters, hold.sizes = list(sizes), list(sizes.values())
+
+    def _plan(self, call: ModelCall, now: int) -> _Plan:
+        known, holder = self._counters.get, holder_of(call)
+        plan = _Plan([known(limit) or self._counter(limit, holder, now) for limit in call.claims])
+        if not plan.by_session:
+            if len(self._plans) >= _MAX_PLANS:
+                self._plans.clear()
+            self._plans[call.claims] = plan
+        return plan
 
     def _counter(self, limit: Limit, holder: str, now: int) -> Counter:
         if limit.rule.per is None:
@@ -132,6 +166,7 @@ class Ledger:
             return not isinstance(counter, Account) or day in counter.days
 
         self._today = day
+        self._plans.clear()
         self._counters = {limit: counter for limit, counter in self._counters.items() if current(counter)}
         for limit, copies in self._sessions.items():
             self._sessions[limit] = OrderedDict(pair for pair in copies.items() if current(pair[1]))

@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from middleware import Refusal, Request
@@ -43,3 +43,28 @@ def test_an_edit_changes_only_its_fields(fields, edits, removed, space):
     assert json.loads(edited.without(removed).body) == {
         k: v for k, v in (fields | edits).items() if k != removed
     }
+
+
+@given(
+    st.dictionaries(st.text("ab_", min_size=1, max_size=2), values, min_size=1, max_size=4), spaces, st.data()
+)
+@settings(max_examples=1000)
+def test_skimming_agrees_with_the_constructor_or_declines(fields, space, data):
+    body = spell(fields.items(), space, False)
+    assert [(name, Request.skimmed(body, {}).raw(name)) for name in fields] == [
+        (name, Request(body).raw(name)) for name in fields
+    ]
+    at = data.draw(st.integers(0, len(body)))
+    spoiled = (
+        body[:at]
+        + data.draw(st.sampled_from([b"", b",", b"{", b"}", b'"', b"1", b"\x0b", b',"a":1']))
+        + body[at:][1:]
+    )
+    try:
+        skimmed = Request.skimmed(spoiled, {})
+    except Refusal:
+        skimmed = None
+    if skimmed is not None:
+        assert [(name, skimmed.raw(name)) for name in skimmed] == [
+            (name, Request(spoiled).raw(name)) for name in Request(spoiled)
+        ]
