@@ -131,7 +131,7 @@ class ModelCall(Context, kw_only=True):
     def charge(self, reported: Usage, estimated: Usage = NO_USAGE) -> None:
         """For the terminal to call once for each attempt that a provider began to serve."""
         usage = reported if estimated is NO_USAGE else reported + estimated
-        self.usage += usage
+        self.usage = usage if self.usage is NO_USAGE else self.usage + usage
         if self.price is not None:
             cost = self.price.cost(usage)
             self.cost += cost

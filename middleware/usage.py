@@ -31,7 +31,7 @@ class Usage(Struct, frozen=True, gc=False):
         return self.input_tokens + self.cache_read_tokens + self.cache_write_tokens
 
     def __add__(self, other: "Usage") -> "Usage":
-        return other if self is NO_USAGE else Usage(*map(add, astuple(self), astuple(other)))
+        return Usage(*map(add, astuple(self), astuple(other)))
 
     def __sub__(self, other: "Usage") -> "Usage":
         return Usage(*map(sub, astuple(self), astuple(other)))
@@ -72,23 +72,25 @@ class Price:
         self._tiers = sorted((above or {}).items(), reverse=True)
 
     def cost(self, usage: Usage) -> int:
+        """Rounded up, so that nothing with a price is free."""
         rates = self._tier(usage.prompt_tokens) if self._tiers else self
-        return _round_up(
-            (usage.input_tokens - usage.audio_input_tokens) * rates._input
-            + (usage.output_tokens - usage.audio_output_tokens) * rates._output
-            + usage.cache_read_tokens * rates._cache_read
-            + (usage.cache_write_tokens - usage.long_cache_write_tokens) * rates._cache_write
-            + usage.long_cache_write_tokens * rates._long_cache_write
-            + usage.audio_input_tokens * rates._audio_input
-            + usage.audio_output_tokens * rates._audio_output
-            + usage.web_searches * rates._web_search
-        )
+        total = usage.input_tokens * rates._input + usage.output_tokens * rates._output
+        if usage.cache_read_tokens or usage.cache_write_tokens:
+            total += (
+                usage.cache_read_tokens * rates._cache_read + usage.cache_write_tokens * rates._cache_write
+            )
+            total += usage.long_cache_write_tokens * (rates._long_cache_write - rates._cache_write)
+        if usage.audio_input_tokens or usage.audio_output_tokens or usage.web_searches:
+            total += usage.audio_input_tokens * (rates._audio_input - rates._input)
+            total += usage.audio_output_tokens * (rates._audio_output - rates._output)
+            total += usage.web_searches * rates._web_search
+        return -(total // -_MILLION)
 
     def quote(self, input_tokens: int, output_tokens: int, worst: bool = False) -> tuple[int, int]:
         """The cost of the input and of the output of a call not yet made."""
         rates = self._tier(input_tokens) if self._tiers else self
         input_rate = rates._dearest_input if worst else rates._input
-        return _round_up(input_tokens * input_rate), _round_up(output_tokens * rates._output)
+        return -(input_tokens * input_rate // -_MILLION), -(output_tokens * rates._output // -_MILLION)
 
     def _tier(self, prompt_tokens: int) -> "Price":
         for start, price in self._tiers:
@@ -104,10 +106,6 @@ def _rate(dollars: Dollars | None, default: int) -> int:
     if not exact.is_finite() or exact < 0:
         raise ValueError("a price must be zero or more")
     return round(exact * NANO)
-
-
-def _round_up(millionths: int) -> int:
-    return -(-millionths // _MILLION)
 
 
 def format_usd(nano: int) -> str:

@@ -9,7 +9,9 @@ import msgspec
 from gateway.dialects.estimate import Estimator
 from gateway.dialects.reading import Reading
 from middleware import Refusal, Request, Usage
+from middleware.clock import Clock
 from middleware.errors import Failure
+from middleware.rules import Limit
 
 MAX_MODEL_NAME = 256
 
@@ -79,7 +81,7 @@ class Dialect(ABC):
         """Ends a stream so that every client raises."""
 
     @abstractmethod
-    def limit_headers(self, unit: str, limit: int, remaining: int, reset_ms: int, wall_ms: int) -> str:
+    def limit_headers(self, limit: Limit, remaining: int, reset_ms: int, clock: Clock) -> str:
         """Header lines for one unit, or none if the dialect has no name for it."""
 
     @abstractmethod

@@ -4,6 +4,7 @@ Text counts by its bytes. Images and files count by an allowance, and encrypted 
 decoder skips the text and calls back only where it meets one of those.
 """
 
+import re
 from typing import Any
 
 import msgspec
@@ -16,7 +17,7 @@ _WORTH_SKIMMING = 32 * 1024
 _MAX_ITEMS = 200_000
 """With more, looking for media would take too much memory, and the whole body counts as text."""
 _ABSENT: Any = None
-_LIST = ord("[")
+_is_list = re.compile(rb"\[").match
 
 
 class _Media:
@@ -57,7 +58,7 @@ class _ChatMessage(msgspec.Struct, gc=False):
     reasoning_details: list[_Part] | None = None
 
     def __post_init__(self) -> None:
-        if memoryview(self.content)[0] == _LIST:
+        if _is_list(self.content):
             _parts.decode(self.content)
 
 

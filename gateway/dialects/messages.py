@@ -12,7 +12,9 @@ from gateway.dialects.base import Dialect, Reference, Terms, words_of
 from gateway.dialects.estimate import MESSAGES_PROMPT
 from gateway.dialects.reading import NOTHING, Kind, Reading, count, decode, text_size
 from middleware import Request, Usage
+from middleware.clock import Clock
 from middleware.errors import Failure
+from middleware.rules import Limit
 
 ERROR_TYPES = {
     400: "invalid_request_error",
@@ -159,12 +161,12 @@ class Messages(Dialect):
     def error_event(self, failure: Failure, request_id: str) -> bytes:
         return sse.encode(self.error_body(failure, request_id))
 
-    def limit_headers(self, unit: str, limit: int, remaining: int, reset_ms: int, wall_ms: int) -> str:
-        if unit == "total_tokens":
+    def limit_headers(self, limit: Limit, remaining: int, reset_ms: int, clock: Clock) -> str:
+        if limit.unit == "total_tokens":
             return ""
-        name = f"anthropic-ratelimit-{unit.replace('_', '-')}"
-        reset = _timestamp(-(-(wall_ms + reset_ms) // 1000))
-        return f"{name}-limit: {limit}\r\n{name}-remaining: {remaining}\r\n{name}-reset: {reset}\r\n"
+        name = f"anthropic-ratelimit-{limit.unit.replace('_', '-')}"
+        reset = _timestamp(-(-(clock.wall() // 1_000_000 + reset_ms) // 1000))
+        return f"{name}-limit: {limit.amount}\r\n{name}-remaining: {remaining}\r\n{name}-reset: {reset}\r\n"
 
     def model_entry(self, name: str) -> dict[str, Any]:
         entry = {"type": "model", "id": name, "display_name": name}

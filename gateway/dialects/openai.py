@@ -1,13 +1,16 @@
 """What chat, Responses and embeddings have in common."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 from gateway.dialects import sse
 from gateway.dialects.base import Dialect
 from gateway.dialects.reading import count
 from middleware import Usage
+from middleware.clock import Clock
 from middleware.errors import Failure
+from middleware.rules import Limit
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -27,11 +30,11 @@ class OpenAIDialect(Dialect):
     def error_event(self, failure: Failure, request_id: str) -> bytes:
         return sse.encode(self.error_body(failure, request_id), named=False)
 
-    def limit_headers(self, unit: str, limit: int, remaining: int, reset_ms: int, wall_ms: int) -> str:
-        if unit != "requests" and unit != "tokens":
+    def limit_headers(self, limit: Limit, remaining: int, reset_ms: int, clock: Clock) -> str:
+        if (unit := limit.unit) != "requests" and unit != "tokens":
             return ""
         return (
-            f"x-ratelimit-limit-{unit}: {limit}\r\n"
+            f"x-ratelimit-limit-{unit}: {limit.amount}\r\n"
             f"x-ratelimit-remaining-{unit}: {remaining}\r\n"
             f"x-ratelimit-reset-{unit}: {_go_duration(reset_ms)}\r\n"
         )
@@ -64,6 +67,7 @@ def read_usage(usage: Any, prompt_name: str, output_name: str, web_searches: int
     )
 
 
+@lru_cache(maxsize=1024)
 def _go_duration(milliseconds: int) -> str:
     if milliseconds < 1000:
         return f"{milliseconds}ms" if milliseconds else "0s"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from multidict import CIMultiDict, MultiMapping
 
 from gateway.config.checks import digest
-from gateway.upstream.headers import NOT_FROM_CLIENTS, drop
+from gateway.upstream.headers import NOT_FROM_CLIENTS, Outbound, drop
 from middleware import Refusal
 from middleware.layer import Next
 from middleware.patterns import matches_any
@@ -50,18 +50,28 @@ def authenticate(headers: MultiMapping[str], callers: dict[bytes, Caller]) -> tu
     raise Refusal("No API key was sent: use `Authorization: Bearer` or `x-api-key`.", code="invalid_api_key")
 
 
-def outbound(headers: MultiMapping[str], query: str, secret: str) -> tuple[CIMultiDict[str], str]:
-    """The headers and query that go upstream: without the key, wherever the client put it."""
-    drop(kept := CIMultiDict(headers), NOT_FROM_CLIENTS)
-    if len(secret) >= _SHORTEST_FINDABLE_SECRET:
+class Introduction:
+    """What follows from a caller's headers. On one connection they seldom change, so the last is kept."""
+
+    __slots__ = ("caller", "headers", "outbound", "session")
+
+    def __init__(self, caller: Caller, secret: str, headers: CIMultiDict[str]) -> None:
+        self.caller = caller
+        self.headers = headers
+        self.session = _session_of(headers, secret)
+        drop(kept := headers.copy(), NOT_FROM_CLIENTS)
         if secret in "".join(kept.values()):
-            kept = CIMultiDict([pair for pair in kept.items() if secret not in pair[1]])
-        if secret in query:
-            query = "&".join(part for part in query.split("&") if secret not in part)
-    return kept, query
+            kept = CIMultiDict([pair for pair in kept.items() if not _shows(secret, pair[1])])
+        self.outbound = Outbound(kept)
 
 
-def session_of(headers: MultiMapping[str], secret: str) -> str:
+def without_secret(query: str, secret: str) -> str:
+    if secret not in query:
+        return query
+    return "&".join(part for part in query.split("&") if not _shows(secret, part.partition("=")[2]))
+
+
+def _session_of(headers: MultiMapping[str], secret: str) -> str:
     """Ours, Claude Code's or Codex's. One that isn't fit for a log is replaced by its hash."""
     get = headers.get
     session = get("x-gateway-session") or get("x-claude-code-session-id") or get("session-id") or ""

@@ -11,7 +11,8 @@ import time
 from email.utils import formatdate
 from functools import lru_cache
 from http import HTTPStatus
-from typing import Any, cast
+from operator import attrgetter
+from typing import Any
 
 import msgspec
 from aiohttp import HttpVersion11, web
@@ -20,13 +21,14 @@ from multidict import CIMultiDict
 from gateway.dialects import Dialect
 from gateway.http.listener import ClientConnection
 from gateway.upstream.failures import StreamError
-from gateway.upstream.headers import NOT_FROM_PROVIDERS, header_lines
+from gateway.upstream.headers import FRAMING, header_lines
 from middleware import ModelCall, Refusal, Reply, Sink, UpstreamError
 from middleware.errors import Failure
 from middleware.store.ledger import Ledger
 
-_REASONS = {status.value: status.phrase for status in HTTPStatus}
-_NOT_FROM_LAYERS = NOT_FROM_PROVIDERS - {"x-gateway-limit"}
+_STATUS_LINES = {each.value: f"HTTP/1.1 {each.value} {each.phrase}\r\n" for each in HTTPStatus}
+_NOT_FROM_LAYERS = (*FRAMING, "x-gateway-request-id")
+_LEVEL = attrgetter("level")
 _ONE_WRITE_BELOW = 16 * 1024
 
 
@@ -61,12 +63,12 @@ class ClientSink(Sink):
     def __init__(self, request: web.BaseRequest, dialect: Dialect, ledger: Ledger) -> None:
         self._started = False
         self._request = request
-        self._connection = cast(ClientConnection, request.protocol)
+        self._connection: ClientConnection = request.protocol  # type: ignore[assignment]
         self._connection.serving = True
         self._ledger = ledger
         self._chunked = self._keep_alive = False
         self.dialect = dialect
-        self.request_id = f"req_{random.getrandbits(96):024x}"
+        self.request_id = "req_" + random.getrandbits(96).to_bytes(12).hex()
         self.call: ModelCall | None = None
         """Whose limits the reply's headers describe."""
         self.status = 0
@@ -137,42 +139,38 @@ class ClientSink(Sink):
             transport.write(data)
 
     def _head(self, reply: Reply, lines: str, reusable: bool = True) -> bytes:
-        request, headers = self._request, reply.headers
-        limits = self._limit_lines()
+        request, headers, call = self._request, reply.headers, self.call
         theirs = header_lines(headers, _NOT_FROM_LAYERS)
-        if limits and "ratelimit" in theirs.lower():
-            ours = {line.partition(":")[0] for line in limits.splitlines()}
-            theirs = header_lines(headers, _NOT_FROM_LAYERS | ours)
+        if call is not None and call.claims:
+            clock = self._ledger.clock
+            now, limits = clock.now(), ""
+            for buckets in self._ledger.rates(call):
+                tightest = min(buckets, key=_LEVEL)
+                limits += self.dialect.limit_headers(tightest.limit, *tightest.standing(now), clock)
+            if limits and "ratelimit" in theirs.lower():
+                ours = [line.partition(":")[0] for line in limits.splitlines()]
+                theirs = header_lines(headers, (*_NOT_FROM_LAYERS, *ours))
+            lines += limits
         if "date" not in headers:
             lines += _date_line(int(time.time()))
         if "content-type" not in headers and reply.body:
             lines += "content-type: application/json\r\n"
-        self._keep_alive = (
+        if (
             reusable
             and request.keep_alive
             and request.content.is_eof()
             and not self._connection.listener.draining
-        )
-        if not self._keep_alive:
+        ):
+            self._keep_alive = True
+            if request.version != HttpVersion11:
+                lines += "connection: keep-alive\r\n"
+        else:
             lines += "connection: close\r\n"
-        elif request.version != HttpVersion11:
-            lines += "connection: keep-alive\r\n"
-        self.status = status = reply.status
-        return (
-            f"HTTP/1.1 {status:d} {_REASONS.get(status, 'Unknown')}\r\n"
-            f"{theirs}x-gateway-request-id: {self.request_id}\r\n{limits}{lines}\r\n"
-        ).encode("utf-8", "surrogateescape")
-
-    def _limit_lines(self) -> str:
-        if self.call is None or not self.call.claims:
-            return ""
-        lines, wall_ms = "", self._ledger.clock.wall() // 1_000_000
-        for remaining, bucket in self._ledger.tightest(self.call):
-            reset_ms = bucket.milliseconds_until_full()
-            lines += self.dialect.limit_headers(
-                bucket.limit.unit, bucket.amount, remaining, reset_ms, wall_ms
-            )
-        return lines
+        self.status = reply.status
+        first = _STATUS_LINES.get(reply.status) or f"HTTP/1.1 {reply.status:d} Unknown\r\n"
+        return f"{first}{theirs}x-gateway-request-id: {self.request_id}\r\n{lines}\r\n".encode(
+            "utf-8", "surrogateescape"
+        )
 
 
 def _advice(failure: Failure) -> dict[str, str]:

@@ -14,6 +14,7 @@ from aiohttp.http_exceptions import LineTooLong
 
 from gateway.config.values import Address
 from gateway.dialects import MESSAGES
+from gateway.http.auth import Introduction
 from middleware import Refusal
 from middleware.clock import SECOND, Clock
 
@@ -33,6 +34,7 @@ log = logging.getLogger("scallion.http")
 class ClientConnection(web.RequestHandler):
     __slots__ = (
         "listener",
+        "introduction",
         "now",
         "began_at",
         "heard_at",
@@ -55,6 +57,7 @@ class ClientConnection(web.RequestHandler):
             logger=_quiet,
         )
         self.listener = listener
+        self.introduction: Introduction | None = None
         self.now = listener.clock.now
         self.began_at: int | None = self.now()
         """When the request now being read began."""

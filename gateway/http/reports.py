@@ -73,6 +73,6 @@ def _standing(counter: Counter, now: int) -> dict[str, Any]:
             "resets": midnight(counter.days.stop),
         }
     elif isinstance(counter, Bucket):
-        standing["full_in_seconds"] = counter.milliseconds_until_full() / 1000
+        standing["full_in_seconds"] = counter.standing(now)[1] / 1000
     options = {"models": list(rule.models), "per": rule.per, "shadow": rule.shadow}
     return standing | {name: value for name, value in options.items() if value}

@@ -60,7 +60,8 @@ class SideRoutes:
         if provider is None or RESPONSES.name not in provider.dialects:
             raise Refusal("The provider that holds this response is no longer configured.", code="not_found")
         call.path = f"/responses/{quote(name, safe='')}/{action}".rstrip("/")
-        head = provider.head(request.method, call.path, call.query, call.dialect, call.headers, 0)
+        lines = provider.client_lines(call.headers, call.received)
+        head = provider.head(request.method, call.path, call.query, call.dialect, lines, 0)
         return await self._forward(call, provider, head, ())
 
     async def _forward(

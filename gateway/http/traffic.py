@@ -9,9 +9,10 @@ from aiohttp import web
 
 from gateway.dialects import CHAT, EMBEDDINGS, MESSAGES, RESPONSES, Dialect
 from gateway.http.access_log import AccessLog
-from gateway.http.auth import Caller, authenticate, outbound, session_of
+from gateway.http.auth import Caller, Introduction, authenticate, without_secret
 from gateway.http.body import read_body
 from gateway.http.client_sink import ClientSink
+from gateway.http.listener import ClientConnection
 from gateway.http.ownership import require_own
 from gateway.http.side_routes import SideRoutes, batches_refused, no_such_route
 from gateway.upstream.call import ProxiedCall
@@ -87,10 +88,17 @@ class Traffic:
         return response
 
     def _identify(self, request: web.BaseRequest, call: ProxiedCall) -> Caller:
-        headers = request.headers
+        headers = request.headers.copy()
+        headers.pop("content-length", None)
         caller, secret = authenticate(headers, self.callers)
-        call.team, call.key, call.session = caller.team, caller.key, session_of(headers, secret)
-        call.headers, call.query = outbound(headers, request.raw_path.partition("?")[2], secret)
+        connection: ClientConnection = request.protocol  # type: ignore[assignment]
+        known = connection.introduction
+        if known is None or known.caller is not caller or known.headers != headers:
+            known = connection.introduction = Introduction(caller, secret, headers)
+        call.team, call.key, call.session = caller.team, caller.key, known.session
+        call.received, call.headers = known.outbound, known.outbound.headers.copy()
+        if "?" in request.raw_path:
+            call.query = without_secret(request.raw_path.partition("?")[2], secret)
         return caller
 
     async def _read_call(self, request: web.BaseRequest, call: ProxiedCall) -> Caller:

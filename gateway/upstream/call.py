@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from gateway.dialects import Dialect
 from gateway.dialects.base import Terms
+from gateway.upstream.headers import Outbound
 from gateway.upstream.router import Route, Router
 from middleware import ModelCall, Request
 from middleware.context import Estimate
@@ -16,6 +17,7 @@ class ProxiedCall(ModelCall, kw_only=True):
     router: Router
     path: str
     query: str = ""
+    received: Outbound | None = None
     route: Route | None = None
     terms: Terms = _NO_TERMS
     first_sent_at: int = 0
@@ -55,7 +57,9 @@ class ProxiedCall(ModelCall, kw_only=True):
         route = self.route
         assert route is not None
         body: Sequence[bytes | memoryview] = (request.body,)
+        size = len(request.body)
         if self.terms.model != route.model:
             body = request.pieces_with("model", route.model)
-        size = sum(map(len, body))
-        return route.provider.head("POST", self.path, self.query, self.dialect, self.headers, size), body
+            size = sum(map(len, body))
+        lines = route.provider.client_lines(self.headers, self.received)
+        return route.provider.head("POST", self.path, self.query, self.dialect, lines, size), body

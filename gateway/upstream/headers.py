@@ -5,9 +5,11 @@ from collections.abc import Collection
 
 from multidict import CIMultiDict
 
+FRAMING = ("connection", "content-length", "transfer-encoding")
 _HOP_BY_HOP = (
-    *("connection", "keep-alive", "proxy-connection", "proxy-authenticate", "proxy-authorization"),
-    *("te", "trailer", "transfer-encoding", "upgrade", "content-length", "content-encoding"),
+    *FRAMING,
+    *("keep-alive", "proxy-connection", "proxy-authenticate", "proxy-authorization"),
+    *("te", "trailer", "upgrade", "content-encoding"),
 )
 NOT_FROM_CLIENTS = frozenset(
     (
@@ -46,3 +48,13 @@ def header_lines(headers: CIMultiDict[str], skipped: Collection[str] = ()) -> st
     if not (text.count("\n") == text.count("\r") == len(headers) and _is_token("".join(headers))):
         raise ValueError("a header has a line break in it, or an invalid name")
     return text
+
+
+class Outbound:
+    """A client's headers as they go upstream, written out once for all the calls that repeat them."""
+
+    __slots__ = ("headers", "lines")
+
+    def __init__(self, headers: CIMultiDict[str]) -> None:
+        self.headers = headers
+        self.lines = header_lines(headers)

@@ -5,7 +5,7 @@ from pathlib import Path
 from multidict import CIMultiDict
 
 from gateway.config import schema
-from gateway.upstream.headers import NOT_FROM_CLIENTS, header_lines
+from gateway.upstream.headers import NOT_FROM_CLIENTS, Outbound, header_lines
 from gateway.upstream.pool import Pool
 
 
@@ -19,6 +19,7 @@ class Provider:
         self._path, self._query = url.path.rstrip("/"), url.query
         self._secrets = secrets
         self._not_from_clients = NOT_FROM_CLIENTS.union(section.headers)
+        self._has_own_headers = bool(section.headers)
         self._own_lines: dict[str, str] = {}
         for dialect in section.dialects:
             own = {"host": url.netloc, "accept-encoding": "identity"}
@@ -28,15 +29,18 @@ class Provider:
                 own["authorization"] = f"Bearer {section.api_key}"
             self._own_lines[dialect] = header_lines(CIMultiDict(own | section.headers))
 
-    def head(
-        self, method: str, path: str, query: str, dialect: str, headers: CIMultiDict[str], size: int
-    ) -> bytes:
+    def client_lines(self, headers: CIMultiDict[str], received: Outbound | None) -> str:
+        if received is not None and not self._has_own_headers and headers == received.headers:
+            return received.lines
+        return header_lines(headers, self._not_from_clients)
+
+    def head(self, method: str, path: str, query: str, dialect: str, client_lines: str, size: int) -> bytes:
         if self._query:
             query = f"{self._query}&{query}" if query else self._query
         length = f"content-length: {size}\r\n" if method == "POST" else ""
         return (
             f"{method} {self._path}{path}{'?' if query else ''}{query} HTTP/1.1\r\n"
-            f"{self._own_lines[dialect]}{header_lines(headers, self._not_from_clients)}{length}\r\n"
+            f"{self._own_lines[dialect]}{client_lines}{length}\r\n"
         ).encode("utf-8", "surrogateescape")
 
     def scrub(self, data: bytes) -> bytes:

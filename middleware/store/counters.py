@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 
-from middleware.clock import SECOND
+from middleware.clock import DAY, SECOND
 from middleware.errors import Refusal
 from middleware.rules import USD, Limit
 from middleware.store.periods import midnight
@@ -23,18 +23,8 @@ class Counter(ABC):
         self.measure = limit.measure
 
     @abstractmethod
-    def take(self, size: int, now: int) -> bool:
-        """Take `size` if it fits, and say whether it did."""
-
-    @abstractmethod
     def undo(self, size: int) -> None:
         """Give back what was taken at this very instant, because another limit refused."""
-
-    def resize(self, held: int, size: int, taken_at: int, now: int, /) -> None:  # noqa: B027
-        """A call in flight turns out to need `size`."""
-
-    def settle(self, held: int, used: int, taken_at: int, now: int, /) -> None:  # noqa: B027
-        """A call has ended."""
 
     @abstractmethod
     def remaining(self, now: int) -> int: ...
@@ -50,26 +40,17 @@ class Counter(ABC):
 
 
 class Slots(Counter):
-    __slots__ = ("taken",)
+    __slots__ = ("free",)
 
     def __init__(self, limit: Limit) -> None:
         super().__init__(limit)
-        self.taken = 0
-
-    def take(self, size: int, now: int) -> bool:
-        if self.taken >= self.amount:
-            return False
-        self.taken += 1
-        return True
+        self.free = limit.amount
 
     def undo(self, size: int) -> None:
-        self.taken -= 1
-
-    def settle(self, held: int, used: int, taken_at: int, now: int, /) -> None:
-        self.taken -= 1
+        self.free += 1
 
     def remaining(self, now: int) -> int:
-        return self.amount - self.taken
+        return self.free
 
     def refusal(self, size: int, now: int) -> Refusal:
         reason = f"The gateway's limit {self._title()} allows {self.amount:,} calls at once."
@@ -77,47 +58,40 @@ class Slots(Counter):
 
 
 class Bucket(Counter):
-    """A token bucket, kept as its debt: how far it is from full.
+    """A token bucket. Its level is scaled by the nanoseconds in a day, so that any rate is a whole number."""
 
-    Debt is scaled by the period's length, so that each nanosecond pays off exactly `amount`.
-    """
-
-    __slots__ = ("capacity", "debt", "period", "refilled_at")
+    __slots__ = ("capacity", "level", "rate", "refilled_at")
 
     def __init__(self, limit: Limit, now: int) -> None:
         super().__init__(limit)
-        self.period = SECONDS_IN[limit.period] * SECOND
-        self.capacity = limit.amount * self.period
-        self.debt = 0
+        self.rate = limit.amount * (SECONDS_IN["day"] // SECONDS_IN[limit.period])
+        self.level = self.capacity = limit.amount * DAY
         self.refilled_at = now
 
-    def take(self, size: int, now: int) -> bool:
-        self.refill(now)
-        debt = self.debt + size * self.period
-        # A full bucket admits anything, or a call larger than the bucket would be refused for ever.
-        if self.debt and debt > self.capacity:
+    def take_one(self, now: int) -> bool:
+        level = self.level + (now - self.refilled_at) * self.rate
+        if level < DAY:
             return False
-        self.debt = debt
+        self.level = (level if level < self.capacity else self.capacity) - DAY
+        self.refilled_at = now
         return True
 
     def undo(self, size: int) -> None:
-        self.debt -= size * self.period
+        self.level += DAY
 
-    def refill(self, now: int) -> None:
-        debt = self.debt - (now - self.refilled_at) * self.amount
-        self.debt = debt if debt > 0 else 0
-        self.refilled_at = now
+    def standing(self, now: int) -> tuple[int, int]:
+        """What remains, and the milliseconds until it is full."""
+        level = self.level + (now - self.refilled_at) * self.rate
+        if level >= self.capacity:
+            return self.amount, 0
+        return level // DAY if level > 0 else 0, -((level - self.capacity) // (self.rate * 1_000_000))
 
     def remaining(self, now: int) -> int:
-        self.refill(now)
-        return max(self.capacity - self.debt, 0) // self.period
-
-    def milliseconds_until_full(self) -> int:
-        return -(-self.debt // (self.amount * 1_000_000))
+        return self.standing(now)[0]
 
     def refusal(self, size: int, now: int) -> Refusal:
-        excess = min(self.debt, self.debt + size * self.period - self.capacity)
-        seconds = -(-excess // self.amount) / SECOND
+        missing = min(size * DAY, self.capacity) - self.level
+        seconds = (self.refilled_at - missing // -self.rate - now) / SECOND
         reason = (
             f"The gateway's limit {self._title()} ({self.amount:,}) has {self.remaining(now):,} left, "
             f"and this call needs {size:,}. Try again in {seconds:.3f} s."
@@ -125,13 +99,13 @@ class Bucket(Counter):
         return self._try_later(reason, seconds)
 
 
-class RefundingBucket(Bucket):
-    """A bucket for holds that are estimates.
+class TokenBucket(Bucket):
+    """A bucket for holds that are estimates. Its level can be below zero.
 
     Returning all of an unused hold would be too generous: if the bucket refilled while the call ran,
-    that part has come back already. So debt is kept in dated layers. Refill pays off the newest, and
-    a refund can cancel only layers as old as its hold. The bucket then stands exactly where it would
-    if the call had taken the right amount at the start.
+    that part has come back already. So what is missing from it is kept in dated layers. Refill pays off
+    the newest, and a refund can cancel only layers as old as its hold. The bucket then stands exactly
+    where it would if the call had taken the right amount at the start.
     """
 
     __slots__ = ("dates", "layers")
@@ -142,43 +116,34 @@ class RefundingBucket(Bucket):
         self.dates: list[int] = []
         self.layers: list[int] = []
 
-    def take(self, size: int, now: int) -> bool:
-        self.refill(now)
-        debt = size * self.period
-        if self.debt and self.debt + debt > self.capacity:
-            return False
-        self._add(debt, now)
-        return True
-
-    def undo(self, size: int) -> None:
-        self._cancel(size * self.period, len(self.layers))
-
-    def refill(self, now: int) -> None:
-        if self.debt:
-            credit = (now - self.refilled_at) * self.amount
-            if credit >= self.debt:
-                self.debt, self.dates, self.layers = 0, [], []
-            else:
-                self._cancel(credit, len(self.layers))
+    def take(self, size: int, now: int, regardless: bool = False) -> bool:
+        credit, size = (now - self.refilled_at) * self.rate, size * DAY
         self.refilled_at = now
-
-    def resize(self, held: int, size: int, taken_at: int, now: int, /) -> None:
-        self.refill(now)
-        if size > held:
-            self._add((size - held) * self.period, now)
-        elif self.debt:
-            self._cancel((held - size) * self.period, bisect_right(self.dates, taken_at))
-
-    settle = resize
-
-    def _add(self, debt: int, now: int) -> None:
-        self.debt += debt
+        # A full bucket admits anything, or a call larger than the bucket would be refused for ever.
+        if self.level + credit >= self.capacity:
+            self.level, self.dates, self.layers = self.capacity - size, [now], [size]
+            return True
+        self._cancel(credit, len(self.layers))
+        if size > self.level and not regardless:
+            return False
+        self.level -= size
         self.dates.append(now)
-        self.layers.append(debt)
+        self.layers.append(size)
         if len(self.layers) > self._MAX_LAYERS:
             half = self._MAX_LAYERS // 2
             self.layers[:half] = [sum(self.layers[:half])]
             del self.dates[1:half]
+        return True
+
+    def undo(self, size: int) -> None:
+        self._cancel(size * DAY, len(self.layers))
+
+    def resize(self, held: int, size: int, taken_at: int, now: int) -> None:
+        if size > held:
+            self.take(size - held, now, regardless=True)
+        elif self.level + (now - self.refilled_at) * self.rate < self.capacity:
+            # The refill that is due can wait: it pays off the same layers after a refund as before.
+            self._cancel((held - size) * DAY, bisect_right(self.dates, taken_at))
 
     def _cancel(self, credit: int, below: int) -> None:
         layers, index, left = self.layers, below, credit
@@ -189,7 +154,7 @@ class RefundingBucket(Bucket):
             layers[index - 1] -= left
             left = 0
         del layers[index:below], self.dates[index:below]
-        self.debt -= credit - left
+        self.level += credit - left
 
 
 class Account(Counter):
@@ -204,21 +169,8 @@ class Account(Counter):
         self.holder = holder
         self.held = 0
 
-    def take(self, size: int, now: int) -> bool:
-        if self.spent + self.held + size > self.amount:
-            return False
-        self.held += size
-        return True
-
     def undo(self, size: int) -> None:
         self.held -= size
-
-    def resize(self, held: int, size: int, taken_at: int, now: int, /) -> None:
-        self.held += size - held
-
-    def settle(self, held: int, used: int, taken_at: int, now: int, /) -> None:
-        self.held -= held
-        self.spent += used
 
     def remaining(self, now: int) -> int:
         return max(self.amount - self.spent, 0)

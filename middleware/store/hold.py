@@ -1,45 +1,38 @@
 """What one admitted call has reserved."""
 
 from collections.abc import Sequence
-from operator import add
 
 from middleware.clock import Clock
 from middleware.context import ModelCall
 from middleware.rules import TOKENS, USD
 from middleware.store.books import Entry, measures
-from middleware.store.counters import Counter
-from middleware.usage import Usage
+from middleware.store.plan import Plan
+from middleware.usage import NO_USAGE, Usage
 
 MAX_EXPECTED_OUTPUT = 4_096
 """Agents ask for caps that they almost never reach; holding those would refuse calls that fit."""
 
 
 class Hold:
-    __slots__ = ("call", "entry", "counters", "sizes", "taken_at", "before", "_strict", "_clock", "_prompt")
+    __slots__ = ("call", "entry", "plan", "sizes", "taken_at", "before", "_clock", "_prompt")
 
-    def __init__(
-        self, call: ModelCall, day: int, counters: list[Counter], strict: bool, now: int, clock: Clock
-    ) -> None:
-        """`strict` says whether any of the counters is."""
+    def __init__(self, call: ModelCall, day: int, plan: Plan, now: int, clock: Clock) -> None:
         self.call = call
         self.entry: Entry = (day, call.team, call.key, call.model)
-        self.counters = counters
+        self.plan = plan
         self.taken_at = now
-        self.before = (call.usage, call.cost, call.estimated_cost)
+        self.before = None if call.usage is NO_USAGE else (call.usage, call.cost, call.estimated_cost)
         """A layer that repeats admission brings a call that was charged already."""
-        self._strict = strict
         self._clock = clock
         self._prompt: Usage | None = None
-        self.sizes = self._sizes() if counters else []
+        self.sizes = self._sizes() if plan.metered else []
 
     def correct(self, prompt: Usage) -> None:
         """The provider has counted the prompt: hold that, and earlier attempts, in place of the estimate."""
         self._prompt = prompt
-        now = self._clock.now()
-        sizes = self._sizes()
-        for counter, held, size in zip(self.counters, self.sizes, sizes, strict=True):
-            counter.resize(held, size, self.taken_at, now)
-        self.sizes = sizes
+        if self.plan.metered:
+            held, self.sizes = self.sizes, self._sizes()
+            self.plan.resize(held, self.sizes, self.taken_at, self._clock.now())
 
     def expected(self) -> tuple[Usage, int]:
         """The usage and cost to assume if the call's end is never heard of."""
@@ -50,7 +43,7 @@ class Hold:
 
     def held(self) -> tuple[int, int]:
         """Tokens and nano-dollars: the most that any limit holds, or what one would."""
-        pairs = [(each.measure, size) for each, size in zip(self.counters, self.sizes, strict=True)]
+        pairs = [(each.measure, size) for each, size in self.plan.by_counter(self.sizes).items()]
         expected = measures(*self.expected())
         tokens, cost = (
             max((size for measure, size in pairs if measure == wanted), default=expected[wanted])
@@ -59,16 +52,15 @@ class Hold:
         return tokens, cost
 
     def _sizes(self) -> list[int]:
-        prompt, output, capped = self._parts(worst=False)
-        whole = tuple(map(add, prompt, output))
-        sizes = [whole[counter.measure] for counter in self.counters]
+        prompt, output, capped = self._parts(False)
+        sizes = [prompt[counter.measure] + output[counter.measure] for counter in self.plan.metered]
         if not capped:
-            for index, counter in enumerate(self.counters):
+            for index, counter in enumerate(self.plan.metered):
                 if output[counter.measure] * 10 > counter.amount:
                     sizes[index] = prompt[counter.measure] + counter.amount // 10
-        if self._strict:
+        if self.plan.strict:
             prompt, output, _ = self._parts(worst=True)
-            for index, counter in enumerate(self.counters):
+            for index, counter in enumerate(self.plan.metered):
                 if counter.limit.strict:
                     sizes[index] = prompt[counter.measure] + output[counter.measure]
         return sizes
@@ -85,5 +77,6 @@ class Hold:
         output = (0, most, 0, most, most, output_cost)
         if known is None:
             return (1, size, size, 0, size, input_cost), output, estimate.capped
-        cost = call.cost - self.before[1] + (price.cost(known) if price else 0)
-        return measures(call.usage - self.before[0] + known, cost), output, estimate.capped
+        usage_before, cost_before, _ = self.before or (NO_USAGE, 0, 0)
+        cost = call.cost - cost_before + (price.cost(known) if price else 0)
+        return measures(call.usage - usage_before + known, cost), output, estimate.capped

@@ -5,16 +5,16 @@ Nothing here awaits, which is what makes admission atomic on one event loop.
 
 from collections import OrderedDict
 from collections.abc import Iterable
-from typing import cast
 
 from middleware.clock import DAY, Clock
 from middleware.context import ModelCall
 from middleware.errors import Refusal
 from middleware.rules import CALLS, Limit
 from middleware.store.books import Books, measures
-from middleware.store.counters import Account, Bucket, Counter, RefundingBucket, Slots
+from middleware.store.counters import Account, Bucket, Counter, Slots, TokenBucket
 from middleware.store.hold import Hold
 from middleware.store.periods import earliest_open_day, period_of
+from middleware.store.plan import Plan
 from middleware.usage import NO_USAGE
 
 MAX_SESSIONS = 50_000
@@ -23,24 +23,6 @@ _MAX_PLANS = 50_000
 
 SessionEntry = tuple[str, str, int]
 """The limit's stored name, the holder, and the first day after the period."""
-
-
-class _Plan:
-    """The counters of one set of claims, sorted out once."""
-
-    __slots__ = ("by_session", "counters", "rates", "strict")
-
-    def __init__(self, counters: list[Counter]) -> None:
-        self.counters = counters
-        self.strict = self.by_session = False
-        rates: dict[str, list[Bucket]] = {}
-        for counter in counters:
-            limit = counter.limit
-            self.strict |= limit.strict
-            self.by_session |= limit.rule.per is not None
-            if limit.kind == "rate" and not limit.rule.shadow:
-                rates.setdefault(limit.unit, []).append(cast(Bucket, counter))
-        self.rates = list(rates.values())
 
 
 class Ledger:
@@ -52,54 +34,41 @@ class Ledger:
         self.unsaved_sessions: dict[SessionEntry, int] = {}
         """Spend by session. Zero removes the entry."""
         self._counters: dict[Limit, Counter] = {}
-        self._plans: dict[tuple[Limit, ...], _Plan] = {}
+        self._plans: dict[tuple[Limit, ...], Plan] = {}
         self._sessions: dict[Limit, OrderedDict[str, Counter]] = {}
         self._today = clock.wall() // DAY
 
     def admit(self, call: ModelCall) -> Hold:
         day, now = self.today(), self.clock.now()
         plan = self._plans.get(call.claims) or self._plan(call, now)
-        hold = Hold(call, day, plan.counters, plan.strict, now, self.clock)
-        # `strict=True` would double the cost of a zip, and these two are made to match.
-        full = [counter for counter, size in zip(plan.counters, hold.sizes) if not counter.take(size, now)]  # noqa: B905
-        if full:
+        hold = Hold(call, day, plan, now, self.clock)
+        if full := plan.take(hold.sizes, now):
             self._refuse_unless_shadowed(hold, full, now)
         self.holds[hold] = None
         return hold
 
     def settle(self, hold: Hold) -> None:
         del self.holds[hold]
-        call, now, taken_at = hold.call, self.clock.now(), hold.taken_at
-        usage, cost = call.usage, call.cost - hold.before[1]
-        if hold.before[0] is not NO_USAGE:
-            usage -= hold.before[0]
-        used = measures(usage, cost)
-        for counter, held in zip(hold.counters, hold.sizes):  # noqa: B905
-            counter.settle(held, used[counter.measure], taken_at, now)
-        if self._sessions:
+        call = hold.call
+        usage, cost, estimated_cost = call.usage, call.cost, call.estimated_cost
+        if (before := hold.before) is not None:
+            usage, cost, estimated_cost = usage - before[0], cost - before[1], estimated_cost - before[2]
+        hold.plan.settle(hold.sizes, measures(usage, cost), hold.taken_at, self.clock.now())
+        if hold.plan.by_session:
             for account in session_accounts(hold):
                 self.unsaved_sessions[session_entry(account)] = account.spent
         # A name that no provider served is the caller's invention, and gets no row.
         entry = (*hold.entry[:3], "") if usage is NO_USAGE else hold.entry
-        self.books.record(entry, usage, cost, call.estimated_cost - hold.before[2])
+        self.books.record(entry, usage, cost, estimated_cost)
 
     def counters(self, limits: Iterable[Limit], holder: str = "") -> list[Counter]:
         self.today()
         now = self.clock.now()
         return [self._counters.get(limit) or self._counter(limit, holder, now) for limit in limits]
 
-    def tightest(self, call: ModelCall) -> list[tuple[int, Bucket]]:
-        """For each unit, the rate that leaves this caller least, and how much that is."""
-        now, found = self.clock.now(), []
-        for buckets in (self._plans.get(call.claims) or self._plan(call, now)).rates:
-            least = tightest = None
-            for bucket in buckets:
-                room = (bucket.capacity - bucket.debt) // bucket.period
-                if least is None or room < least:
-                    least, tightest = room, bucket
-            assert tightest is not None
-            found.append((tightest.remaining(now), tightest))
-        return found
+    def rates(self, call: ModelCall) -> list[list[Bucket]]:
+        """The buckets that can refuse this call, by unit."""
+        return (self._plans.get(call.claims) or self._plan(call, self.clock.now())).rates
 
     def today(self) -> int:
         day = self.clock.wall() // DAY
@@ -109,7 +78,7 @@ class Ledger:
         return self._today
 
     def _refuse_unless_shadowed(self, hold: Hold, full: list[Counter], now: int) -> None:
-        sizes = dict(zip(hold.counters, hold.sizes, strict=True))
+        sizes = hold.plan.by_counter(hold.sizes)
         hold.call.shadow_refusals = tuple(each.limit.label for each in full if each.limit.rule.shadow)
         if refusals := [each.refusal(sizes[each], now) for each in full if not each.limit.rule.shadow]:
             for counter, size in sizes.items():
@@ -122,11 +91,12 @@ class Ledger:
                 sizes[counter] = 0
             else:
                 del sizes[counter]
-        hold.counters, hold.sizes = list(sizes), list(sizes.values())
+        hold.plan = Plan(sizes)
+        hold.sizes = [sizes[counter] for counter in hold.plan.metered]
 
-    def _plan(self, call: ModelCall, now: int) -> _Plan:
+    def _plan(self, call: ModelCall, now: int) -> Plan:
         known, holder = self._counters.get, holder_of(call)
-        plan = _Plan([known(limit) or self._counter(limit, holder, now) for limit in call.claims])
+        plan = Plan([known(limit) or self._counter(limit, holder, now) for limit in call.claims])
         if not plan.by_session:
             if len(self._plans) >= _MAX_PLANS:
                 self._plans.clear()
@@ -153,7 +123,7 @@ class Ledger:
         if limit.kind == "concurrency":
             return Slots(limit)
         if limit.kind == "rate":
-            return Bucket(limit, now) if limit.measure == CALLS else RefundingBucket(limit, now)
+            return Bucket(limit, now) if limit.measure == CALLS else TokenBucket(limit, now)
         days = period_of(self._today, limit.period)
         if holder:
             spent = self.loaded_sessions.get((limit.stored_name, holder, days.stop), 0)
@@ -180,7 +150,7 @@ def holder_of(call: ModelCall) -> str:
 
 
 def session_accounts(hold: Hold) -> list[Account]:
-    return [counter for counter in hold.counters if isinstance(counter, Account) and counter.holder]
+    return [account for account in hold.plan.accounts if account.holder]
 
 
 def session_entry(account: Account) -> SessionEntry:

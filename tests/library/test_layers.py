@@ -110,7 +110,7 @@ async def test_a_bucket_stands_as_if_each_call_had_taken_what_it_used(clock, see
 
 
 async def test_a_busy_bucket_stays_bounded_and_exact(clock, monkeypatch):
-    monkeypatch.setattr(counters.RefundingBucket, "_MAX_LAYERS", 8)
+    monkeypatch.setattr(counters.TokenBucket, "_MAX_LAYERS", 8)
     limit = RateLimit(store := EmbeddedStore(clock=clock), [Rule(tokens="3000/day")])
     chain = chain_of(ScriptedModel(), limit)
     for _ in range(100):
