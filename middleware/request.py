@@ -16,7 +16,10 @@ MAX_MEMBERS = 500_000
 _envelope = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _next_name = re.compile(rb'\s*[{,]\s*"[^"\\]*(?:\\.[^"\\]*)*"\s*:\s*').match
 _object_end = re.compile(rb"[ \t\r\n]*}[ \t\r\n]*").fullmatch
-_next_plain_name = re.compile(rb'[ \t\r\n]*([{,])[ \t\r\n]*"(\w+)"[ \t\r\n]*:[ \t\r\n]*').match
+_next_plain_member = re.compile(
+    rb'[ \t\r\n]*([{,])[ \t\r\n]*"(\w+)"[ \t\r\n]*:[ \t\r\n]*("[ !#-[^-~]{0,99}"|true|false|[1-9][0-9]*(?=[,}])|)'
+).match
+"""Takes the value too, if that is short and simple."""
 _trailing_at = re.compile(r"trailing characters \(byte (\d+)\)").search
 _any_value = msgspec.json.Decoder(msgspec.Raw)
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F][0-9a-fA-F]{2}")
@@ -38,6 +41,7 @@ class Request:
 
         None for anything out of the ordinary, valid or not: the constructor then has the last word.
         """
+        _require_utf8(body)
         if (spans := _skim(body, readers)) is None:
             return None
         request = object.__new__(cls)
@@ -160,27 +164,30 @@ def _locate_fields(body: bytes) -> dict[str, tuple[int, int]]:
 def _skim(body: bytes, readers: Mapping[str, msgspec.json.Decoder[Any]]) -> dict[str, tuple[int, int]] | None:
     spans: dict[str, tuple[int, int]] = {}
     view, end = memoryview(body), 0
-    while found := _next_plain_name(body, end):
-        name, start = found[2].decode(), found.end()
-        if name in spans or len(spans) == MAX_FIELDS or found[1] != (b"," if spans else b"{"):
+    while found := _next_plain_member(body, end):
+        opener, name, start, end = found[1], found[2].decode(), found.start(3), found.end()
+        if name in spans or len(spans) == MAX_FIELDS or opener != (b"," if spans else b"{"):
             return None
-        try:
-            readers.get(name, _any_value).decode(view[start:])
-            return None
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            # msgspec can't be asked where a value ends, but it says so when more follows.
-            if type(error) is not msgspec.DecodeError or not (trailing := _trailing_at(str(error))):
+        if start == end:
+            if not (length := _length_of_value(readers.get(name, _any_value), view[start:])):
                 return None
-        end = start + int(trailing[1]) - 1
-        while body[end - 1] in b" \t\r\n":
-            end -= 1
-            if start + int(trailing[1]) - end > 100:
-                return None
+            end += length
         spans[name] = (start, end)
-    if not spans or not _object_end(body, end):
-        return None
-    _require_utf8(body)
-    return spans
+    return spans if spans and _object_end(body, end) else None
+
+
+def _length_of_value(reader: msgspec.json.Decoder[Any], data: memoryview) -> int:
+    """Of the JSON value that `data` begins with, or 0."""
+    try:
+        reader.decode(data)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        # msgspec can't be asked where a value ends, but it says so when more follows.
+        if type(error) is msgspec.DecodeError and (trailing := _trailing_at(str(error))):
+            following = int(trailing[1]) - 1
+            tail = bytes(data[max(following - 100, 0) : following])
+            if kept := len(tail.rstrip()):
+                return following - len(tail) + kept
+    return 0
 
 
 def _require_utf8(body: bytes) -> None:

@@ -8,7 +8,7 @@ import msgspec
 from gateway.dialects import sse
 from gateway.dialects.base import Terms, invalid, words_of
 from gateway.dialects.estimate import CHAT_PROMPT
-from gateway.dialects.openai import OpenAIDialect, read_usage
+from gateway.dialects.openai import Counts, OpenAIDialect
 from gateway.dialects.reading import NOTHING, Kind, Reading, decode, text_size
 from middleware import Request, Usage
 
@@ -44,7 +44,7 @@ class _Choice(msgspec.Struct, gc=False):
 
 class _Completion(msgspec.Struct, gc=False):
     choices: list[_Choice] | None = None
-    usage: Any = None
+    usage: Counts | None = None
     error: Any = None
     service_tier: str | None = None
 
@@ -87,7 +87,7 @@ class ChatReading(Reading):
             self.text_bytes = sum(choice.message.size() for choice in reply.choices or () if choice.message)
 
     def _read_usage(self, reply: _Completion) -> None:
-        self.usage = read_usage(reply.usage, "prompt_tokens", "completion_tokens") or self.usage
+        self.usage = (reply.usage and reply.usage.usage()) or self.usage
         self.tier = reply.service_tier or ""
 
 

@@ -4,13 +4,13 @@ import msgspec
 
 from gateway.dialects.base import Terms
 from gateway.dialects.estimate import PLAIN_TEXT
-from gateway.dialects.openai import OpenAIDialect
-from gateway.dialects.reading import Kind, Malformed, Reading, count, decode
+from gateway.dialects.openai import Counts, OpenAIDialect
+from gateway.dialects.reading import Kind, Malformed, Reading, decode
 from middleware import Request, Usage
 
 
 class _Reply(msgspec.Struct, gc=False):
-    usage: Any = None
+    usage: Counts | None = None
     error: Any = None
 
 
@@ -23,7 +23,7 @@ class EmbeddingsReading(Reading):
 
     def whole(self, body: bytes) -> None:
         reply = decode(_reply, body)
-        if tokens := count(reply.usage, "prompt_tokens") or count(reply.usage, "total_tokens"):
+        if reply.usage and (tokens := reply.usage.prompt_tokens or reply.usage.total_tokens):
             self.usage, self.final = Usage(tokens), True
         elif reply.error:
             self._failed(reply.error)

@@ -4,7 +4,9 @@ Text counts by its bytes. Images and files count by an allowance, and encrypted 
 decoder skips the text and calls back only where it meets one of those.
 """
 
-import re
+import struct
+from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -17,7 +19,9 @@ _WORTH_SKIMMING = 32 * 1024
 _MAX_ITEMS = 200_000
 """With more, looking for media would take too much memory, and the whole body counts as text."""
 _ABSENT: Any = None
-_is_list = re.compile(rb"\[").match
+_first_byte = struct.Struct("c").unpack_from
+_content = attrgetter("content")
+_chat_messages: list[Any] = []
 
 
 class _Media:
@@ -57,9 +61,8 @@ class _ChatMessage(msgspec.Struct, gc=False):
     content: msgspec.Raw = msgspec.Raw(b"null")
     reasoning_details: list[_Part] | None = None
 
-    def __post_init__(self) -> None:
-        if _is_list(self.content):
-            _parts.decode(self.content)
+    # Runs no Python for each message. `_Tally.tokens` looks them over.
+    __post_init__ = _chat_messages.append  # type: ignore[misc]
 
 
 class _Tally:
@@ -70,6 +73,7 @@ class _Tally:
 
     def reset(self) -> None:
         self.not_text = self.media = 0
+        _chat_messages.clear()
 
     def add(self, kind: type, value: Any) -> object:
         if kind is _Opaque:
@@ -81,6 +85,12 @@ class _Tally:
         return kind()
 
     def tokens(self, body: bytes) -> int:
+        if (b"[",) in map(_first_byte, map(_content, _chat_messages)):
+            for content in map(_content, _chat_messages):
+                if _first_byte(content) == (b"[",):
+                    with suppress(msgspec.DecodeError, RecursionError):
+                        _parts.decode(content)
+        _chat_messages.clear()
         return tokens_in(len(body) - self.not_text) + self.media * MEDIA_TOKENS
 
 
@@ -99,6 +109,7 @@ class Estimator:
             _tally.reset()
             if (request := Request.skimmed(body, {self._field: self._decoder})) is not None:
                 return request, _tally.tokens(body)
+            _tally.reset()
         return Request(body), None
 
     def estimate(self, request: Request) -> int:

@@ -10,7 +10,7 @@ import msgspec
 from gateway.dialects import sse
 from gateway.dialects.base import Dialect, Reference, Terms, words_of
 from gateway.dialects.estimate import MESSAGES_PROMPT
-from gateway.dialects.reading import NOTHING, Kind, Reading, count, decode, text_size
+from gateway.dialects.reading import MAX_COUNT, NOTHING, Kind, Reading, decode, text_size
 from middleware import Request, Usage
 from middleware.clock import Clock
 from middleware.errors import Failure
@@ -207,17 +207,22 @@ class Messages(Dialect):
 
 
 def _read_counts(counts: dict[str, Any]) -> Usage:
-    written = count(counts, "cache_creation_input_tokens")
+    written = _count(counts, "cache_creation_input_tokens")
     return Usage(
-        count(counts, "input_tokens"),
-        count(counts, "output_tokens"),
-        count(counts, "cache_read_input_tokens"),
+        _count(counts, "input_tokens"),
+        _count(counts, "output_tokens"),
+        _count(counts, "cache_read_input_tokens"),
         written,
-        min(count(counts.get("cache_creation"), "ephemeral_1h_input_tokens"), written),
-        web_searches=count(counts.get("server_tool_use"), "web_search_requests"),
+        min(_count(counts.get("cache_creation"), "ephemeral_1h_input_tokens"), written),
+        web_searches=_count(counts.get("server_tool_use"), "web_search_requests"),
     )
 
 
 @lru_cache(maxsize=128)
 def _timestamp(second: int) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(min(second, 2**37)))
+
+
+def _count(counts: Any, name: str) -> int:
+    value = counts.get(name) if type(counts) is dict else None
+    return int(value) if isinstance(value, int | float) and 0 <= value <= MAX_COUNT else 0

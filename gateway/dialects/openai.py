@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from gateway.dialects import sse
 from gateway.dialects.base import Dialect
-from gateway.dialects.reading import count
+from gateway.dialects.reading import MAX_COUNT
 from middleware import Usage
 from middleware.clock import Clock
 from middleware.errors import Failure
@@ -46,25 +48,52 @@ class OpenAIDialect(Dialect):
         return {"object": "list", "data": [self.model_entry(name) for name in names]}
 
 
-def read_usage(usage: Any, prompt_name: str, output_name: str, web_searches: int = 0) -> Usage | None:
-    """These dialects count the cache within the prompt. None if they counted nothing at all."""
-    prompt, output = count(usage, prompt_name), count(usage, output_name)
-    if not prompt and not output:
-        return None
-    read = written = long_written = audio_input = audio_output = 0
-    if (details := usage.get(prompt_name + "_details")) and type(details) is dict:
-        if details.get("cached_tokens"):
-            read = min(count(details, "cached_tokens"), prompt)
-        if details.get("cache_write_tokens"):
-            written = min(count(details, "cache_write_tokens"), prompt - read)
-            long_written = min(count(details.get("cache_write_tokens_details"), "ttl_12h_tokens"), written)
-        if details.get("audio_tokens"):
-            audio_input = min(count(details, "audio_tokens"), prompt - read - written)
-    if details := usage.get(output_name + "_details"):
-        audio_output = min(count(details, "audio_tokens"), output)
-    return Usage(
-        prompt - read - written, output, read, written, long_written, audio_input, audio_output, web_searches
-    )
+Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_COUNT)] | None
+
+
+class _CacheWrites(msgspec.Struct, gc=False):
+    ttl_12h_tokens: Count = 0
+
+
+class _Details(msgspec.Struct, gc=False):
+    cached_tokens: Count = 0
+    cache_write_tokens: Count = 0
+    cache_write_tokens_details: _CacheWrites | None = None
+    audio_tokens: Count = 0
+
+
+class Counts(msgspec.Struct, gc=False):
+    """A usage object under chat's names or Responses'. Both count the cache within the prompt."""
+
+    prompt_tokens: Count = 0
+    prompt_tokens_details: _Details | None = None
+    completion_tokens: Count = 0
+    completion_tokens_details: _Details | None = None
+    input_tokens: Count = 0
+    input_tokens_details: _Details | None = None
+    output_tokens: Count = 0
+    output_tokens_details: _Details | None = None
+    total_tokens: Count = 0
+
+    def usage(self, web_searches: int = 0) -> Usage | None:
+        """None if nothing at all was counted."""
+        fresh = self.prompt_tokens or self.input_tokens or 0
+        output = self.completion_tokens or self.output_tokens or 0
+        if not fresh and not output:
+            return None
+        read = written = long_written = audio_input = audio_output = 0
+        if details := self.prompt_tokens_details or self.input_tokens_details:
+            if details.cached_tokens:
+                fresh -= (read := min(details.cached_tokens, fresh))
+            if details.cache_write_tokens:
+                fresh -= (written := min(details.cache_write_tokens, fresh))
+                if split := details.cache_write_tokens_details:
+                    long_written = min(split.ttl_12h_tokens or 0, written)
+            if details.audio_tokens:
+                audio_input = min(details.audio_tokens, fresh)
+        if (details := self.completion_tokens_details or self.output_tokens_details) and details.audio_tokens:
+            audio_output = min(details.audio_tokens, output)
+        return Usage(fresh, output, read, written, long_written, audio_input, audio_output, web_searches)
 
 
 @lru_cache(maxsize=1024)

@@ -10,7 +10,8 @@ import msgspec
 from middleware import Usage
 from middleware.request import without_surrogates
 
-_MAX_COUNT = 10**9
+MAX_COUNT = 10**9
+"""No call has more tokens; a larger count is taken for garbage."""
 _NOT_A_NUMBER = re.compile(rb"-?Infinity|NaN")
 _any_object = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
@@ -89,23 +90,10 @@ def decode(decoder: msgspec.json.Decoder[Shape], data: bytes) -> Shape:
     shape = decoder.type()
     for field in msgspec.structs.fields(shape):
         try:
-            setattr(shape, field.name, msgspec.json.decode(fields[field.name], type=field.type))
+            setattr(shape, field.name, msgspec.json.decode(fields[field.name], type=field.type, strict=False))
         except (KeyError, msgspec.DecodeError, RecursionError):
             continue
     return shape
-
-
-def count(usage: Any, name: str) -> int:
-    """A count from a usage object. Whatever is not a sane number counts as zero."""
-    value = usage.get(name) if type(usage) is dict else None
-    if value is None:
-        return 0
-    if type(value) is int and 0 <= value <= _MAX_COUNT:
-        return value
-    try:
-        return min(max(int(value), 0), _MAX_COUNT)
-    except (TypeError, ValueError):
-        return 0
 
 
 def text_size(string: msgspec.Raw) -> int:

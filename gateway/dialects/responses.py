@@ -9,7 +9,7 @@ import msgspec
 from gateway.dialects import sse
 from gateway.dialects.base import Reference, Terms, invalid, words_of
 from gateway.dialects.estimate import RESPONSES_PROMPT
-from gateway.dialects.openai import OpenAIDialect, read_usage
+from gateway.dialects.openai import Counts, OpenAIDialect
 from gateway.dialects.reading import NOTHING, Kind, Reading, decode, text_size
 from middleware import Request, Usage
 from middleware.errors import Failure
@@ -29,7 +29,7 @@ class _Item(msgspec.Struct, gc=False):
 class _Response(msgspec.Struct, gc=False):
     id: Any = None
     output: list[_Item] | None = None
-    usage: Any = None
+    usage: Counts | None = None
     error: Any = None
     service_tier: str | None = None
 
@@ -95,7 +95,7 @@ class ResponsesReading(Reading):
         for item in response.output or ():
             self._keep_item(item)
             searches += item.type == "web_search_call"
-        if usage := read_usage(response.usage, "input_tokens", "output_tokens", searches):
+        if response.usage and (usage := response.usage.usage(searches)):
             self.usage, self.final, self.tier = usage, True, response.service_tier or ""
         return response
 

@@ -37,20 +37,21 @@ class _Series:
 
 
 class _Stopwatch(Tap):
-    __slots__ = ("began", "clock", "first_event_after", "model", "team")
+    __slots__ = ("clock", "first_event_at")
 
-    def __init__(self, inner: Sink, ctx: ModelCall, clock: Clock) -> None:
-        self._started = False
-        self.inner = inner
-        self.team, self.model = ctx.team, ctx.model
+    def __init__(self, inner: Sink, clock: Clock) -> None:
+        super().__init__(inner)
         self.clock = clock
-        self.began = clock.now()
-        self.first_event_after: int | None = None
+        self.first_event_at: int | None = None
 
     def write(self, event: Any) -> None:
-        if self.first_event_after is None:
-            self.first_event_after = self.clock.now() - self.began
+        if self.first_event_at is None:
+            self.first_event_at = self.clock.now()
         self.inner.write(event)
+
+
+_Token = tuple[str, str, int, _Stopwatch | None]
+"""The team and the model as they were asked for, and when."""
 
 
 class Metrics(Layer):
@@ -74,29 +75,37 @@ class Metrics(Layer):
         self._overhead = Histogram(OVERHEAD_BUCKETS)
         registry.register(self)
 
-    def enter(self, ctx: ModelCall) -> _Stopwatch:
+    def enter(self, ctx: ModelCall) -> _Token:
         self._in_flight[ctx.team] += 1
-        watch = ctx.sink = _Stopwatch(ctx.sink, ctx, self._clock)
-        return watch
+        watch = None
+        if ctx.stream:
+            watch = ctx.sink = _Stopwatch(ctx.sink, self._clock)
+        return ctx.team, ctx.model, self._clock.now(), watch
 
     def after(self, ctx: ModelCall, result: Any) -> Any:
         if isinstance(result, Reply):
             ctx.status = result.status
         return result
 
-    def exit(self, ctx: ModelCall, token: _Stopwatch, error: BaseException | None) -> None:
-        ctx.sink = token.inner
-        self._in_flight[token.team] -= 1
-        elapsed = self._clock.now() - token.began
-        if error is None and ctx.usage is not NO_USAGE and len(self._models) < self._most_models:
-            self._models.add(token.model)
-        series = self.count(ctx, token.team, token.model, error)
-        if not isinstance(error, Refusal):
+    def exit(self, ctx: ModelCall, token: _Token, error: BaseException | None) -> None:
+        team, model, began, watch = token
+        elapsed = self._clock.now() - began
+        self._in_flight[team] -= 1
+        if model not in self._models and error is None and ctx.usage is not NO_USAGE:
+            self._learn(model)
+        series = self.count(ctx, team, model, error)
+        if error is None or not isinstance(error, Refusal):
             series.duration.observe(elapsed)
-        if token.first_event_after is not None:
-            series.first_token.observe(token.first_event_after)
         if ctx.attempts:
-            self._overhead.observe(max(elapsed - ctx.upstream_ns, 0))
+            self._overhead.observe(elapsed - ctx.upstream_ns)
+        if watch is not None:
+            ctx.sink = watch.inner
+            if watch.first_event_at is not None:
+                series.first_token.observe(watch.first_event_at - began)
+
+    def _learn(self, model: str) -> None:
+        if len(self._models) < self._most_models:
+            self._models.add(model)
 
     def count(self, ctx: ModelCall, team: str, model: str, error: BaseException | None) -> _Series:
         """Also for a host to count a call that it refused before any layer ran."""
