@@ -81,9 +81,7 @@ async def main():
         )
         pin(os.getpid(), cores[0])
 
-        print(
-            f"CPU in microseconds, medians of {ROUNDS}; Python {platform.python_version()}, {len(cores)} cores"
-        )
+        print(f"Microseconds of CPU, medians of {ROUNDS}; Python {platform.python_version()}")
         print(f"{'':16}{'Scallion':>10}{'bare aiohttp':>14}{'ratio':>8}   lowest and highest")
         worst = served = 0
         for job in work.WORKS:

@@ -10,7 +10,8 @@ EVENTS, EVENT_GAP_SECONDS = 100, 0.02
 
 # What the openai SDK sends, since every header costs a proxy something.
 _HEADERS = (
-    "Host: 127.0.0.1\r\nAccept-Encoding: gzip, deflate\r\nConnection: keep-alive\r\nAccept: application/json\r\n"
+    "Host: 127.0.0.1\r\nAccept-Encoding: gzip, deflate\r\nConnection: keep-alive\r\n"
+    "Accept: application/json\r\n"
     f"Content-Type: application/json\r\nUser-Agent: AsyncOpenAI/Python\r\nAuthorization: Bearer {KEY}\r\n"
     "X-Stainless-Lang: python\r\nX-Stainless-OS: Linux\r\nX-Stainless-Arch: x64\r\n"
     "X-Stainless-Runtime: CPython\r\nx-stainless-retry-count: 0\r\n"

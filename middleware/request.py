@@ -17,7 +17,8 @@ _envelope = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _next_name = re.compile(rb'\s*[{,]\s*"[^"\\]*(?:\\.[^"\\]*)*"\s*:\s*').match
 _object_end = re.compile(rb"[ \t\r\n]*}[ \t\r\n]*").fullmatch
 _next_plain_member = re.compile(
-    rb'[ \t\r\n]*([{,])[ \t\r\n]*"(\w+)"[ \t\r\n]*:[ \t\r\n]*("[ !#-[^-~]{0,99}"|true|false|[1-9][0-9]*(?=[,}])|)'
+    rb'[ \t\r\n]*([{,])[ \t\r\n]*"(\w+)"[ \t\r\n]*:[ \t\r\n]*'
+    rb'("[ !#-[^-~]{0,99}"|true|false|[1-9][0-9]*(?=[,}])|)'
 ).match
 """Takes the value too, if that is short and simple."""
 _trailing_at = re.compile(r"trailing characters \(byte (\d+)\)").search

@@ -14,7 +14,7 @@ from tests.support.provider import reply, stream
 from tests.support.wire import DIALECTS, PATHS
 
 ODD_BODY = (
-    '{ "zeta" : 1.0e0,\n\t"model":  "%s" , "made_up": {"model": "alias", "big": 123456789012345678901234567890},'
+    '{ "zeta" : 1.0e0,\n\t"model":  "%s" , "made_up": {"model": "alias", "big": 1234567890123456789012345},'
     ' "messages": [{"role":"user","content":"caf\\u00e9 é \\ud83d half","made_up":[1 ,2]}], "alpha":null }\n'
 )
 

@@ -20,7 +20,8 @@ class Stamp(middleware.Layer):
         self.field, self.value = field, value
 
     def before(self, ctx):
-        ctx.request = ctx.request.replace(**{self.field: [*ctx.request.get(self.field, []), self.value or ctx.team]})
+        stamps = [*ctx.request.get(self.field, []), self.value or ctx.team]
+        ctx.request = ctx.request.replace(**{self.field: stamps})
 
 
 class NeedsStamp(middleware.Layer):

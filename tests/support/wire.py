@@ -1,4 +1,4 @@
-"""Replies as providers send them, written apart from the gateway's own dialects so that each checks the other."""
+"""Replies as providers send them, written apart from the gateway's dialects so that each checks the other."""
 
 import json
 from dataclasses import dataclass

@@ -1,0 +1,50 @@
+"""Codex and Claude Code, unchanged, against a scripted provider."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import wire
+from tests.support.outside import TOOLS, installed, require
+
+pytestmark = [pytest.mark.coding_agents, pytest.mark.timeout(600)]
+
+PACKAGES = ("@openai/codex@0.177.3", "@anthropic-ai/claude-code@2.1.358")
+ISOLATED = ("unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc")
+AGENTS = ("claude", "codex", "codex as OpenAI")
+
+
+def run(agent, budget, home):
+    programs = TOOLS / "agents/node_modules/.bin"
+    installed(programs / "codex", "npm", "install", "--prefix", TOOLS / "agents", *PACKAGES)
+    isolates = shutil.which("unshare") and subprocess.run([*ISOLATED, "true"]).returncode == 0
+    require(isolates, "unshare, and the right to make a network namespace")
+    command = [*ISOLATED, sys.executable, "-m", "tests.outside.agent_run", agent, budget, programs, home]
+    ran = subprocess.run(
+        command, cwd=TOOLS.parent, env={"PATH": os.environ["PATH"]}, capture_output=True, timeout=150
+    )
+    assert ran.returncode == 0, ran.stderr.decode()
+    return json.loads(ran.stdout)
+
+
+@pytest.mark.parametrize("agent", AGENTS)
+def test_it_finishes_a_task_with_a_tool_and_is_metered_by_session(agent, tmp_path):
+    got = run(agent, "20/day", tmp_path)
+    assert (got["exit"], wire.TEXT in got["said"], got["ran"], got["leaked"]) == (0, True, True, False), got[
+        "said"
+    ]
+    assert got["usage"]["usd"] == pytest.approx(0.00187 * got["served"])
+    (session,) = {line["session"] for line in got["log"] if line["status"] == 200 and line["attempts"]}
+    assert session
+    assert (426 in [line["status"] for line in got["log"]]) == (agent == "codex as OpenAI")
+
+
+@pytest.mark.parametrize("agent", AGENTS[:2])
+def test_a_spent_budget_stops_it_after_one_request(agent, tmp_path):
+    got = run(agent, "0/day", tmp_path)
+    assert (got["exit"] != 0, got["served"]) == (True, 0)
+    assert [line["code"] for line in got["log"] if line["route"].startswith("POST")] == ["insufficient_quota"]
