@@ -142,6 +142,10 @@ def _explain(error: yaml.MarkedYAMLError, text: str) -> SyntaxFault:
     cause = f"not valid YAML: {error.problem}"
     if "\t" in line:
         cause += "; indent with spaces, not tabs"
+    elif line.startswith("```"):
+        cause += "; remove the Markdown fence"
+    elif "\xa0" in text:
+        cause += f"; line {text.count(chr(10), 0, text.index(chr(0xA0))) + 1} has a no-break space: retype it"
     elif "${" in line:
         cause += '; inside {...} or [...], put quotes around "${NAME}"'
     elif "*" in line:

@@ -82,6 +82,8 @@ HASH = hashlib.sha256(FROM_ENV.encode()).hexdigest()
 FAULTS = [
     ("", "1:1: `providers` is required"),
     ("- a", "expected a mapping"),
+    (f"```yaml\n{BASE}```", "1:1: .*Markdown fence"),
+    (edited("base_url: ", "base_url:\xa0"), "line 4 has a no-break space"),
     (BASE.encode("cp1252"), "1:1: the file is not UTF-8"),
     (edited("dialects", "\0dialects"), "5:1: the file has a control character"),
     (edited("    api_key", "\tapi_key"), "6:1: not valid YAML.*not tabs"),
