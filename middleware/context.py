@@ -139,10 +139,10 @@ class ModelCall(Context, kw_only=True):
                 self.estimated_cost += cost - self.price.cost(reported)
 
     def checkpoint(self) -> Any:
-        return self.model, self.request, self.headers.copy(), self.claims
+        return self.model, self.request, self.headers.copy()
 
     def restore(self, saved: Any) -> None:
-        self.model, self.request, self.headers, self.claims = saved
+        self.model, self.request, self.headers = saved
 
 
 def tokens_in(text_bytes: int) -> int:

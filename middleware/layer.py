@@ -48,8 +48,8 @@ class Layer:
 
     # Underscored so as not to collide with a subclass's own attributes.
     _clock: Clock = SYSTEM_CLOCK
-    _companion: "Layer | None" = None
-    """Runs once, just inside the last of the layers that have it."""
+    _companion: "Callable[[Sequence[Any]], Layer] | None" = None
+    """Given all the layers of a stack that have it, makes one more, to run just inside the last of them."""
 
     def before(self, ctx: Any) -> Any:
         """Mutate `ctx`, raise, or return a result, which skips the inside and this layer's other hooks."""

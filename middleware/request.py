@@ -11,7 +11,8 @@ from middleware.errors import Refusal
 
 MAX_FIELDS = 1_000
 MAX_MEMBERS = 500_000
-"""At any depth. Decoding more would hold up the other calls on the loop."""
+MAX_COMMAS = 4_000_000
+"""Counted in the bytes, strings and all. Decoding more would hold up the other calls on the loop."""
 
 _envelope = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _next_name = re.compile(rb'\s*[{,]\s*"[^"\\]*(?:\\.[^"\\]*)*"\s*:\s*').match
@@ -23,7 +24,9 @@ _next_plain_member = re.compile(
 """Takes the value too, if that is short and simple."""
 _trailing_at = re.compile(r"trailing characters \(byte (\d+)\)").search
 _any_value = msgspec.json.Decoder(msgspec.Raw)
-_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F][0-9a-fA-F]{2}")
+_up_to_a_lone_surrogate = re.compile(
+    rb"(?is)((?:[^\\]++|\\ud[89ab]..\\ud[c-f]..|\\(?!ud[89a-f][0-9a-f]{2}).)*+)\\ud[89a-f].."
+)
 
 
 class Request:
@@ -42,7 +45,7 @@ class Request:
 
         None for anything out of the ordinary, valid or not: the constructor then has the last word.
         """
-        _require_utf8(body)
+        _require_modest_utf8(body)
         if (spans := _skim(body, readers)) is None:
             return None
         request = object.__new__(cls)
@@ -120,7 +123,8 @@ class Request:
 
 def without_surrogates(data: bytes) -> bytes:
     """A copy of equal length for msgspec, which rejects the half emoji that JavaScript clients send."""
-    return _SURROGATE.sub(rb"\\ufffd", data)
+    # With one more at the end, every search succeeds, which keeps the time linear.
+    return _up_to_a_lone_surrogate.sub(rb"\1\\ufffd", data + b"            \\ud800", count=1_000)[: len(data)]
 
 
 @lru_cache(maxsize=128)
@@ -129,9 +133,7 @@ def _decoder(kind: Any) -> msgspec.json.Decoder[Any]:
 
 
 def _locate_fields(body: bytes) -> dict[str, tuple[int, int]]:
-    if len(body) > MAX_MEMBERS and body.count(b":") > MAX_MEMBERS:
-        raise _invalid(f"The request body has more than {MAX_MEMBERS:,} JSON members.")
-    _require_utf8(body)
+    _require_modest_utf8(body)
     try:
         try:
             fields = _envelope.decode(body)
@@ -191,7 +193,11 @@ def _length_of_value(reader: msgspec.json.Decoder[Any], data: memoryview) -> int
     return 0
 
 
-def _require_utf8(body: bytes) -> None:
+def _require_modest_utf8(body: bytes) -> None:
+    if len(body) > MAX_MEMBERS and (
+        sum(map(body.count, b":[{")) > MAX_MEMBERS or body.count(b",") > MAX_COMMAS
+    ):
+        raise _invalid("The request body has too many JSON values.")
     if not body.isascii():
         try:
             body.decode()

@@ -107,24 +107,12 @@ def _amounts(rule: Rule) -> list[tuple[str, str]]:
 class LimitIndex:
     """Finds the limits on a call in a time that doesn't grow with the number of teams."""
 
-    _MAX_REMEMBERED = 50_000
-
     def __init__(self, limits: Iterable[Limit]) -> None:
         self.all = tuple(limits)
         self._by_owner: dict[tuple[str, str], list[Limit]] = {}
         for limit in self.all:
             self._by_owner.setdefault((limit.rule.team, limit.rule.key), []).append(limit)
-        self._remembered: dict[tuple[str, str, str], tuple[Limit, ...]] = {}
 
     def on_key(self, team: str, key: str) -> list[Limit]:
         owners = dict.fromkeys((("", ""), (team, ""), (team, key)))
         return [limit for owner in owners for limit in self._by_owner.get(owner, ())]
-
-    def on_call(self, team: str, key: str, model: str) -> tuple[Limit, ...]:
-        found = self._remembered.get((team, key, model))
-        if found is None:
-            if len(self._remembered) >= self._MAX_REMEMBERED:
-                self._remembered.clear()
-            found = tuple(limit for limit in self.on_key(team, key) if limit.covers(model))
-            self._remembered[team, key, model] = found
-        return found

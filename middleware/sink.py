@@ -32,6 +32,9 @@ class Sink:
     def write(self, event: Any) -> None:
         self._started = True
 
+    def closing(self) -> None:
+        """What follows tells the reader that all went well, so a sink may hold it until that is certain."""
+
     def end(self) -> None:
         """The stream is whole. A failed one never ends: the terminal raises instead."""
 
@@ -63,6 +66,9 @@ class Tap(Sink):
     def write(self, event: Any) -> None:
         self._started = True
         self.inner.write(event)
+
+    def closing(self) -> None:
+        self.inner.closing()
 
     def end(self) -> None:
         self.inner.end()

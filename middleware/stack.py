@@ -50,16 +50,13 @@ class Stack:
 
 def _with_companions(layers: list[Onion]) -> list[Onion]:
     arranged: list[Onion] = []
-    innermost_user: dict[type, Layer] = {}
-    for layer in reversed(layers):
-        if isinstance(layer, Layer) and (companion := layer._companion) is not None:
-            if type(companion) not in innermost_user:
-                innermost_user[type(companion)] = layer
-                arranged.append(companion)
-            elif (other := innermost_user[type(companion)])._companion != companion:
-                raise StackError(f"`{name_of(layer)}` and `{name_of(other)}` must share one store")
+    for index, layer in enumerate(layers):
         arranged.append(layer)
-    return arranged[::-1]
+        if (make := getattr(layer, "_companion", None)) is not None:
+            sharing = [at for at, other in enumerate(layers) if getattr(other, "_companion", None) is make]
+            if index == sharing[-1]:
+                arranged.append(make([layers[at] for at in sharing]))
+    return arranged
 
 
 def _check_order(layers: list[Onion]) -> None:

@@ -1,14 +1,15 @@
 """What the gateway needs to know of a dialect."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import msgspec
 
 from gateway.dialects.estimate import Estimator
+from gateway.dialects.fields import invalid, refuse_lookalikes
 from gateway.dialects.reading import Reading
-from middleware import Refusal, Request, Usage
+from middleware import Request, Usage
 from middleware.clock import Clock
 from middleware.errors import Failure
 from middleware.rules import Limit
@@ -26,12 +27,14 @@ class Terms(msgspec.Struct, frozen=True, gc=False):
     tier: str = ""
 
 
-class Reference(NamedTuple):
-    """A request's use of something that the provider keeps."""
+class Reach(NamedTuple):
+    """What a request uses at the provider, besides its own model."""
 
-    id: str
-    must_be_known: bool = True
-    """False for an id that the caller may have made up, and which only must not be another team's."""
+    models: Sequence[str]
+    own_objects: Sequence[str]
+    """Must have been made by the caller's team."""
+    other_objects: Sequence[str]
+    """Ids that the caller may have made up, and that only must not be another team's."""
 
 
 class Dialect(ABC):
@@ -46,7 +49,7 @@ class Dialect(ABC):
     def terms(self, request: Request) -> Terms:
         names = request.names
         if (joined := "".join(names)).casefold() != joined:
-            _refuse_lookalikes(names)
+            refuse_lookalikes(names)
         model = request.get("model", "", str)
         if not model or len(model) > MAX_MODEL_NAME:
             raise invalid(f"The field `model` is required, with at most {MAX_MODEL_NAME} characters.")
@@ -62,12 +65,8 @@ class Dialect(ABC):
         tier = request.get(self.tier_field, "", str) if self.tier_field in names else ""
         return Terms(model, stream, cap, choices, tier)
 
-    def references(self, request: Request) -> Sequence[Reference]:
-        return ()
-
-    def other_models(self, request: Request) -> Sequence[str]:
-        """Models that the request asks the provider to use besides its own."""
-        return ()
+    def reach(self, request: Request) -> Reach | None:
+        return None
 
     @abstractmethod
     def prepare(self, request: Request, terms: Terms) -> tuple[Request, Reading]:
@@ -92,28 +91,12 @@ class Dialect(ABC):
 
     def say(self, text: str, model: str, reply_id: str, usage: Usage) -> dict[str, Any]:
         """A whole reply of plain text."""
-        raise TypeError(f"a call in the {self.name} dialect can't be answered with text")
+        raise invalid(f"A layer answered with text, which a call for {self.name} can't return.")
 
     def say_in_events(self, text: str, request: Request, reply_id: str, usage: Usage) -> list[bytes]:
-        raise TypeError(f"a call in the {self.name} dialect can't be answered with text")
-
-
-def invalid(message: str) -> Refusal:
-    return Refusal(message, code="invalid_request")
+        raise invalid(f"A layer answered with text, which a call for {self.name} can't return.")
 
 
 def words_of(text: str) -> list[str]:
     first, *others = text.split(" ")
     return [first, *(f" {word}" for word in others)]
-
-
-_POLICED = frozenset(
-    ("model", "stream", "stream_options", "max_tokens", "max_completion_tokens", "max_output_tokens", "n")
-)
-
-
-def _refuse_lookalikes(names: Iterable[str]) -> None:
-    """Servers written in Go match names in any letter case, so `Model` could override what was checked."""
-    for name in names:
-        if name not in _POLICED and name.casefold() in _POLICED:
-            raise invalid(f"The field `{name}` must be spelled `{name.casefold()}`.")

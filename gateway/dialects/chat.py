@@ -6,8 +6,9 @@ from typing import Any
 import msgspec
 
 from gateway.dialects import sse
-from gateway.dialects.base import Terms, invalid, words_of
+from gateway.dialects.base import Terms, words_of
 from gateway.dialects.estimate import CHAT_PROMPT
+from gateway.dialects.fields import nested
 from gateway.dialects.openai import Counts, OpenAIDialect
 from gateway.dialects.reading import NOTHING, Kind, Reading, decode, text_size
 from middleware import Request, Usage
@@ -109,7 +110,7 @@ class Chat(OpenAIDialect):
             reading.unfinished_choices = terms.choices
             if not _asks_for_usage(request):
                 reading.withhold_usage = True
-                options = _stream_options(request).replace(include_usage=True)
+                options = nested(request, "stream_options").replace(include_usage=True)
                 request = request.replace(stream_options=msgspec.Raw(options.body))
         return request, reading
 
@@ -129,17 +130,8 @@ class Chat(OpenAIDialect):
         return [*(sse.encode(head | chunk, named=False) for chunk in chunks), b"data: [DONE]\n\n"]
 
 
-def _stream_options(request: Request) -> Request:
-    raw = request.raw("stream_options")
-    if raw is None or raw == b"null":
-        return Request()
-    if not raw.startswith(b"{"):
-        raise invalid("The field `stream_options` must be an object.")
-    return Request(raw)
-
-
 def _asks_for_usage(request: Request) -> bool:
-    return "stream_options" in request and _stream_options(request).get("include_usage", False, bool)
+    return "stream_options" in request and nested(request, "stream_options").get("include_usage", False, bool)
 
 
 def _head(kind: str, model: str, reply_id: str) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from gateway.dialects.fields import ABSENT
 from middleware.context import tokens_in
 from middleware.request import Request, without_surrogates
 
@@ -18,7 +19,6 @@ MEDIA_TOKENS = 1_600
 _WORTH_SKIMMING = 32 * 1024
 _MAX_ITEMS = 200_000
 """With more, looking for media would take too much memory, and the whole body counts as text."""
-_ABSENT: Any = None
 _first_byte = struct.Struct("c").unpack_from
 _content = attrgetter("content")
 _chat_messages: list[Any] = []
@@ -41,18 +41,18 @@ class _Part(msgspec.Struct, gc=False):
 
     content: "str | float | bool | _Part | list[str | float | bool | _Part | None] | None" = None
     output: "str | float | bool | _Part | list[str | float | bool | _Part | None] | None" = None
-    image_url: _Media = _ABSENT
-    video_url: _Media = _ABSENT
-    input_audio: _Media = _ABSENT
-    file: _Media = _ABSENT
-    file_data: _Media = _ABSENT
-    file_id: _Media = _ABSENT
-    file_url: _Media = _ABSENT
-    source: _Source = _ABSENT
-    signature: _Opaque = _ABSENT
-    encrypted_content: _Opaque = _ABSENT
-    data: _Opaque = _ABSENT
-    result: _Opaque = _ABSENT
+    image_url: _Media = ABSENT
+    video_url: _Media = ABSENT
+    input_audio: _Media = ABSENT
+    file: _Media = ABSENT
+    file_data: _Media = ABSENT
+    file_id: _Media = ABSENT
+    file_url: _Media = ABSENT
+    source: _Source = ABSENT
+    signature: _Opaque = ABSENT
+    encrypted_content: _Opaque = ABSENT
+    data: _Opaque = ABSENT
+    result: _Opaque = ABSENT
 
 
 class _ChatMessage(msgspec.Struct, gc=False):
@@ -80,7 +80,9 @@ class _Tally:
             if isinstance(value, str) and " " not in value:
                 self.not_text += len(value)
         elif value and (kind is _Media or _is_media_source(value)):
-            self.not_text += len(msgspec.json.encode(value))
+            # Only strings, whose bytes in the body are at least their length: the rest can't go negative.
+            fields = value.values() if isinstance(value, dict) else (value,)
+            self.not_text += sum(len(field) for field in fields if isinstance(field, str))
             self.media += 1
         return kind()
 

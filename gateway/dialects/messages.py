@@ -8,8 +8,9 @@ from typing import Any
 import msgspec
 
 from gateway.dialects import sse
-from gateway.dialects.base import Dialect, Reference, Terms, words_of
+from gateway.dialects.base import Dialect, Reach, Terms, words_of
 from gateway.dialects.estimate import MESSAGES_PROMPT
+from gateway.dialects.fields import FALLBACKS, TOOLS, Names, id_in
 from gateway.dialects.reading import MAX_COUNT, NOTHING, Kind, Reading, decode, text_size
 from middleware import Request, Usage
 from middleware.clock import Clock
@@ -61,7 +62,6 @@ class _Event(msgspec.Struct, gc=False):
 
 _message = msgspec.json.Decoder(_Message)
 _event = msgspec.json.Decoder(_Event)
-_FALLBACKS: Any = str | list[dict[str, Any]]
 
 
 class MessagesReading(Reading):
@@ -136,17 +136,12 @@ class Messages(Dialect):
     cap_fields = ("max_tokens",)
     tier_field = "speed"
 
-    def references(self, request: Request) -> Sequence[Reference]:
-        references = []
-        for field, inner in (("container", "id"), ("thread", "previous_message_id")):
-            value = request.get(field)
-            if isinstance(name := value.get(inner) if isinstance(value, dict) else value, str):
-                references.append(Reference(name))
-        return references
-
-    def other_models(self, request: Request) -> Sequence[str]:
-        fallbacks = request.get("fallbacks", "", _FALLBACKS)
-        return () if isinstance(fallbacks, str) else [str(entry.get("model")) for entry in fallbacks]
+    def reach(self, request: Request) -> Reach:
+        names = Names()
+        TOOLS.read(request, names)
+        FALLBACKS.read(request, names)
+        own = (id_in(request, "container", "id"), id_in(request, "thread", "previous_message_id"))
+        return Reach(names.models, [name for name in own if name], ())
 
     def prepare(self, request: Request, terms: Terms) -> tuple[Request, Reading]:
         reading = MessagesReading()

@@ -1,14 +1,14 @@
 """OpenAI's Responses."""
 
 import time
-from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
 from gateway.dialects import sse
-from gateway.dialects.base import Reference, Terms, invalid, words_of
+from gateway.dialects.base import Reach, Terms, words_of
 from gateway.dialects.estimate import RESPONSES_PROMPT
+from gateway.dialects.fields import ABSENT, TOOLS, ListReader, Names, ObjectId, id_in, invalid
 from gateway.dialects.openai import Counts, OpenAIDialect
 from gateway.dialects.reading import NOTHING, Kind, Reading, decode, text_size
 from middleware import Request, Usage
@@ -23,7 +23,6 @@ class _Item(msgspec.Struct, gc=False):
     container_id: Any = None
     content: msgspec.Raw = NOTHING
     arguments: msgspec.Raw = NOTHING
-    encrypted_content: msgspec.Raw = NOTHING
 
 
 class _Response(msgspec.Struct, gc=False):
@@ -44,15 +43,16 @@ class _Event(msgspec.Struct, gc=False):
     message: Any = None
 
 
-class _Tool(msgspec.Struct, gc=False):
-    container: Any = None
-    environment: Any = None
+class _InputItem(msgspec.Struct, gc=False):
+    type: str | None = None
+    role: str | None = None
+    id: ObjectId = ABSENT
+    container_id: ObjectId = ABSENT
 
 
 _response = msgspec.json.Decoder(_Response)
 _event = msgspec.json.Decoder(_Event)
-_INPUT: Any = str | list[_Item]
-_TOOLS = list[_Tool]
+_INPUT = ListReader("input", _InputItem)
 
 
 class ResponsesReading(Reading):
@@ -62,7 +62,7 @@ class ResponsesReading(Reading):
         if data == b"[DONE]":
             return Kind.FILLER
         event = decode(_event, data)
-        if event.delta:
+        if event.type.endswith(".delta"):
             if event.type not in _NO_TEXT:
                 self.text_bytes += text_size(event.delta)
             return Kind.CONTENT
@@ -117,21 +117,19 @@ class Responses(OpenAIDialect):
         request.get("store", True, bool)
         return super().terms(request)
 
-    def references(self, request: Request) -> Sequence[Reference]:
-        names = [request.get("previous_response_id", None, str), _id_of(request.get("conversation"), "id")]
-        names.append(_id_of(request.get("prompt_cache_options"), "comparison_response_id"))
-        for tool in request.get("tools", (), _TOOLS):
-            names += (_id_of(tool.container, "container_id"), _id_of(tool.environment, "container_id"))
-        references = [Reference(name) for name in names if name]
-        items = request.get("input", "", _INPUT)
-        for item in () if isinstance(items, str) else items:
-            if not isinstance(item.id, str):
-                continue
-            if item.type == "item_reference" or (item.type is None and not item.content):
-                references.append(Reference(item.id))
-            elif item.type == "reasoning" and not text_size(item.encrypted_content):
-                references.append(Reference(item.id, must_be_known=False))
-        return references
+    def reach(self, request: Request) -> Reach:
+        tools, items = Names(), Names()
+        TOOLS.read(request, tools)
+        own = [
+            request.get("previous_response_id", "", str),
+            id_in(request, "conversation", "id"),
+            id_in(request, "prompt_cache_options", "comparison_response_id"),
+            *tools.objects,
+        ]
+        for item in _INPUT.read(request, items):
+            if item.id and (item.type == "item_reference" or not (item.type or item.role)):
+                own.append(item.id.text)
+        return Reach(tools.models, [name for name in own if name], items.objects)
 
     def prepare(self, request: Request, terms: Terms) -> tuple[Request, Reading]:
         reading = ResponsesReading()
@@ -178,12 +176,6 @@ class Responses(OpenAIDialect):
             sse.encode({"type": f"response.{step}", "sequence_number": number, **fields})
             for number, (step, fields) in enumerate(steps)
         ]
-
-
-def _id_of(value: Any, field: str) -> str | None:
-    """These fields take an id, or an object that holds one."""
-    name = value.get(field) if isinstance(value, dict) else value
-    return name if isinstance(name, str) else None
 
 
 def _snapshot(model: str, reply_id: str, status: str) -> dict[str, Any]:

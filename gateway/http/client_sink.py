@@ -53,6 +53,7 @@ class ClientSink(Sink):
         "_connection",
         "_ledger",
         "_chunked",
+        "_held",
         "_keep_alive",
         "dialect",
         "request_id",
@@ -67,6 +68,7 @@ class ClientSink(Sink):
         self._connection.serving = True
         self._ledger = ledger
         self._chunked = self._keep_alive = False
+        self._held: list[bytes] | None = None
         self.dialect = dialect
         self.request_id = "req_" + random.getrandbits(96).to_bytes(12).hex()
         self.call: ModelCall | None = None
@@ -78,19 +80,24 @@ class ClientSink(Sink):
         return self._connection.writing_paused
 
     def start(self, head: Reply) -> None:
-        self._chunked = self._request.version == HttpVersion11
-        framing = "transfer-encoding: chunked\r\n" if self._chunked else ""
+        chunked = self._request.version == HttpVersion11
+        framing = "transfer-encoding: chunked\r\n" if chunked else ""
         if "x-accel-buffering" not in head.headers:
             framing += "x-accel-buffering: no\r\n"  # or an nginx in front of us would buffer the stream
-        self._put(self._head(head, framing, reusable=self._chunked))
-        self._started = True
+        self._put(self._head(head, framing, reusable=chunked))
+        self._started, self._chunked = True, chunked
 
     def write(self, event: bytes) -> None:
         if not self._started:
             self.start(Reply(headers=CIMultiDict({"content-type": "text/event-stream"})))
-        transport = self._connection.transport
-        if event and transport is not None and not transport.is_closing():
-            transport.write(b"%x\r\n%b\r\n" % (len(event), event) if self._chunked else event)
+        data = b"%x\r\n%b\r\n" % (len(event), event) if self._chunked and event else event
+        if self._held is not None:
+            self._held.append(data)
+        elif (transport := self._connection.transport) is not None and not transport.is_closing():
+            transport.write(data)
+
+    def closing(self) -> None:
+        self._held = self._held or []
 
     async def drain(self) -> None:
         try:
@@ -115,6 +122,7 @@ class ClientSink(Sink):
 
     def fail(self, failure: Failure) -> None:
         if self._started:
+            self._held = None
             if not (isinstance(failure, StreamError) and failure.delivered):
                 self.write(self.dialect.error_event(failure, self.request_id))
         elif isinstance(failure, UpstreamError) and failure.reply is not None:
@@ -125,10 +133,15 @@ class ClientSink(Sink):
             headers = {self.dialect.request_id_header: self.request_id, **_advice(failure)}
             self.send_json(self.dialect.error_body(failure, self.request_id), failure.status, headers)
 
+    def abort(self) -> None:
+        """So that a stream that was cancelled can't look whole."""
+        if self._connection.transport is not None:
+            self._connection.transport.abort()
+
     def close(self) -> web.StreamResponse:
         """Ends a stream, only now that the chain has unwound and the call has settled."""
-        if self._chunked:
-            self._put(b"0\r\n\r\n")
+        if self._started:
+            self._put(b"".join(self._held or ()) + (b"0\r\n\r\n" if self._chunked else b""))
         self.call = None  # it refers back to us
         self._connection.served(last=not self._keep_alive)
         return _KEEP_ALIVE if self._keep_alive else _CLOSE

@@ -1,8 +1,9 @@
 """Keeps what a provider stores for one team out of the others' reach, though all share one provider key."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 
-from gateway.dialects.base import Reference, invalid
+from gateway.dialects.base import Reach
+from gateway.dialects.fields import invalid
 from middleware import Refusal
 from middleware.store import StoreError
 from middleware.store.owners import Owners, Ownership
@@ -10,13 +11,14 @@ from middleware.store.owners import Owners, Ownership
 _MAX_REFERENCES = 10_000
 
 
-async def require_own(owners: Owners, references: Sequence[Reference], team: str, provider: str) -> None:
-    if len(references) > _MAX_REFERENCES:
+async def require_own(owners: Owners, reach: Reach, team: str, provider: str) -> None:
+    names = {*reach.own_objects, *reach.other_objects}
+    if len(names) > _MAX_REFERENCES:
         raise invalid(f"The request refers to more than {_MAX_REFERENCES:,} stored objects.")
-    known = await _read(owners, [reference.id for reference in references])
+    known = await _read(owners, names)
     at_provider = {name for name, _, holder in known if holder == provider}
-    for name, must_be_known in references:
-        if (name, team, provider) not in known and (must_be_known or name in at_provider):
+    for name in (*reach.own_objects, *at_provider):
+        if (name, team, provider) not in known:
             raise _not_found(name, f" at the provider `{provider}`")
 
 
@@ -27,7 +29,7 @@ async def provider_of(owners: Owners, name: str, team: str) -> str:
     raise _not_found(name, "")
 
 
-async def _read(owners: Owners, names: list[str]) -> set[Ownership]:
+async def _read(owners: Owners, names: Collection[str]) -> set[Ownership]:
     try:
         return await owners.of(names)
     except StoreError:

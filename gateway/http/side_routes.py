@@ -6,7 +6,7 @@ from urllib.parse import quote
 from aiohttp import web
 
 from gateway.dialects import RESPONSES
-from gateway.dialects.base import invalid
+from gateway.dialects.fields import invalid
 from gateway.dialects.reading import Unread
 from gateway.http import ownership, reports
 from gateway.http.auth import Caller

@@ -72,6 +72,7 @@ class Traffic:
                 await self._side_route(request, call, sink)
         except asyncio.CancelledError:
             outcome = "cancelled"
+            sink.abort()
             raise
         except Exception as error:
             outcome = verdict(call, error)[1]
@@ -112,10 +113,13 @@ class Traffic:
                 call.model = ""  # only the caller's own text, which stays out of logs and labels
             raise
         caller.require(call.model)
-        for model in call.wire.other_models(call.request):
-            caller.require(model)
-        if references := call.wire.references(call.request):
-            await require_own(self.store.owners, references, call.team, call.provider)
+        if (reach := call.wire.reach(call.request)) is not None:
+            for model in reach.models:
+                caller.require(model)
+                if self.router.entry_for(model) is None:
+                    raise Refusal(f"The gateway has no model `{model[:256]}`.", code="model_not_found")
+            if reach.own_objects or reach.other_objects:
+                await require_own(self.store.owners, reach, call.team, call.provider)
         return caller
 
     async def _side_route(self, request: web.BaseRequest, call: ProxiedCall, sink: ClientSink) -> None:

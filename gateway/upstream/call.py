@@ -1,6 +1,7 @@
 """A model call that came over HTTP. Its route, price and size follow what layers do to it."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from gateway.dialects import Dialect
 from gateway.dialects.base import Terms
@@ -41,6 +42,15 @@ class ProxiedCall(ModelCall, kw_only=True):
             self.route = route = self.router.route(self.model, self.dialect)
             self.provider, self.price = route.provider.name, route.price(self.terms.tier)
             self._model_routed, self._estimate = self.model, None
+
+    def checkpoint(self) -> Any:
+        return self.model, self.request, self.headers.copy(), self._request_read
+
+    def restore(self, saved: Any) -> None:
+        self.model, request, self.headers, last_read = saved
+        if last_read is not self._request_read:
+            self.read(last_read)
+        self.request = request
 
     def estimate(self) -> Estimate:
         if self._estimate is None:

@@ -61,6 +61,9 @@ class Relay:
             self._take(bytes(self._framer.rest))
         if not self.closing and not (self.started and self._reading.finished):
             raise BadReply("ended its stream before the reply was complete")
+        if not self.started:
+            self._start()
+        self._sink.closing()
         self._flush()
         self._sink.end()
         return self._head
@@ -73,6 +76,7 @@ class Relay:
         kind = self._reading.event(name, data) if data and name != b"ping" else Kind.FILLER
         if kind is _CONTENT:
             if not self.started:
+                self._start()
                 self._flush()
             self._sink.write(event)
         elif kind is Kind.FILLER:
@@ -93,11 +97,12 @@ class Relay:
         if self._held_size <= _MAX_HELD:
             self._held.append(event)
 
+    def _start(self) -> None:
+        self.started = True
+        self._on_start()
+        self._sink.start(self._head)
+
     def _flush(self) -> None:
-        if not self.started:
-            self.started = True
-            self._on_start()
-            self._sink.start(self._head)
         for event in self._held:
             self._sink.write(event)
         self._held.clear()

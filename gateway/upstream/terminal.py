@@ -11,7 +11,7 @@ from gateway.upstream.router import Route
 from middleware import Reply, UpstreamError, Usage
 from middleware.clock import Clock
 from middleware.context import tokens_in
-from middleware.layers.admission import require_price
+from middleware.layers.admission import refuse_unpriced
 from middleware.layers.timeout import TIMED_OUT
 from middleware.store.owners import Owners
 from middleware.usage import NO_USAGE
@@ -24,7 +24,8 @@ class ModelTerminal:
 
     async def call(self, call: ProxiedCall) -> Reply:
         call.follow_edits()
-        require_price(call)  # a layer inside admission may have changed the model
+        if call.price is None:
+            refuse_unpriced(call)  # a layer inside admission may have changed the model
         route = call.route
         assert route is not None
         request, reading = call.wire.prepare(call.request, call.terms)

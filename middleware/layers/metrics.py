@@ -15,7 +15,7 @@ from middleware.histogram import CALL_BUCKETS, OVERHEAD_BUCKETS, Histogram, hist
 from middleware.layer import Layer
 from middleware.reply import Reply
 from middleware.sink import Sink, Tap
-from middleware.usage import NANO, NO_USAGE
+from middleware.usage import NANO, NO_USAGE, Usage
 
 MAX_LEARNED_MODELS = 100
 MAX_REASONS = 50
@@ -50,8 +50,10 @@ class _Stopwatch(Tap):
         self.inner.write(event)
 
 
-_Token = tuple[str, str, int, _Stopwatch | None]
-"""The team and the model as they were asked for, and when."""
+_Before = tuple[Usage, int, int]
+"""The usage, cost and number of attempts that a call came with, from a layer that repeats this one."""
+_Token = tuple[str, str, int, _Stopwatch | None, _Before]
+"""Begins with the team and the model as they were asked for, and when."""
 
 
 class Metrics(Layer):
@@ -80,7 +82,7 @@ class Metrics(Layer):
         watch = None
         if ctx.stream:
             watch = ctx.sink = _Stopwatch(ctx.sink, self._clock)
-        return ctx.team, ctx.model, self._clock.now(), watch
+        return ctx.team, ctx.model, self._clock.now(), watch, (ctx.usage, ctx.cost, len(ctx.attempts))
 
     def after(self, ctx: ModelCall, result: Any) -> Any:
         if isinstance(result, Reply):
@@ -88,12 +90,12 @@ class Metrics(Layer):
         return result
 
     def exit(self, ctx: ModelCall, token: _Token, error: BaseException | None) -> None:
-        team, model, began, watch = token
+        team, model, began, watch, before = token
         elapsed = self._clock.now() - began
         self._in_flight[team] -= 1
         if model not in self._models and error is None and ctx.usage is not NO_USAGE:
             self._learn(model)
-        series = self.count(ctx, team, model, error)
+        series = self.count(ctx, team, model, error, before)
         if error is None or not isinstance(error, Refusal):
             series.duration.observe(elapsed)
         if ctx.attempts:
@@ -107,19 +109,28 @@ class Metrics(Layer):
         if len(self._models) < self._most_models:
             self._models.add(model)
 
-    def count(self, ctx: ModelCall, team: str, model: str, error: BaseException | None) -> _Series:
+    def count(
+        self,
+        ctx: ModelCall,
+        team: str,
+        model: str,
+        error: BaseException | None,
+        before: _Before = (NO_USAGE, 0, 0),
+    ) -> _Series:
         """Also for a host to count a call that it refused before any layer ran."""
         series = self._series[team, model if model in self._models else OTHER]
         status, outcome = verdict(ctx, error)
         series.requests[ctx.dialect, status, outcome] += 1
-        if (usage := ctx.usage) is not NO_USAGE:
+        if (usage := ctx.usage) is not before[0]:
+            if before[0] is not NO_USAGE:
+                usage -= before[0]
             spend = series.spend[ctx.provider]
             spend[0] += usage.input_tokens
             spend[1] += usage.output_tokens
             spend[2] += usage.cache_read_tokens
             spend[3] += usage.cache_write_tokens
-            spend[4] += ctx.cost
-        for attempt in ctx.attempts:
+            spend[4] += ctx.cost - before[1]
+        for attempt in ctx.attempts[before[2] :]:
             self._attempts[attempt] += 1
         for label in ctx.shadow_refusals:
             self._shadow_refusals[team, label] += 1

@@ -18,7 +18,7 @@ from middleware.store.hold import Hold
 from middleware.store.ledger import Ledger, SessionEntry, session_accounts, session_entry
 from middleware.store.owners import Owners, save_owners
 from middleware.store.periods import earliest_open_day
-from middleware.store.sqlite import Database, StoreError
+from middleware.store.sqlite import Database
 from middleware.usage import Usage
 
 _SAVE_EVERY_SECONDS = 0.25
@@ -100,7 +100,7 @@ class EmbeddedStore:
                 await asyncio.wait_for(self._closing.wait(), _SAVE_EVERY_SECONDS)
             try:
                 await self._save()
-            except StoreError as error:
+            except Exception as error:
                 if self.up:
                     log.error("spend can't be saved, and is kept in memory until it can: %s", error)
                 self.up = False
@@ -129,7 +129,7 @@ class EmbeddedStore:
 
         try:
             await self._database.run(write)
-        except StoreError:
+        except Exception:
             books.unsaved = usage | books.unsaved
             ledger.unsaved_sessions = sessions | ledger.unsaved_sessions
             for name, ownerships in objects.items():

@@ -166,3 +166,15 @@ async def test_a_timeout_is_an_error_and_never_swallows_a_cancellation(clock, al
     with pytest.raises(asyncio.CancelledError if also_cancelled else UpstreamError):
         await task
     assert task.cancelling() == also_cancelled
+
+
+async def test_a_context_that_is_used_again_is_admitted_and_counted_afresh(clock):
+    store, registry = EmbeddedStore(clock=clock), CollectorRegistry()
+    limit = RateLimit(store, [Rule(concurrency=1, requests="2/min")])
+    chain, ctx = chain_of(ScriptedModel(), Metrics(registry), limit, limit), ModelCall(model="m")
+    results = [(await asyncio.gather(chain(ctx), return_exceptions=True))[0] for _ in range(5)]
+    assert [getattr(each, "limit", None) for each in results] == [None] * 2 + ["org:requests/min"] * 3
+    clock.advance(60)
+    await chain(ctx)
+    labels = {"team": "", "model": "m", "provider": "", "kind": "output"}
+    assert registry.get_sample_value("gateway_tokens_total", labels) == ctx.usage.output_tokens == 60

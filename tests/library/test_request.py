@@ -68,3 +68,8 @@ def test_skimming_agrees_with_the_constructor_or_declines(fields, space, data):
         assert [(name, skimmed.raw(name)) for name in skimmed] == [
             (name, Request(spoiled).raw(name)) for name in Request(spoiled)
         ]
+
+
+def test_only_the_half_emoji_is_replaced():
+    request = Request(json.dumps({"a": "😀 \ud83d \\ud83d \ude00😀"}).encode())
+    assert request.get("a") == "😀 \ufffd \\ud83d \ufffd😀"

@@ -7,7 +7,7 @@ import json
 import pytest
 
 from tests.support import wire
-from tests.support.gateway import KEY, model, raw_head, read_response
+from tests.support.gateway import KEY, OTHER_KEY, model, raw_head, read_response
 from tests.support.wire import PATHS
 
 GOOD = json.dumps(wire.request("chat")).encode()
@@ -34,10 +34,17 @@ BAD_BODIES = {
         b'{"a":1,"model":"m","a":1}',
     ],
     "must be spelled `model`": [b'{"model": "m", "MODEL": "dear"}'],
+    "must be spelled `": [
+        b'{"model": "m", "Background": true}',
+        b'{"model": "m", "Previous_Response_Id": "r"}',
+    ],
     "`model`": [b"{}", b'{"model": 5}', b'{"model": ""}', b'{"model": "%b"}' % (b"m" * 300)],
     "`stream`": [b'{"model": "m", "stream": "true"}'],
     "top-level fields": [json.dumps(dict.fromkeys(range(1001), 0)).encode()],
-    "JSON members": [b'{"x": [%b]}' % b",".join([b'{"a":1}'] * 500_001)],
+    "too many JSON values": [
+        b'{"model": "m", "container": [%b]}' % b",".join([item] * count)
+        for item, count in ((b'{"a":1}', 250_000), (b"[]", 500_000), (b"1", 4_000_001))
+    ],
 }
 
 
@@ -59,6 +66,7 @@ async def test_a_malformed_body_is_refused_with_its_cause(gateway, dialect):
         {"n": 1.5},
         {"stream_options": []},
         {"stream_options": {"include_usage": 1}},
+        {"stream_options": {"Include_Usage": False}},
     ],
 )
 async def test_a_field_that_the_gateway_acts_on_must_have_its_type(gateway, fields):
@@ -140,9 +148,9 @@ async def test_a_stalled_request_times_out(gateway, clock, sent):
 
 async def test_a_trickle_times_out_and_a_steady_upload_does_not(start, clock):
     gateway, body = await start(), GOOD.ljust(400_000)
-    for step, status in ((1, 408), (100_000, 200)):
+    for step, pieces, status in ((1, 2, 408), (100_000, 4, 200)):
         async with gateway.socket(raw_head(PATHS["chat"], len(body))) as (reader, writer):
-            for start_at in range(0, 4 * step, step):
+            for start_at in range(0, pieces * step, step):
                 writer.write(body[start_at : start_at + step])
                 await gateway.send("/v1/models")
                 clock.advance(6)
@@ -170,6 +178,12 @@ async def test_keys_models_and_routes_are_checked(start, provider):
         (await gateway.call(key="wrong"), (401, "invalid_api_key")),
         (await gateway.call(model="dear"), (403, "not_allowed")),
         (await gateway.call("messages", fallbacks=[{"model": "dear"}]), (403, "not_allowed")),
+        (await gateway.call("messages", tools=[{"type": "advisor", "model": "dear"}]), (403, "not_allowed")),
+        (
+            await gateway.send(PATHS["messages"], b'{"model":"m","tools":[{"model":"dear","model":"m"}]}'),
+            (403, "not_allowed"),
+        ),
+        (await gateway.call("messages", key=OTHER_KEY, fallbacks=[{"model": "x"}]), (404, "model_not_found")),
         (await gateway.call(model="unknown"), (404, "model_not_found")),
         (await gateway.call("responses"), (400, "invalid_request")),
         (await gateway.send("/v1/chat/completions"), (405, "invalid_request")),

@@ -3,11 +3,13 @@
 import shutil
 from pathlib import Path
 
+import openai
 import pytest
 
 from gateway.config import ConfigError
 from tests.support import wire
 from tests.support.gateway import OTHER_KEY, model
+from tests.support.provider import reply
 
 LAYERS = """
 import middleware
@@ -38,9 +40,13 @@ async def act(ctx, next, word="do"):
         raise RuntimeError("private detail")
     if wish == "reroute":
         ctx.model = ctx.headers["to"]
+    if wish == "rename":
+        ctx.request = ctx.request.replace(model=ctx.headers["to"])
     if wish == "inject":
         ctx.headers["x-a"] = "1\\r\\nx-b: 2"
     reply = await next(ctx)
+    if wish == "regret":
+        raise middleware.Refusal("On second thought, no.")
     reply.headers["x-seen"] = str(ctx.usage.output_tokens)
     return None if wish == "forget" else reply
 
@@ -154,3 +160,24 @@ async def test_the_example_layers_work(start, provider, tmp_path):
     assert "x-took-ms" in (await gateway.call("messages", max_tokens=5000)).headers
     await gateway.call("responses", max_output_tokens=7)
     assert (provider.seen[0].json["max_tokens"], provider.seen[1].json["max_output_tokens"]) == (99, 7)
+
+
+@pytest.mark.parametrize("wish", ["reroute", "rename"])
+async def test_a_change_of_model_is_limited_as_that_model_and_holds_for_a_retry(start, provider, wish):
+    headers, rule = {"do": wish, "to": "wild-big"}, {"models": ["wild-big"], "requests": "1/day"}
+    gateway = await start(stack=["rate_limit", "middleware:act", "budget"], team={"limits": rule})
+    assert await gateway.statuses(2, headers=headers) == [200, 429]
+    for stack in (["retry", "middleware:act"], ["middleware:act", "retry"]):
+        provider.will(reply(status=500))
+        await (await start(stack=stack)).call(headers=headers)
+    assert [seen.json["model"] for seen in provider.seen] == ["wild-big"] * 5
+
+
+async def test_a_refusal_after_the_whole_stream_is_no_normal_end(start):
+    gateway = await start(team={"stack": ["middleware:act"]})
+    async with gateway.openai() as sdk:
+        events = await sdk.chat.completions.create(
+            **wire.request("chat"), stream=True, extra_headers={"do": "regret"}
+        )
+        with pytest.raises(openai.APIError, match="second thought"):
+            [event async for event in events]

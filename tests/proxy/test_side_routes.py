@@ -88,6 +88,13 @@ async def test_a_stored_response_is_its_teams_alone(start, provider, streamed, r
         ("POST", "/v1/responses", wire.request("responses", [{"type": "item_reference", "id": "msg_1"}])),
         ("POST", "/v1/responses", wire.request("responses", [{"id": "msg_1"}])),
         ("POST", "/v1/responses", wire.request("responses", [{"type": "reasoning", "id": "msg_1"}])),
+        (
+            "POST",
+            "/v1/responses",
+            wire.request("responses", [{"type": "image_generation_call", "id": "msg_1"}]),
+        ),
+        ("POST", "/v1/responses", wire.request("responses", [{"id": "msg_1", "content": None}])),
+        ("POST", "/v1/responses", b'{"model":"m","input":[{"type":"message","id":"msg_1","id":"new"}]}'),
         ("POST", "/v1/responses/compact", wire.request("responses", previous_response_id="resp_1")),
         ("POST", "/v1/responses/input_tokens", wire.request("responses", previous_response_id="resp_1")),
     ]
@@ -96,7 +103,7 @@ async def test_a_stored_response_is_its_teams_alone(start, provider, streamed, r
         assert (foreign.status, foreign.code) == (404, "not_found"), path
         assert (await gateway.send(path, body, method=method)).status == 200
     assert [(seen.method, seen.target) for seen in provider.seen[1:]] == [use[:2] for use in uses]
-    assert (await gateway.usage())["requests"] == 6
+    assert (await gateway.usage())["requests"] == 9
 
 
 async def test_a_response_is_owned_from_its_first_event(gateway, provider):

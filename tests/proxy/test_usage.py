@@ -263,3 +263,16 @@ async def test_the_access_log_says_who_and_how_much_and_no_more(start, tmp_path)
     assert (expected | {"request_id": got.headers["x-gateway-request-id"]}).items() <= served.items()
     assert (limited["code"], limited["limit"]) == ("rate_limit_exceeded", "key:a/k:requests/min")
     assert [line["status"] for line in others] == [401, 404, 404]
+
+
+async def test_a_server_that_writes_out_its_nulls_is_understood(gateway, provider):
+    last = {
+        "type": "response.completed",
+        "response": wire.whole("responses"),
+        "delta": None,
+        "item": None,
+        "error": None,
+    }
+    provider.will(stream(*wire.events("responses")[:-1], wire.event(last)))
+    assert await gateway.sdk_text("responses", stream=True) == wire.TEXT
+    assert (await gateway.usage())["usd"] == 0.00022
