@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, KeysView, Mapping
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -10,9 +11,10 @@ import msgspec
 from middleware.errors import Refusal
 
 MAX_FIELDS = 1_000
-MAX_MEMBERS = 500_000
-MAX_COMMAS = 4_000_000
-"""Counted in the bytes, strings and all. Decoding more would hold up the other calls on the loop."""
+MAX_STRUCTURE = 500_000
+"""Objects, arrays and members together. Decoding more would hold up the other calls on the loop."""
+MAX_STRINGS = 1_000_000
+MAX_VALUES = 4_000_000
 
 _envelope = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _next_name = re.compile(rb'\s*[{,]\s*"[^"\\]*(?:\\.[^"\\]*)*"\s*:\s*').match
@@ -23,10 +25,11 @@ _next_plain_member = re.compile(
 ).match
 """Takes the value too, if that is short and simple."""
 _trailing_at = re.compile(r"trailing characters \(byte (\d+)\)").search
+_string = re.compile(rb'(?s)"(?:[^"\\]++|\\.)*+"?')
 _any_value = msgspec.json.Decoder(msgspec.Raw)
-_up_to_a_lone_surrogate = re.compile(
-    rb"(?is)((?:[^\\]++|\\ud[89ab]..\\ud[c-f]..|\\(?!ud[89a-f][0-9a-f]{2}).)*+)\\ud[89a-f].."
-)
+_lone_surrogates = re.compile(
+    rb"\\u[dD](?:[89abAB]\w\w(?!\\u[dD][c-fC-F])|(?<!\\u[dD][89abAB]..\\u.)[c-fC-F]\w\w)"
+).finditer
 
 
 class Request:
@@ -123,8 +126,11 @@ class Request:
 
 def without_surrogates(data: bytes) -> bytes:
     """A copy of equal length for msgspec, which rejects the half emoji that JavaScript clients send."""
-    # With one more at the end, every search succeeds, which keeps the time linear.
-    return _up_to_a_lone_surrogate.sub(rb"\1\\ufffd", data + b"            \\ud800", count=1_000)[: len(data)]
+    copy = bytearray(data)
+    # Escaped backslashes are masked, so that each one left begins an escape.
+    for found in islice(_lone_surrogates(data.replace(b"\\\\", b"__")), 1_000):
+        copy[found.start() : found.end()] = rb"\ufffd"
+    return bytes(copy)
 
 
 @lru_cache(maxsize=128)
@@ -193,11 +199,16 @@ def _length_of_value(reader: msgspec.json.Decoder[Any], data: memoryview) -> int
     return 0
 
 
+def _too_much_punctuation(data: bytes) -> bool:
+    return sum(map(data.count, b":[{")) > MAX_STRUCTURE or data.count(b",") > MAX_VALUES
+
+
 def _require_modest_utf8(body: bytes) -> None:
-    if len(body) > MAX_MEMBERS and (
-        sum(map(body.count, b":[{")) > MAX_MEMBERS or body.count(b",") > MAX_COMMAS
-    ):
-        raise _invalid("The request body has too many JSON values.")
+    if len(body) > MAX_STRUCTURE and (_too_much_punctuation(body) or body.count(b'"') > 2 * MAX_STRINGS):
+        # It may all be inside strings, as in a log or a table, which is slower to find out.
+        outside, strings = _string.subn(b"", body, count=MAX_STRINGS + 1)
+        if strings > MAX_STRINGS or _too_much_punctuation(outside):
+            raise _invalid("The request body has too many JSON values.")
     if not body.isascii():
         try:
             body.decode()

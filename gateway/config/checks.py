@@ -10,6 +10,7 @@ from gateway.config.schema import AdminKey, Config, Key, LayerEntry, RuleSection
 from middleware.patterns import matches
 
 _ONCE_FOR_THE_ORG = ("metrics", "team", "rate_limit", "budget")
+_NEED_A_VERSION = ("api.openai.com", "api.anthropic.com")
 _NOT_AMOUNTS = ("name", "models", "per", "shadow", "enforce")
 
 
@@ -24,6 +25,8 @@ def check(config: Config, faults: Faults) -> None:
     for name, provider in config.providers.items():
         if not provider.dialects:
             faults.add(("providers", name, "dialects"), "is empty; list what the provider speaks")
+        if provider.base_url.hostname in _NEED_A_VERSION and not provider.base_url.path.strip("/"):
+            faults.add(("providers", name, "base_url"), "must end in /v1")
         if provider.api_key == "":
             faults.warn(("providers", name, "api_key"), "is empty, so calls go to it without a key")
     _check_models(config, faults)

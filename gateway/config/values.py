@@ -52,6 +52,9 @@ def parse_optional_secret(text: str) -> str:
     """A secret read from a file often ends in a newline."""
     if not re.fullmatch(r"[!-~]*", secret := text.strip()):
         raise ValueError("a secret must be printable ASCII without spaces")
+    # Taken as it stands, this would be a key that anyone could guess.
+    if re.fullmatch(r"\$[A-Z_][A-Z\d_]*|\$\(\w+\)|%\w+%|os\.environ/\w+|\{\{.*\}\}", secret):
+        raise ValueError("this looks like an environment variable: write it as ${NAME}")
     return secret
 
 

@@ -24,12 +24,13 @@ class _ToolCall(msgspec.Struct, gc=False):
 
 class _Message(msgspec.Struct, gc=False):
     content: msgspec.Raw = NOTHING
+    refusal: msgspec.Raw = NOTHING
     reasoning: msgspec.Raw = NOTHING
     reasoning_content: msgspec.Raw = NOTHING
     tool_calls: list[_ToolCall] | None = None
 
     def size(self) -> int:
-        size = text_size(self.content)
+        size = text_size(self.content) or text_size(self.refusal)
         if self.reasoning or self.reasoning_content:
             size += max(text_size(self.reasoning), text_size(self.reasoning_content))
         if self.tool_calls:
@@ -47,6 +48,7 @@ class _Completion(msgspec.Struct, gc=False):
     choices: list[_Choice] | None = None
     usage: Counts | None = None
     error: Any = None
+    message: Any = None
     service_tier: str | None = None
 
 
@@ -56,40 +58,47 @@ _completion = msgspec.json.Decoder(_Completion)
 class ChatReading(Reading):
     withhold_usage = False
     unfinished_choices = 1
+    _begun = _counts_output = False
 
     def event(self, name: bytes, data: bytes) -> Kind:
         if data == b"[DONE]":
-            self.final = self.usage is not None
+            if not self._begun:
+                return self._failed("The provider's stream ended without a reply.")
+            self.final = self._counts_output
             return Kind.LAST
-        chunk = decode(_completion, data)
+        chunk, was_finished = decode(_completion, data), self.finished
+        self._begun, size = True, 0
         for choice in chunk.choices or ():
             if choice.delta is not None:
-                self.text_bytes += choice.delta.size()
+                size += choice.delta.size()
             if choice.finish_reason:
                 self.unfinished_choices -= 1
                 self.finished = self.unfinished_choices <= 0
+        self.text_bytes += size
         if chunk.usage:
             self._read_usage(chunk)
             # Some servers put a running count on every chunk.
-            self.final = self.finished and self.usage is not None
-        if chunk.error:
-            return self._failed(chunk.error)
-        if chunk.usage and self.withhold_usage and not chunk.choices:
+            self.final = self.finished and self._counts_output
+        if chunk.error or name == b"error":
+            self.error_is_framed = self.error_is_readable = bool(chunk.error)
+            return self._failed(chunk.error or chunk.message or {})
+        if chunk.usage and self.withhold_usage and (not chunk.choices or (was_finished and not size)):
             return Kind.WITHHELD
         return Kind.CONTENT
 
     def whole(self, body: bytes) -> None:
         reply = decode(_completion, body)
         self._read_usage(reply)
-        self.final = self.usage is not None
+        self.final = self._counts_output
         if reply.error and not reply.choices:
             self._failed(reply.error)
         elif not self.final:
             self.text_bytes = sum(choice.message.size() for choice in reply.choices or () if choice.message)
 
     def _read_usage(self, reply: _Completion) -> None:
-        self.usage = (reply.usage and reply.usage.usage()) or self.usage
-        self.tier = reply.service_tier or ""
+        if reply.usage and (usage := reply.usage.usage()):
+            self.usage, self.tier = usage, reply.service_tier or ""
+            self._counts_output = reply.usage.completion_tokens is not None
 
 
 class Chat(OpenAIDialect):

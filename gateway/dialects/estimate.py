@@ -17,8 +17,6 @@ from middleware.request import Request, without_surrogates
 
 MEDIA_TOKENS = 1_600
 _WORTH_SKIMMING = 32 * 1024
-_MAX_ITEMS = 200_000
-"""With more, looking for media would take too much memory, and the whole body counts as text."""
 _first_byte = struct.Struct("c").unpack_from
 _content = attrgetter("content")
 _chat_messages: list[Any] = []
@@ -107,7 +105,7 @@ class Estimator:
 
     def read(self, body: bytes) -> tuple[Request, int | None]:
         """The request and, where that saves a second pass over a large body, its estimate."""
-        if len(body) > _WORTH_SKIMMING and not _has_too_many_items(body):
+        if len(body) > _WORTH_SKIMMING:
             _tally.reset()
             if (request := Request.skimmed(body, {self._field: self._decoder})) is not None:
                 return request, _tally.tokens(body)
@@ -117,7 +115,7 @@ class Estimator:
     def estimate(self, request: Request) -> int:
         _tally.reset()
         prompt = request.raw(self._field)
-        if prompt is not None and not _has_too_many_items(prompt):
+        if prompt is not None:
             # After a shape that no dialect has, the rest counts as text.
             try:
                 try:
@@ -128,10 +126,6 @@ class Estimator:
             except (msgspec.DecodeError, RecursionError):
                 pass
         return _tally.tokens(request.body)
-
-
-def _has_too_many_items(data: bytes) -> bool:
-    return len(data) > 3 * _MAX_ITEMS and data.count(b",") > _MAX_ITEMS
 
 
 def _is_media_source(source: Any) -> bool:

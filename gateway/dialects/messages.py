@@ -79,7 +79,8 @@ class MessagesReading(Reading):
         elif kind == "message_start":
             self._read(bytes(event.message))
         elif kind == "message_delta":
-            self.final = self._read_usage(event.usage)
+            self._read_usage(event.usage)
+            self.final = self._counts_output(event.usage)
             if event.delta is not None:
                 self._keep_container(event.delta.container)
         elif kind == "message_stop":
@@ -93,7 +94,7 @@ class MessagesReading(Reading):
 
     def whole(self, body: bytes) -> None:
         message = self._read(body)
-        self.final = self.usage is not None
+        self.final = self._counts_output(message.usage)
         if message.error and not message.content:
             self._failed(message.error)
         elif not self.final:
@@ -107,9 +108,9 @@ class MessagesReading(Reading):
             self._keep(message.id)
         return message
 
-    def _read_usage(self, reported: Any) -> bool:
+    def _read_usage(self, reported: Any) -> None:
         if type(reported) is not dict:
-            return False
+            return
         # Counts are cumulative: a field that is present overwrites, and the others stand.
         self._counts.update((name, value) for name, value in reported.items() if value is not None)
         usage = _read_counts(self._counts)
@@ -117,11 +118,11 @@ class MessagesReading(Reading):
         for step in steps if type(steps) is list else ():
             if type(step) is dict and step.get("type") in _OUTSIDE_THE_TOTALS:
                 usage += _read_counts(step)
-        if not usage.prompt_tokens and not usage.output_tokens:
-            return False
-        self.usage = usage
-        self.tier = "fast" if self._counts.get("speed") == "fast" else ""
-        return True
+        if usage.prompt_tokens or usage.output_tokens:
+            self.usage, self.tier = usage, "fast" if self._counts.get("speed") == "fast" else ""
+
+    def _counts_output(self, reported: Any) -> bool:
+        return self.usage is not None and type(reported) is dict and reported.get("output_tokens") is not None
 
     def _keep_container(self, container: Any) -> None:
         if type(container) is dict:

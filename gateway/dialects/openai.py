@@ -52,28 +52,33 @@ Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_COUNT)] | None
 
 
 class _CacheWrites(msgspec.Struct, gc=False):
-    ttl_12h_tokens: Count = 0
+    ttl_12h_tokens: int | None = 0
 
 
 class _Details(msgspec.Struct, gc=False):
-    cached_tokens: Count = 0
-    cache_write_tokens: Count = 0
+    cached_tokens: int | None = 0
+    cache_write_tokens: int | None = 0
     cache_write_tokens_details: _CacheWrites | None = None
-    audio_tokens: Count = 0
+    audio_tokens: int | None = 0
+    reasoning_tokens: int | None = 0
+
+
+_MaybeDetails = _Details | tuple[()] | None
+"""Some servers write an empty object as `[]`."""
 
 
 class Counts(msgspec.Struct, gc=False):
     """A usage object under chat's names or Responses'. Both count the cache within the prompt."""
 
-    prompt_tokens: Count = 0
-    prompt_tokens_details: _Details | None = None
-    completion_tokens: Count = 0
-    completion_tokens_details: _Details | None = None
-    input_tokens: Count = 0
-    input_tokens_details: _Details | None = None
-    output_tokens: Count = 0
-    output_tokens_details: _Details | None = None
-    total_tokens: Count = 0
+    prompt_tokens: Count = None
+    prompt_tokens_details: _MaybeDetails = None
+    completion_tokens: Count = None
+    completion_tokens_details: _MaybeDetails = None
+    input_tokens: Count = None
+    input_tokens_details: _MaybeDetails = None
+    output_tokens: Count = None
+    output_tokens_details: _MaybeDetails = None
+    total_tokens: Count = None
 
     def usage(self, web_searches: int = 0) -> Usage | None:
         """None if nothing at all was counted."""
@@ -81,19 +86,27 @@ class Counts(msgspec.Struct, gc=False):
         output = self.completion_tokens or self.output_tokens or 0
         if not fresh and not output:
             return None
-        read = written = long_written = audio_input = audio_output = 0
+        uncounted = (self.total_tokens or 0) - fresh - output
+        read = written = long_written = audio_input = audio_output = reasoning = 0
         if details := self.prompt_tokens_details or self.input_tokens_details:
             if details.cached_tokens:
-                fresh -= (read := min(details.cached_tokens, fresh))
+                fresh -= (read := _part(details.cached_tokens, fresh))
             if details.cache_write_tokens:
-                fresh -= (written := min(details.cache_write_tokens, fresh))
+                fresh -= (written := _part(details.cache_write_tokens, fresh))
                 if split := details.cache_write_tokens_details:
-                    long_written = min(split.ttl_12h_tokens or 0, written)
+                    long_written = _part(split.ttl_12h_tokens, written)
             if details.audio_tokens:
-                audio_input = min(details.audio_tokens, fresh)
-        if (details := self.completion_tokens_details or self.output_tokens_details) and details.audio_tokens:
-            audio_output = min(details.audio_tokens, output)
+                audio_input = _part(details.audio_tokens, fresh)
+        if details := self.completion_tokens_details or self.output_tokens_details:
+            audio_output, reasoning = _part(details.audio_tokens, output), details.reasoning_tokens or 0
+        # Some servers count reasoning in the total, and not in the output.
+        if uncounted > 0 and (uncounted == reasoning or not (read or written)):
+            output += uncounted
         return Usage(fresh, output, read, written, long_written, audio_input, audio_output, web_searches)
+
+
+def _part(count: int | None, whole: int) -> int:
+    return min(count, whole) if count and count > 0 else 0
 
 
 @lru_cache(maxsize=1024)

@@ -45,6 +45,8 @@ class Reading(ABC):
     error: dict[str, Any] | None = None
     error_is_framed = True
     """Whether the provider's error event is one on which every client raises."""
+    error_is_readable = True
+    """If not, a client would take the event for content, so only our own is sent."""
     objects: tuple[str, ...] = ()
     """Ids of things that the provider now keeps."""
 

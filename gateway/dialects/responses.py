@@ -24,6 +24,9 @@ class _Item(msgspec.Struct, gc=False):
     content: msgspec.Raw = NOTHING
     arguments: msgspec.Raw = NOTHING
 
+    def size(self) -> int:
+        return text_size(self.content) + text_size(self.arguments)
+
 
 class _Response(msgspec.Struct, gc=False):
     id: Any = None
@@ -57,6 +60,7 @@ _INPUT = ListReader("input", _InputItem)
 
 class ResponsesReading(Reading):
     stored = True
+    _text_before_item = 0
 
     def event(self, name: bytes, data: bytes) -> Kind:
         if data == b"[DONE]":
@@ -68,6 +72,10 @@ class ResponsesReading(Reading):
             return Kind.CONTENT
         if event.item:
             self._keep_item(event.item)
+            if event.type == "response.output_item.done":
+                if self.text_bytes == self._text_before_item:  # it came without deltas
+                    self.text_bytes += event.item.size()
+                self._text_before_item = self.text_bytes
         error = event.error
         if event.response and bytes(event.response) != b"null":
             failure = self._read(bytes(event.response)).error
@@ -85,7 +93,7 @@ class ResponsesReading(Reading):
         if response.error and not response.output:
             self._failed(response.error)
         elif not self.final:
-            self.text_bytes = sum(len(item.content) + len(item.arguments) for item in response.output or ())
+            self.text_bytes = sum(item.size() for item in response.output or ())
 
     def _read(self, data: bytes) -> _Response:
         response = decode(_response, data)
@@ -96,7 +104,8 @@ class ResponsesReading(Reading):
             self._keep_item(item)
             searches += item.type == "web_search_call"
         if response.usage and (usage := response.usage.usage(searches)):
-            self.usage, self.final, self.tier = usage, True, response.service_tier or ""
+            self.usage, self.tier = usage, response.service_tier or ""
+            self.final = response.usage.output_tokens is not None
         return response
 
     def _keep_item(self, item: _Item) -> None:

@@ -9,7 +9,7 @@ from typing import BinaryIO
 import msgspec
 
 from middleware import ModelCall
-from middleware.errors import Failure
+from middleware.errors import DeadlineMissed, Failure, UpstreamError
 from middleware.usage import NANO
 
 MAX_UNWRITTEN = 50_000
@@ -40,6 +40,7 @@ class _Line(msgspec.Struct, gc=False, omit_defaults=True):
     shadow_refusals: tuple[str, ...] = ()
     code: str | None = None
     limit: str | None = None
+    cause: str | None = None
 
 
 class AccessLog:
@@ -97,6 +98,9 @@ class AccessLog:
         )
         if failure is not None:
             line.code, line.limit = failure.code, getattr(failure, "limit", None)
+            # Only the gateway's own words: a provider's or a layer's may quote the prompt.
+            if call.attempts and type(failure) in (UpstreamError, DeadlineMissed):
+                line.cause = failure.message
         self._unwritten.append(line)
 
     def _write_until_closed(self) -> None:

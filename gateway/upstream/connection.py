@@ -36,6 +36,7 @@ class Connection(asyncio.Protocol):
         self._paused = False
         self.open = True
         self.opened_at = self.idle_since = time.monotonic()
+        self.handshake_seconds = 0.0
         self.requests = 0
         self._reset()
 

@@ -1,6 +1,7 @@
 """One request to a provider, and its reply: returned whole, or relayed into a sink as it comes."""
 
 import asyncio
+import re
 import time
 from collections.abc import Sequence
 
@@ -8,7 +9,7 @@ from multidict import CIMultiDict
 
 from gateway.dialects.reading import Malformed, Reading
 from gateway.upstream.connection import BadReply, Connection
-from gateway.upstream.failures import error_reply
+from gateway.upstream.failures import error_reply, opening_error
 from gateway.upstream.headers import NOT_FROM_PROVIDERS, drop
 from gateway.upstream.pool import Unreachable
 from gateway.upstream.provider import Provider
@@ -16,10 +17,11 @@ from gateway.upstream.relay import Relay
 from middleware import Reply, Sink, UpstreamError
 
 MAX_REPLY = 256 * 2**20
-_STALE_WITHIN_SECONDS = 1
-"""A kept connection that dies unheard this soon was closed before the request reached the provider."""
+_STALE_MARGIN_SECONDS = 0.25
+"""A kept connection that dies unheard within a round trip and this was closing before the request came."""
 _CLOSING_SECONDS = 0.25
 """How long after its last event a stream may take to end."""
+_IS_WHOLE = re.compile("json|html").search
 
 
 class Exchange:
@@ -61,7 +63,7 @@ class Exchange:
                     return self._result
                 if not kept or connection.open or connection.heard or self.status:
                     raise self._result
-                if time.monotonic() - sent_at > _STALE_WITHIN_SECONDS:
+                if time.monotonic() - sent_at > connection.handshake_seconds + _STALE_MARGIN_SECONDS:
                     raise self._result
                 kept, self.sent = None, False
             finally:
@@ -79,7 +81,7 @@ class Exchange:
         drop(headers, NOT_FROM_PROVIDERS)
         self._reply = Reply(status=status, headers=headers)
         kind = headers.get("content-type", "").lower()
-        if status < 300 and ("event-stream" in kind or (self._wants_stream and "json" not in kind)):
+        if status < 300 and ("event-stream" in kind or (self._wants_stream and not _IS_WHOLE(kind))):
             self._relay = Relay(self.provider, self._reply, self.reading, self._sink, self.on_start)
 
     def on_body(self, data: bytes, ended: bool) -> None:
@@ -105,7 +107,7 @@ class Exchange:
             return
         self._connection.abandon(self)
         if isinstance(error, Malformed):
-            error = BadReply(f"sent {'an event' if self._relay else 'a reply'} that is not a JSON object")
+            error = BadReply("sent an event that is not a JSON object")
         if not isinstance(error, BadReply):
             self._resolve(error)
         elif self._relay is not None and self._relay.closing:
@@ -137,8 +139,17 @@ class Exchange:
             self._parts.clear()
             if reply.status >= 300 and reply.status != 304:
                 raise error_reply(self.provider, reply.status, reply.headers, reply.body)
-            self.reading.whole(reply.body)
+            try:
+                self.reading.whole(reply.body)
+            except Malformed:
+                self.reading.error = {}  # no model wrote this, so there is nothing to charge
+                message = (
+                    f"The provider `{self.provider.name}` sent a reply that is not JSON; check its base_url."
+                )
+                raise UpstreamError(message, retryable=False) from None
             if self.reading.error is not None:
+                if self._wants_stream:  # a client would read it as an empty stream
+                    raise opening_error(self.provider, reply.headers, self.reading.error)
                 reply.body = self.provider.scrub(reply.body)
             self._resolve(reply)
 

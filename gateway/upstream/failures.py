@@ -13,9 +13,7 @@ from gateway.dialects.messages import ERROR_TYPES
 from gateway.upstream.provider import Provider
 from middleware import Reply, UpstreamError
 
-_ABOUT_CREDENTIALS = re.compile(
-    rb"(?i)api.?key|credential|authenticat|authoriz|permission_error|security token"
-)
+_ABOUT_CREDENTIALS = re.compile(rb"(?i)api.?key|credential|authenticat|security token")
 _STATUS_OF_ERROR = {kind: status for status, kind in ERROR_TYPES.items()} | {
     "rate_limit_exceeded": 429,
     "insufficient_quota": 429,

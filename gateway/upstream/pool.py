@@ -77,6 +77,7 @@ class Pool:
         loop, proxy = asyncio.get_running_loop(), self._proxy
         host, port = (proxy.hostname, proxy.port or 80) if proxy else (self._host, self._port)
         addresses = await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        began = time.monotonic()
         sock = await aiohappyeyeballs.start_connection(addresses, happy_eyeballs_delay=0.25)
         try:
             # A call can be silent for minutes, which is long enough for a NAT to forget it.
@@ -94,6 +95,7 @@ class Pool:
         except BaseException:
             sock.close()
             raise
+        connection.handshake_seconds = time.monotonic() - began
         return connection
 
     async def _tunnel(self, sock: socket.socket, proxy: SplitResult) -> None:

@@ -88,8 +88,9 @@ class Relay:
             error = self._reading.error or {}
             if not self.started:
                 raise opening_error(self._provider, self._head.headers, error)
-            whole = event if event.endswith((b"\n\n", b"\r\r", b"\r\n\r\n")) else event + b"\n\n"
-            self._sink.write(self._provider.scrub(whole))
+            if self._reading.error_is_readable:
+                whole = event if event.endswith((b"\n\n", b"\r\r", b"\r\n\r\n")) else event + b"\n\n"
+                self._sink.write(self._provider.scrub(whole))
             raise StreamError(self._provider, error, delivered=self._reading.error_is_framed)
 
     def _hold(self, event: bytes) -> None:

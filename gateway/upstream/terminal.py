@@ -59,7 +59,7 @@ class _Attempt(Exchange):
         super().on_start()
         self._record_objects()
         usage, hold = self.reading.usage, self._call.hold
-        if usage is not None and hold is not None:
+        if usage is not None and usage.prompt_tokens and hold is not None:
             hold.correct(replace(usage, output_tokens=0, audio_output_tokens=0))
 
     def kind_of_failure(self) -> str:
@@ -78,10 +78,12 @@ class _Attempt(Exchange):
         reported = reading.usage
         if reading.tier and reading.tier != call.terms.tier:
             call.price = self._route.price(reading.tier)
-        if reported is not None and reading.final:
+        if reported is not None and reading.final and reported.prompt_tokens:
             call.charge(reported)
         elif reported is not None:
-            call.charge(reported, Usage(0, max(tokens_in(reading.text_bytes) - reported.output_tokens, 0)))
+            prompt = 0 if reported.prompt_tokens else call.estimate().input_tokens
+            output = 0 if reading.final else max(tokens_in(reading.text_bytes) - reported.output_tokens, 0)
+            call.charge(reported, Usage(prompt, output))
         elif self._was_served(outcome):
             call.charge(NO_USAGE, Usage(call.estimate().input_tokens, tokens_in(reading.text_bytes)))
 

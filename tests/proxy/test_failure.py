@@ -84,10 +84,31 @@ async def test_a_chat_stream_may_end_without_done(gateway, provider):
     assert (await gateway.usage())["estimated_usd"] == 0
 
 
-async def test_a_200_that_is_not_json_is_an_upstream_error(gateway, provider):
-    provider.otherwise = reply(b"<html>", headers={"content-type": "text/html"})
-    got = await gateway.call()
-    assert (got.status, got.code) == (502, "upstream_error")
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_a_web_page_is_an_error_that_is_free_and_final(gateway, provider, tmp_path, start, streamed):
+    provider.will(reply(b"<html>", headers={"content-type": "text/html"}))
+    got = await gateway.call(stream=streamed)
+    assert (got.status, got.code, got.headers["x-should-retry"]) == (502, "upstream_error", "false")
+    assert (await gateway.usage())["usd"] == 0
+    await start.stop()
+    assert json.loads((tmp_path / "access.log").read_text())["cause"] == got.message
+
+
+@pytest.mark.parametrize(
+    ("dialect", "action"),
+    [
+        *((dialect, reply({"error": {"message": "boom"}})) for dialect in DIALECTS),
+        ("chat", stream(b"data: [DONE]\n\n")),
+        (
+            "chat",
+            stream(wire.events("chat")[0], b'event: error\ndata: {"message": "boom"}\n\ndata: [DONE]\n\n'),
+        ),
+    ],
+)
+async def test_no_failure_looks_like_an_empty_stream(gateway, provider, dialect, action):
+    provider.otherwise = action
+    with pytest.raises(sdk(dialect).APIError, match=r"boom|without a reply"):
+        await gateway.sdk_text(dialect, stream=True)
 
 
 @pytest.mark.parametrize("options", [{"stack": NO_RETRY}, {}])
@@ -104,7 +125,7 @@ async def test_a_providers_429_passes_with_its_hint(start, provider, options):
     ("status", "body", "headers"),
     [
         (401, {"error": {"message": "Incorrect key provi***cret"}}, {}),
-        (403, {"error": {"type": "permission_error", "message": "provi***cret may not"}}, {}),
+        (403, {"error": {"type": "permission_error", "message": "API key provi***cret may not"}}, {}),
         (307, {}, {"location": "http://127.0.0.1:9/provi***cret"}),
     ],
 )
@@ -119,7 +140,7 @@ async def test_a_refused_credential_or_a_redirect_is_not_the_callers(
 
 
 async def test_an_error_that_quotes_our_key_is_scrubbed(gateway, provider):
-    error = {"error": {"message": f"Flagged, from {PROVIDER_KEY}"}}
+    error = {"error": {"type": "permission_error", "message": f"Flagged, from {PROVIDER_KEY}"}}
     provider.will(
         reply(error, 403, {"x-echo": PROVIDER_KEY}), stream(wire.events("chat")[0], wire.event(error, False))
     )

@@ -206,3 +206,14 @@ async def test_a_key_is_taken_by_either_header_by_hash_and_in_rotation(start):
         401,
     ]
     assert (await gateway.call(key="stale", headers={"x-api-key": "new"})).status == 200
+
+
+async def test_a_usage_event_with_an_empty_choice_is_withheld_too(gateway, provider):
+    *content, done = wire.events("chat", with_usage=False)
+    usage = {"choices": [{"index": 0, "delta": {}}], "usage": wire.usage("chat", wire.USUAL)}
+    provider.will(stream(*content, wire.event(usage, named=False), done))
+    assert (await gateway.call(stream=True)).body == b"".join([*content, done])
+
+
+async def test_punctuation_inside_text_is_only_text(gateway):
+    assert (await gateway.call(prompt='{"at": "12:00:01", "n": [3]}\n' * 300_000)).status == 200

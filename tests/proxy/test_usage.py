@@ -276,3 +276,49 @@ async def test_a_server_that_writes_out_its_nulls_is_understood(gateway, provide
     provider.will(stream(*wire.events("responses")[:-1], wire.event(last)))
     assert await gateway.sdk_text("responses", stream=True) == wire.TEXT
     assert (await gateway.usage())["usd"] == 0.00022
+
+
+@pytest.mark.parametrize(
+    ("usage", "tokens", "estimated"),
+    [
+        ({"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 1015}, (10, 1005), False),
+        ({"prompt_tokens": 90, "completion_tokens": 50, "prompt_tokens_details": []}, (90, 50), False),
+        (
+            {
+                "prompt_tokens": 90.0,
+                "completion_tokens": "50",
+                "prompt_tokens_details": {"cached_tokens": -1},
+            },
+            (90, 50),
+            False,
+        ),
+        ({"prompt_tokens": 10}, (10, 100), True),
+        ({"completion_tokens": 7}, (16, 7), True),
+    ],
+)
+async def test_odd_usage_is_read_and_what_it_lacks_is_estimated(gateway, provider, usage, tokens, estimated):
+    provider.will(reply(wire.whole("chat", words=["word" * 100]) | {"usage": usage}))
+    await gateway.call()
+    got = await gateway.usage()
+    assert ((got["input_tokens"], got["output_tokens"]), got["estimated_usd"] > 0) == (tokens, estimated)
+
+
+@pytest.mark.parametrize(
+    ("dialect", "events"),
+    [
+        ("chat", [{"type": "", "choices": [{"delta": {"refusal": "word" * 100}}]}]),
+        ("responses", [{"type": "response.output_item.done", "item": {"arguments": "word" * 100}}]),
+        (
+            "messages",
+            [
+                {"type": "message_start", "message": {"usage": {"input_tokens": 5, "output_tokens": 1}}},
+                {"type": "content_block_delta", "delta": {"thinking": "word" * 100}},
+                {"type": "message_delta", "usage": {}},
+            ],
+        ),
+    ],
+)
+async def test_every_kind_of_output_counts_in_an_estimate(gateway, provider, dialect, events):
+    provider.will(stream(*map(wire.event, events)))
+    await gateway.call(dialect, stream=True)
+    assert (await gateway.usage())["output_tokens"] == 100
