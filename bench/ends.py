@@ -59,13 +59,13 @@ class _Caller(_Parsing):
         self.reply.set_result((self.parser.get_status_code(), b"".join(self.parts)))
 
 
-async def load(port, job, calls_each):
-    """Returns how many calls were made. Every reply must be the provider's, byte for byte."""
+async def load(port, job):
+    """Every reply must be the provider's, byte for byte."""
 
     async def one_connection(delay):
         await asyncio.sleep(delay)
         transport, caller = await asyncio.get_running_loop().create_connection(_Caller, "127.0.0.1", port)
-        for _ in range(calls_each):
+        for _ in range(job.calls_each):
             if (got := await caller.call(job.request)) != (200, job.reply):
                 raise SystemExit(f"{job.name}: a wrong reply: {got}")
         transport.close()
@@ -73,6 +73,5 @@ async def load(port, job, calls_each):
     spread = random.Random(0)
     async with asyncio.timeout(120):
         await asyncio.gather(
-            *(one_connection(spread.uniform(0, work.EVENT_GAP_SECONDS)) for _ in range(job.connections))
+            *(one_connection(spread.uniform(0, job.spread_seconds)) for _ in range(job.connections))
         )
-    return job.connections * calls_each

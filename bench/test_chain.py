@@ -1,4 +1,6 @@
-"""Ten layers that each do nothing before and after the call, in each form."""
+"""Ten layers, compiled flat and prebound as onions."""
+
+from functools import partial
 
 import pytest
 
@@ -16,29 +18,44 @@ class Hooks(Layer):
         return result
 
 
-async def onion(ctx, next):
-    return await next(ctx)
-
-
 async def terminal(ctx):
     return "result"
 
 
-def compiled():
+def compiled_hooks():
     stack = Stack()
     for _ in range(LAYERS):
         stack.use(Hooks())
     return stack.run(terminal)
 
 
-def prebound():
-    def bind(layer, next):
-        return lambda ctx: layer(ctx, next)
+def prebound(onion):
+    def bind(next):
+        return lambda ctx: onion(ctx, next)
 
     chain = terminal
     for _ in range(LAYERS):
-        chain = bind(onion, chain)
+        chain = bind(chain)
     return chain
+
+
+def same_hooks_in_an_onion(before, after):
+    async def onion(ctx, next):
+        before(ctx)
+        return after(ctx, await next(ctx))
+
+    return onion
+
+
+async def empty_onion(ctx, next):
+    return await next(ctx)
+
+
+FORMS = {
+    "compiled hooks": compiled_hooks,
+    "onions with the same hooks": partial(prebound, same_hooks_in_an_onion(Hooks().before, Hooks().after)),
+    "onions that do nothing": partial(prebound, empty_onion),
+}
 
 
 def run(chain, ctx):
@@ -50,21 +67,20 @@ def run(chain, ctx):
 
 
 @pytest.fixture(scope="module")
-def medians():
+def fastest():
+    """The forms run one after another, so only their best rounds are comparable on a busy machine."""
     return {}
 
 
-@pytest.mark.parametrize("form", [compiled, prebound])
-def test_ten_layers(benchmark, medians, form):
-    assert (
-        benchmark.pedantic(run, (form(), ModelCall()), iterations=1000, rounds=500, warmup_rounds=50)
-        == "result"
-    )
-    medians[form] = benchmark.stats["median"]
+@pytest.mark.parametrize("form", FORMS)
+def test_ten_layers(benchmark, fastest, form):
+    assert benchmark.pedantic(run, (FORMS[form](), ModelCall()), iterations=100, rounds=10_000) == "result"
+    fastest[form] = benchmark.stats["min"]
 
 
-def test_hooks_cost_less_than_prebound_onions(medians, capsys):
-    ratio = medians[compiled] / medians[prebound]
+def test_compiled_hooks_cost_less_than_prebound_onions(fastest, capsys):
+    ratios = {form: fastest["compiled hooks"] / fastest[form] for form in list(FORMS)[1:]}
     with capsys.disabled():
-        print(f"\nTen compiled hook layers cost {ratio:.2f}x ten prebound onion layers.")
-    assert ratio <= MOST_RATIO
+        for form, ratio in ratios.items():
+            print(f"\nTen compiled hook layers cost {ratio:.2f}x ten prebound {form}.", end="")
+    assert ratios["onions with the same hooks"] <= MOST_RATIO

@@ -79,14 +79,21 @@ class Work:
     reply: bytes
     connections: int
     calls_each: int
+    rounds: int = 61
+    """Many short ones, since a shared machine's speed changes from second to second."""
     units_a_call: int = 1
+    spread_seconds: float = 0
+
+    @property
+    def calls(self):
+        return self.connections * self.calls_each
 
 
 WORKS = (
-    Work("275 B request", _request(275), REPLY, connections=32, calls_each=150),
+    Work("275 B request", _request(275), REPLY, connections=32, calls_each=30),
     *(
         Work(
-            name, _request(100_000, _agent_history(text), tools=_TOOLS), REPLY, connections=32, calls_each=80
+            name, _request(100_000, _agent_history(text), tools=_TOOLS), REPLY, connections=32, calls_each=30
         )
         for name, text in (("100 KB, prose", _PROSE), ("100 KB, code", _CODE))
     ),
@@ -96,6 +103,8 @@ WORKS = (
         b"".join(STREAM),
         connections=200,
         calls_each=1,
+        rounds=9,
         units_a_call=EVENTS,
+        spread_seconds=EVENT_GAP_SECONDS,
     ),
 )

@@ -45,6 +45,8 @@ async def serve(gateway: Gateway, on_ready: Callable[[], None]) -> None:
         # What exists now lasts for good, and a call frees its objects without the collector's help.
         gc.freeze()
         gc.set_threshold(20_000)
+        # Once glibc has freed a block this large, it keeps bodies' memory instead of faulting it in anew.
+        bytes(16 * 2**20)
         on_ready()
         await stop.wait()
         stop.clear()

@@ -4,7 +4,6 @@ Text counts by its bytes. Images and files count by an allowance, and encrypted 
 decoder skips the text and calls back only where it meets one of those.
 """
 
-import struct
 from contextlib import suppress
 from operator import attrgetter
 from typing import Any
@@ -17,7 +16,9 @@ from middleware.request import Request, without_surrogates
 
 MEDIA_TOKENS = 1_600
 _WORTH_SKIMMING = 32 * 1024
-_first_byte = struct.Struct("c").unpack_from
+_not_a_string = bytearray(b"[").__le__
+"""True of raw JSON that is a list or null. A bytearray compares with any buffer, without a copy."""
+_NULL = msgspec.Raw(b"null")
 _content = attrgetter("content")
 _chat_messages: list[Any] = []
 
@@ -56,7 +57,7 @@ class _Part(msgspec.Struct, gc=False):
 class _ChatMessage(msgspec.Struct, gc=False):
     """Its content is nearly always a string, which costs half as much to skip as to decode."""
 
-    content: msgspec.Raw = msgspec.Raw(b"null")
+    content: msgspec.Raw = msgspec.Raw()
     reasoning_details: list[_Part] | None = None
 
     # Runs no Python for each message. `_Tally.tokens` looks them over.
@@ -85,11 +86,10 @@ class _Tally:
         return kind()
 
     def tokens(self, body: bytes) -> int:
-        if (b"[",) in map(_first_byte, map(_content, _chat_messages)):
-            for content in map(_content, _chat_messages):
-                if _first_byte(content) == (b"[",):
-                    with suppress(msgspec.DecodeError, RecursionError):
-                        _parts.decode(content)
+        for content in filter(_not_a_string, map(_content, _chat_messages)):
+            if content != _NULL:
+                with suppress(msgspec.DecodeError, RecursionError):
+                    _parts.decode(content)
         _chat_messages.clear()
         return tokens_in(len(body) - self.not_text) + self.media * MEDIA_TOKENS
 
