@@ -23,7 +23,6 @@ ADMIN_KEY = "bench-admin"
 def config(upstream):
     level = {
         "limits": {"requests": "100M/min", "tokens": "100B/min", "concurrency": 10_000},
-        "budget": {"usd": "1M/month"},
     }
     return {
         "listen": "127.0.0.1:0",
@@ -33,7 +32,9 @@ def config(upstream):
             "fast": {"targets": [{"provider": "p", "model": "model-1"}], "price": {"input": 1, "output": 4}}
         },
         "org": level,
-        "teams": {"team": level | {"keys": {"key": level | {"secret": work.KEY}}}},
+        "teams": {
+            "team": level | {"budget": {"usd": "1M/month"}, "keys": {"key": level | {"secret": work.KEY}}}
+        },
     }
 
 

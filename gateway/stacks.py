@@ -77,7 +77,7 @@ class Stacks:
         self.stacks[team] = ([name_of(layer) for layer in layers], stack)
         try:
             return stack.run(self._terminal)
-        except StackError as error:
+        except (StackError, TypeError) as error:  # the latter for a `requires` that is not a list
             self._loaded.faults.add(place, str(error))
             return self._terminal
 

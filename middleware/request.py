@@ -19,12 +19,15 @@ MAX_VALUES = 4_000_000
 _envelope = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _next_name = re.compile(rb'\s*[{,]\s*"[^"\\]*(?:\\.[^"\\]*)*"\s*:\s*').match
 _object_end = re.compile(rb"[ \t\r\n]*}[ \t\r\n]*").fullmatch
-_next_plain_member = re.compile(
-    rb'[ \t\r\n]*([{,])[ \t\r\n]*"(\w+)"[ \t\r\n]*:[ \t\r\n]*'
+_PLAIN_MEMBER = (
+    rb'[ \t\r\n]*%b[ \t\r\n]*"(\w+)"[ \t\r\n]*:[ \t\r\n]*'
     rb'("[ !#-[^-~]{0,99}"|true|false|[1-9][0-9]*(?=[,}])|)'
-).match
+)
 """Takes the value too, if that is short and simple."""
-_trailing_at = re.compile(r"trailing characters \(byte (\d+)\)").search
+_first_plain_member = re.compile(_PLAIN_MEMBER % b"{").match
+_next_plain_member = re.compile(_PLAIN_MEMBER % b",").match
+_trailing_at = re.compile(r"JSON is malformed: trailing characters \(byte (\d+)\)").fullmatch
+_SPACE = ord(" ")
 _string = re.compile(rb'(?s)"(?:[^"\\]++|\\.)*+"?')
 _any_value = msgspec.json.Decoder(msgspec.Raw)
 _lone_surrogates = re.compile(
@@ -172,31 +175,24 @@ def _locate_fields(body: bytes) -> dict[str, tuple[int, int]]:
 
 def _skim(body: bytes, readers: Mapping[str, msgspec.json.Decoder[Any]]) -> dict[str, tuple[int, int]] | None:
     spans: dict[str, tuple[int, int]] = {}
-    view, end = memoryview(body), 0
-    while found := _next_plain_member(body, end):
-        opener, name, start, end = found[1], found[2].decode(), found.start(3), found.end()
-        if name in spans or len(spans) == MAX_FIELDS or opener != (b"," if spans else b"{"):
+    view, end, next_member = memoryview(body), 0, _first_plain_member
+    while found := next_member(body, end):
+        name, (start, end), next_member = found[1].decode(), found.span(2), _next_plain_member
+        if name in spans or len(spans) == MAX_FIELDS:
             return None
         if start == end:
-            if not (length := _length_of_value(readers.get(name, _any_value), view[start:])):
+            try:
+                readers.get(name, _any_value).decode(view[start:])
                 return None
-            end += length
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+                # msgspec can't be asked where a value ends, but it says so when more follows.
+                if not (trailing := _trailing_at(str(error))):
+                    return None
+            end += int(trailing[1]) - 1
+            if body[end - 1] <= _SPACE:
+                end = start + len(body[start:end].rstrip())
         spans[name] = (start, end)
     return spans if spans and _object_end(body, end) else None
-
-
-def _length_of_value(reader: msgspec.json.Decoder[Any], data: memoryview) -> int:
-    """Of the JSON value that `data` begins with, or 0."""
-    try:
-        reader.decode(data)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        # msgspec can't be asked where a value ends, but it says so when more follows.
-        if type(error) is msgspec.DecodeError and (trailing := _trailing_at(str(error))):
-            following = int(trailing[1]) - 1
-            tail = bytes(data[max(following - 100, 0) : following])
-            if kept := len(tail.rstrip()):
-                return following - len(tail) + kept
-    return 0
 
 
 def _too_much_punctuation(data: bytes) -> bool:

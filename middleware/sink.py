@@ -12,10 +12,7 @@ from middleware.reply import Reply
 class Sink:
     """Where a stream ends up. This one discards it; override `write` to keep it."""
 
-    __slots__ = ("_started",)
-
-    def __init__(self) -> None:
-        self._started = False
+    _started = False
 
     @property
     def started(self) -> bool:
@@ -45,10 +42,7 @@ class Sink:
 class Tap(Sink):
     """Passes everything on to `inner`. Override what you want to watch, change or hold back."""
 
-    __slots__ = ("inner",)
-
     def __init__(self, inner: Sink) -> None:
-        self._started = False
         self.inner = inner
 
     @property

@@ -48,21 +48,7 @@ _CLOSE, _KEEP_ALIVE = _AlreadySent(), _KeepAlive()
 
 
 class ClientSink(Sink):
-    __slots__ = (
-        "_request",
-        "_connection",
-        "_ledger",
-        "_chunked",
-        "_held",
-        "_keep_alive",
-        "dialect",
-        "request_id",
-        "call",
-        "status",
-    )
-
     def __init__(self, request: web.BaseRequest, dialect: Dialect, ledger: Ledger) -> None:
-        self._started = False
         self._request = request
         self._connection: ClientConnection = request.protocol  # type: ignore[assignment]
         self._connection.serving = True

@@ -31,7 +31,7 @@ class Connection(asyncio.Protocol):
         self._on_idle = on_idle
         self._chunks: list[bytes] = []
         self.on_body = self._chunks.append  # the parser's callback
-        self._parser: httptools.HttpResponseParser | None = None
+        self._parser = httptools.HttpResponseParser(self)
         self._receiver: Receiver | None = None
         self._paused = False
         self.open = True
@@ -45,6 +45,7 @@ class Connection(asyncio.Protocol):
         """Whether any byte of the current reply has come."""
         self._status = 0
         self._headers: CIMultiDict[str] = CIMultiDict()
+        self._add_header: Callable[[str, str], object] = self._headers.add
         self._head_passed = self._complete = self._reusable = self._ends_at_close = False
         self._overhead = 0
         self._inflater: zlib._Decompress | None = None
@@ -78,11 +79,10 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._parser = httptools.HttpResponseParser(self)
 
     def data_received(self, data: bytes) -> None:
         receiver = self._receiver
-        if receiver is None or self._parser is None:
+        if receiver is None:
             self.close()
             return
         self.heard = True
@@ -97,7 +97,7 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         self.open = False
-        self._parser = None  # it refers back to us
+        del self._parser  # it refers back to us
         if (receiver := self._receiver) is not None:
             self._complete = self._ends_at_close and error is None
             self._deliver(receiver, "closed the connection before its reply was complete")
@@ -111,7 +111,8 @@ class Connection(asyncio.Protocol):
                 self._check_head_size(has_body=bool(data))
             if self._status and not self._head_passed:
                 self._head_passed = True
-                self._inflater = _inflater_for(self._headers)
+                if "content-encoding" in self._headers:
+                    self._inflater = _inflater_for(self._headers["content-encoding"].strip().lower())
                 receiver.on_head(self._status, self._headers)
             if data:
                 self._overhead = 0
@@ -156,7 +157,8 @@ class Connection(asyncio.Protocol):
     def _release(self, receiver: Receiver) -> None:
         # Bytes still unsent mean that the reply came early, and the provider is out of step.
         if self._reusable and self.usable and not self._transport.get_write_buffer_size():
-            self.pause(receiver, False)
+            if self._paused:
+                self.pause(receiver, False)
             self._receiver = None
             self._on_idle(self)
         else:
@@ -169,13 +171,12 @@ class Connection(asyncio.Protocol):
             raise BadReply("sent a second reply")
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if not self._status:  # after it, this is a trailer
-            self._headers.add(name.decode(), value.decode("utf-8", "surrogateescape").rstrip())
+        self._add_header(name.decode(), value.decode("utf-8", "surrogateescape"))
 
     def on_headers_complete(self) -> None:
-        status = cast(httptools.HttpResponseParser, self._parser).get_status_code()
+        status = self._parser.get_status_code()
         if status >= 200:
-            self._status = status
+            self._status, self._add_header = status, _ignore_trailer
             if "content-length" not in self._headers:
                 self._ends_at_close = "chunked" not in self._headers.get("transfer-encoding", "").lower()
         else:
@@ -184,14 +185,17 @@ class Connection(asyncio.Protocol):
     def on_message_complete(self) -> None:
         if self._status:
             self._complete = True
-            self._reusable = cast(httptools.HttpResponseParser, self._parser).should_keep_alive()
+            self._reusable = self._parser.should_keep_alive()
 
 
-def _inflater_for(headers: CIMultiDict[str]) -> "zlib._Decompress | None":
-    encoding = headers.get("content-encoding")
-    if encoding is None or encoding.lower() in ("", "identity"):
+def _ignore_trailer(name: str, value: str) -> None:
+    pass
+
+
+def _inflater_for(encoding: str) -> "zlib._Decompress | None":
+    if encoding in ("", "identity"):
         return None
-    if encoding.lower() not in ("gzip", "x-gzip", "deflate"):
+    if encoding not in ("gzip", "x-gzip", "deflate"):
         raise BadReply("compressed its reply, unasked, in a way that the gateway can't read")
     return _new_inflater()
 

@@ -74,7 +74,8 @@ class _Attempt(Exchange):
     def account(self, outcome: str) -> None:
         call, reading = self._call, self.reading
         call.attempts += ((self.provider.name, outcome),)
-        self._record_objects()
+        if reading.objects:
+            self._record_objects()
         reported = reading.usage
         if reading.tier and reading.tier != call.terms.tier:
             call.price = self._route.price(reading.tier)
@@ -94,5 +95,4 @@ class _Attempt(Exchange):
         return self.status < 300 and (self.started or self.reading.error is None)
 
     def _record_objects(self) -> None:
-        if self.reading.objects:
-            self._owners.record(self.reading.objects, self._call.team, self.provider.name)
+        self._owners.record(self.reading.objects, self._call.team, self.provider.name)

@@ -37,8 +37,6 @@ class _Series:
 
 
 class _Stopwatch(Tap):
-    __slots__ = ("clock", "first_event_at")
-
     def __init__(self, inner: Sink, clock: Clock) -> None:
         super().__init__(inner)
         self.clock = clock

@@ -13,10 +13,7 @@ TIMED_OUT = "timed out"
 
 
 class _Watch(Tap):
-    __slots__ = ("cancelling", "heard_at", "missed", "now", "task")
-
     def __init__(self, inner: Sink, clock: Clock) -> None:
-        self._started = False
         self.inner = inner
         self.now = clock.now
         self.heard_at = self.now()

@@ -53,7 +53,7 @@ class Hold:
 
     def _sizes(self) -> list[int]:
         prompt, output, capped = self._parts(False)
-        sizes = [prompt[counter.measure] + output[counter.measure] for counter in self.plan.metered]
+        sizes = [prompt[measure] + output[measure] for measure in self.plan.measures]
         if not capped:
             for index, counter in enumerate(self.plan.metered):
                 if output[counter.measure] * 10 > counter.amount:

@@ -9,7 +9,17 @@ from middleware.store.counters import Account, Bucket, Counter, Slots, TokenBuck
 
 
 class Plan:
-    __slots__ = ("slots", "calls", "tokens", "accounts", "metered", "rates", "strict", "by_session")
+    __slots__ = (
+        "slots",
+        "calls",
+        "tokens",
+        "accounts",
+        "metered",
+        "measures",
+        "rates",
+        "strict",
+        "by_session",
+    )
 
     def __init__(self, counters: Iterable[Counter]) -> None:
         self.slots: list[Slots] = []
@@ -33,6 +43,7 @@ class Plan:
             if limit.kind == "rate" and not limit.rule.shadow:
                 rates.setdefault(limit.unit, []).append(counter)  # type: ignore[arg-type]
         self.metered: list[Counter] = [*self.tokens, *self.accounts]
+        self.measures = [counter.measure for counter in self.metered]
         self.rates = list(rates.values())
         """The buckets that can refuse, by unit."""
 
