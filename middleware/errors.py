@@ -45,6 +45,10 @@ class Refusal(Failure):
         self.limit = limit
 
 
+def invalid(message: str) -> Refusal:
+    return Refusal(message, code="invalid_request")
+
+
 class UpstreamError(Failure):
     """What the terminal called has failed. `reply` is its own error, when that is passed on."""
 

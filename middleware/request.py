@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from middleware.errors import Refusal
+from middleware.errors import invalid
 
 MAX_FIELDS = 1_000
 MAX_STRUCTURE = 500_000
@@ -80,13 +80,7 @@ class Request:
         span = self._spans.get(name)
         if span is None or (raw := self.body[span[0] : span[1]]) == b"null":
             return default
-        try:
-            try:
-                return _decoder(kind).decode(raw)
-            except msgspec.DecodeError:
-                return _decoder(kind).decode(without_surrogates(raw))
-        except (msgspec.DecodeError, RecursionError) as error:
-            raise _invalid(f"The field `{name}` is not valid: {error}.") from None
+        return decode_field(name, raw, _decoder(kind))
 
     def replace(self, /, **fields: Any) -> "Request":
         """A copy with these fields set. New ones go last."""
@@ -127,6 +121,16 @@ class Request:
         return edited
 
 
+def decode_field(name: str, raw: bytes, decoder: msgspec.json.Decoder[Any]) -> Any:
+    try:
+        try:
+            return decoder.decode(raw)
+        except msgspec.DecodeError:
+            return decoder.decode(without_surrogates(raw))
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise invalid(f"The field `{name}` is not valid: {error}.") from None
+
+
 def without_surrogates(data: bytes) -> bytes:
     """A copy of equal length for msgspec, which rejects the half emoji that JavaScript clients send."""
     copy = bytearray(data)
@@ -150,13 +154,13 @@ def _locate_fields(body: bytes) -> dict[str, tuple[int, int]]:
             body = without_surrogates(body)
             fields = _envelope.decode(body)
     except msgspec.ValidationError:
-        raise _invalid("The request body must be a JSON object.") from None
+        raise invalid("The request body must be a JSON object.") from None
     except msgspec.DecodeError as error:
-        raise _invalid(f"The request body is not valid JSON: {error}.") from None
+        raise invalid(f"The request body is not valid JSON: {error}.") from None
     except RecursionError:
-        raise _invalid("The request body is nested too deeply.") from None
+        raise invalid("The request body is nested too deeply.") from None
     if len(fields) > MAX_FIELDS:
-        raise _invalid(f"The request body has more than {MAX_FIELDS:,} top-level fields.")
+        raise invalid(f"The request body has more than {MAX_FIELDS:,} top-level fields.")
 
     # The decoder keeps the last of two equal names, and a provider may keep the first. Walking the
     # decoded values over the bytes reaches the closing brace only if no name was repeated.
@@ -170,7 +174,7 @@ def _locate_fields(body: bytes) -> dict[str, tuple[int, int]]:
     else:
         if not fields or _object_end(body, end):
             return spans
-    raise _invalid("The request body has a duplicate field.")
+    raise invalid("The request body has a duplicate field.")
 
 
 def _skim(body: bytes, readers: Mapping[str, msgspec.json.Decoder[Any]]) -> dict[str, tuple[int, int]] | None:
@@ -204,16 +208,12 @@ def _require_modest_utf8(body: bytes) -> None:
         # It may all be inside strings, as in a log or a table, which is slower to find out.
         outside, strings = _string.subn(b"", body, count=MAX_STRINGS + 1)
         if strings > MAX_STRINGS or _too_much_punctuation(outside):
-            raise _invalid("The request body has too many JSON values.")
+            raise invalid("The request body has too many JSON values.")
     if not body.isascii():
         try:
             body.decode()
         except UnicodeDecodeError as error:
-            raise _invalid(f"The request body is not UTF-8 (byte {error.start}).") from None
-
-
-def _invalid(message: str) -> Refusal:
-    return Refusal(message, code="invalid_request")
+            raise invalid(f"The request body is not UTF-8 (byte {error.start}).") from None
 
 
 EMPTY_REQUEST = Request()

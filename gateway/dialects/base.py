@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import msgspec
 
 from gateway.dialects.estimate import Estimator
-from gateway.dialects.fields import invalid, refuse_lookalikes
+from gateway.dialects.fields import refuse_lookalikes
 from gateway.dialects.reading import Reading
 from middleware import Request, Usage
 from middleware.clock import Clock
-from middleware.errors import Failure
+from middleware.errors import Failure, invalid
 from middleware.rules import Limit
 
 MAX_MODEL_NAME = 256

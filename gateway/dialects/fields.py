@@ -8,8 +8,9 @@ from typing import Any
 
 import msgspec
 
-from middleware import Refusal, Request
-from middleware.request import without_surrogates
+from middleware import Request
+from middleware.errors import invalid
+from middleware.request import decode_field
 
 _POLICED = frozenset(
     (
@@ -19,10 +20,6 @@ _POLICED = frozenset(
         *("id", "prompt_cache_options", "comparison_response_id"),
     )
 )
-
-
-def invalid(message: str) -> Refusal:
-    return Refusal(message, code="invalid_request")
 
 
 def refuse_lookalikes(names: Iterable[str]) -> None:
@@ -81,13 +78,8 @@ class ListReader:
         raw, self._names = request.raw(self._name), names
         if raw is None or not raw.startswith(b"["):
             return []
-        try:
-            try:
-                return self._decoder.decode(raw)
-            except msgspec.DecodeError:
-                return self._decoder.decode(without_surrogates(raw))
-        except (msgspec.DecodeError, RecursionError) as error:
-            raise invalid(f"The field `{self._name}` is not valid: {error}.") from None
+        items: list[Any] = decode_field(self._name, raw, self._decoder)
+        return items
 
     def _found(self, kind: type[ObjectId], value: Any) -> ObjectId:
         text = value.get("container_id") if isinstance(value, dict) else value

@@ -8,11 +8,11 @@ import msgspec
 from gateway.dialects import sse
 from gateway.dialects.base import Reach, Terms, words_of
 from gateway.dialects.estimate import RESPONSES_PROMPT
-from gateway.dialects.fields import ABSENT, TOOLS, ListReader, Names, ObjectId, id_in, invalid
+from gateway.dialects.fields import ABSENT, TOOLS, ListReader, Names, ObjectId, id_in
 from gateway.dialects.openai import Counts, OpenAIDialect
 from gateway.dialects.reading import NOTHING, Kind, Reading, decode, text_size
 from middleware import Request, Usage
-from middleware.errors import Failure
+from middleware.errors import Failure, invalid
 
 _NO_TEXT = ("response.audio.delta",)
 

@@ -1,4 +1,4 @@
-"""Who is calling. Only hashes of keys are kept."""
+"""Who is calling. A key is looked up by its hash."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

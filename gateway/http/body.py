@@ -11,6 +11,7 @@ from aiohttp.http_exceptions import HttpProcessingError
 
 from gateway.http.listener import ClientConnection
 from middleware import Refusal
+from middleware.errors import invalid
 
 
 async def read_body(request: web.BaseRequest, limit: int) -> bytes:
@@ -21,9 +22,7 @@ async def read_body(request: web.BaseRequest, limit: int) -> bytes:
         else:
             body = await _wait_for_body(request, limit)
     except (web.RequestPayloadError, HttpProcessingError):
-        raise Refusal(
-            "The request's body is not framed as its headers say.", code="invalid_request"
-        ) from None
+        raise invalid("The request's body is not framed as its headers say.") from None
     encoding = request.headers.get("content-encoding")
     if encoding is None or (encoding := encoding.strip().lower()) in ("", "identity"):
         return body
@@ -59,7 +58,7 @@ def _inflate(body: bytes, encoding: str, limit: int) -> bytes:
         else:
             inflated = gzip.GzipFile(fileobj=io.BytesIO(body)).read(limit + 1)
     except (zlib.error, OSError, EOFError):
-        raise Refusal(f"The request's body is not valid {encoding}.", code="invalid_request") from None
+        raise invalid(f"The request's body is not valid {encoding}.") from None
     if len(inflated) > limit:
         raise _too_large(limit, " once inflated")
     return inflated

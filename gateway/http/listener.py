@@ -17,6 +17,7 @@ from gateway.dialects import MESSAGES
 from gateway.http.auth import Introduction
 from middleware import Refusal
 from middleware.clock import SECOND, Clock
+from middleware.errors import invalid
 
 _KEEP_ALIVE_SECONDS = 620
 """Longer than load balancers keep theirs, so that it is they who close."""
@@ -98,7 +99,7 @@ class ClientConnection(web.RequestHandler):
         elif isinstance(exc, LineTooLong):
             refusal = Refusal("A header or the URL is too long.", code="request_too_large", status=431)
         else:
-            refusal = Refusal("The request is not valid HTTP/1.1.", code="invalid_request")
+            refusal = invalid("The request is not valid HTTP/1.1.")
         response = web.Response(
             status=refusal.status, body=_in_any_dialect(refusal), content_type="application/json"
         )

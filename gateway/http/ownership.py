@@ -3,8 +3,8 @@
 from collections.abc import Collection
 
 from gateway.dialects.base import Reach
-from gateway.dialects.fields import invalid
 from middleware import Refusal
+from middleware.errors import invalid
 from middleware.store import StoreError
 from middleware.store.owners import Owners, Ownership
 

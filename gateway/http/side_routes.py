@@ -6,7 +6,6 @@ from urllib.parse import quote
 from aiohttp import web
 
 from gateway.dialects import RESPONSES
-from gateway.dialects.fields import invalid
 from gateway.dialects.reading import Unread
 from gateway.http import ownership, reports
 from gateway.http.auth import Caller
@@ -15,6 +14,7 @@ from gateway.upstream.exchange import Exchange
 from gateway.upstream.provider import Provider
 from gateway.upstream.router import Router
 from middleware import Refusal, Reply
+from middleware.errors import invalid
 from middleware.layers import Timeout
 from middleware.rules import LimitIndex
 from middleware.store import EmbeddedStore

@@ -10,6 +10,7 @@ from gateway.upstream.provider import Provider
 from middleware import Price, Refusal
 from middleware.clock import Clock
 from middleware.context import DEFAULT_OUTPUT_CEILING
+from middleware.errors import invalid
 from middleware.patterns import matches
 
 
@@ -72,6 +73,4 @@ class Router:
         spoken = ", ".join(
             each for target in model.targets for each in self.providers[target.provider].dialects
         )
-        raise Refusal(
-            f"The model `{name}` is not served in {dialect}, only in: {spoken}.", code="invalid_request"
-        )
+        raise invalid(f"The model `{name}` is not served in {dialect}, only in: {spoken}.")

@@ -94,7 +94,7 @@ class Metrics(Layer):
         if model not in self._models and error is None and ctx.usage is not NO_USAGE:
             self._learn(model)
         series = self.count(ctx, team, model, error, before)
-        if error is None or not isinstance(error, Refusal):
+        if not isinstance(error, Refusal):
             series.duration.observe(elapsed)
         if ctx.attempts:
             self._overhead.observe(elapsed - ctx.upstream_ns)
