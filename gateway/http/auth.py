@@ -68,7 +68,11 @@ class Introduction:
 def without_secret(query: str, secret: str) -> str:
     if secret not in query:
         return query
-    return "&".join(part for part in query.split("&") if not _shows(secret, part.partition("=")[2]))
+    return "&".join(part for part in query.split("&") if not _part_shows(secret, part))
+
+
+def _part_shows(secret: str, part: str) -> bool:
+    return _shows(secret, part) or _shows(secret, part.partition("=")[2])
 
 
 def _session_of(headers: MultiMapping[str], secret: str) -> str:

@@ -117,7 +117,9 @@ async def test_end_to_end_headers_and_the_query_pass_both_ways(gateway, provider
     }
     ours |= {"x-gateway-session": "s", "x-goog-api-key": KEY, "te": "trailers"}
     target = "/v1/messages?beta=true&a=%2F+b&a="
-    got = await gateway.send(f"{target}&key={KEY}", wire.request("messages"), headers=[*sent, *ours.items()])
+    got = await gateway.send(
+        f"{target}&key={KEY}&{KEY}", wire.request("messages"), headers=[*sent, *ours.items()]
+    )
 
     seen = provider.seen[0]
     assert seen.target == target
