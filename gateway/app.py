@@ -1,22 +1,24 @@
 """The one place where things are wired together."""
 
 import asyncio
-import os
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+from socket import socket
 from typing import BinaryIO
 
 from prometheus_client import CollectorRegistry, ProcessCollector
 
 from gateway.config import Loaded
-from gateway.config.checks import digest, digests
-from gateway.config.values import Address
+from gateway.config.checks import digest, digests, has_layer
 from gateway.http.access_log import AccessLog
 from gateway.http.admin import Admin
 from gateway.http.auth import Caller
+from gateway.http.client_sink import Limits
 from gateway.http.listener import Handler, Listener
 from gateway.http.side_routes import SideRoutes
+from gateway.http.sockets import Sockets, bound, url_of
 from gateway.http.traffic import Traffic
 from gateway.monitor import Monitor
 from gateway.stacks import Stacks
@@ -24,12 +26,10 @@ from gateway.upstream.provider import Provider
 from gateway.upstream.router import Router
 from gateway.upstream.terminal import ModelTerminal
 from middleware.clock import SYSTEM_CLOCK, Clock
+from middleware.layers.admission import Claims
 from middleware.rules import USD
-from middleware.store import EmbeddedStore
-
-
-class ListenError(Exception):
-    pass
+from middleware.store import EmbeddedStore, MemoryCache, RedisCache, RedisStore, StoreError
+from middleware.store.base import Store
 
 
 class Gateway:
@@ -48,14 +48,16 @@ class Gateway:
     ) -> None:
         self.config = config = loaded.config
         self._clock = clock
-        self.store = store = EmbeddedStore(
-            loaded.folder / config.store if keep_spend else None,
-            refuse_when_down=config.on_store_failure == "refuse",
-            clock=clock,
-        )
+        try:
+            self.store = store = _store(loaded, clock) if keep_spend else EmbeddedStore(clock=clock)
+            self._cache = _cache(loaded)
+        except StoreError as error:
+            loaded.faults.add(("store",), str(error))
+            loaded.faults.raise_any()
         registry = CollectorRegistry()
         providers = _providers(loaded)
-        self.stacks = stacks = Stacks(loaded, store, registry, ModelTerminal(store.owners, clock).call, clock)
+        terminal = ModelTerminal(store.owners, clock).call
+        self.stacks = stacks = Stacks(loaded, store, self._cache, registry, terminal, clock)
         self._router = router = Router(config.models, providers, clock)
         callers: dict[bytes, Caller] = {}
         for team_name, team in config.teams.items():
@@ -67,30 +69,46 @@ class Gateway:
         self._require_prices(loaded, list(callers.values()))
         loaded.faults.raise_any()
 
-        self._access_log = AccessLog(log_to) if log_to and config.access_log else None
-        self._monitor = Monitor(store, stacks.budget.limits.all, self._access_log)
+        self._access_log = AccessLog(log_to, config.workers > 1) if log_to and config.access_log else None
+        self._monitor = Monitor(store, stacks.rate_limit, stacks.budget.limits.all, self._access_log)
         registry.register(self._monitor)
         ProcessCollector(registry=registry)
         side = SideRoutes(router, store, (stacks.rate_limit.limits, stacks.budget.limits), stacks.timeout)
+        limits = Limits(store.ledger, Claims((stacks.rate_limit, stacks.budget)).on)
         self._traffic = Traffic(
-            callers, router, store, side, stacks.metrics, self._access_log, config.max_body, clock
+            callers,
+            router,
+            store.owners,
+            limits,
+            side,
+            stacks.metrics,
+            self._access_log,
+            config.max_body,
+            clock,
         )
-        admin_keys = {each for key in config.admin.keys.values() for each in digests(key)}
+        roles = {each: key.role for key in config.admin.keys.values() for each in digests(key)}
         if config.admin.key:
-            admin_keys.add(digest(config.admin.key))
-        self._admin = Admin(admin_keys, config.teams, store, registry)
+            roles[digest(config.admin.key)] = "admin"
+        self._admin = Admin(roles, config.teams, store, registry, self._monitor.refresh)
 
     @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
+    async def running(self, sockets: Sockets | None = None) -> AsyncIterator[None]:
+        """A worker is given its sockets."""
         async with AsyncExitStack() as opened:
             await opened.enter_async_context(self.store)
+            if isinstance(self._cache, RedisCache):
+                await opened.enter_async_context(self._cache)
             if self._access_log is not None:
                 opened.enter_context(self._access_log)
             for provider in self._router.providers.values():
                 opened.callback(provider.pool.close_idle, only_expired=False)
             opened.callback(asyncio.create_task(self._keep_house()).cancel)
-            self._listener, self.url = await self._listen(opened, self._traffic.handle, self.config.listen)
-            _, self.admin_url = await self._listen(opened, self._admin.handle, self.config.admin.listen)
+            traffic, admin = sockets or opened.enter_context(
+                bound(self.config.listen, self.config.admin.listen)
+            )
+            self.url, self.admin_url = url_of(traffic[0]), url_of(admin[0])
+            self._listener = await self._listen(opened, self._traffic.handle, traffic)
+            await self._listen(opened, self._admin.handle, admin)
             yield
 
     async def drain(self) -> None:
@@ -100,17 +118,11 @@ class Gateway:
         while self._listener.busy():
             await asyncio.sleep(0.05)
 
-    async def _listen(
-        self, opened: AsyncExitStack, handler: Handler, address: Address
-    ) -> tuple[Listener, str]:
+    async def _listen(self, opened: AsyncExitStack, handler: Handler, sockets: Sequence[socket]) -> Listener:
         listener = Listener(handler, self._clock, self.config.read_timeout, self.config.write_timeout)
-        try:
-            url = await listener.listen(address)
-        except OSError as error:
-            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-            raise ListenError(f"can't listen on {address.host}:{address.port}: {cause}") from None
+        await listener.listen(sockets)
         opened.push_async_callback(listener.close)
-        return listener, url
+        return listener
 
     async def _keep_house(self) -> None:
         while True:
@@ -136,6 +148,24 @@ class Gateway:
             if (budget := next(budgets, None)) and (entry := self._router.entry_for(name)):
                 cause = f"`{loaded.faults.shown(name)}` has no known price, and {budget.label} must count it"
                 loaded.faults.add(("models", entry), f"{cause}; add `price: {{input: ..., output: ...}}`")
+
+
+def _store(loaded: Loaded, clock: Clock) -> Store:
+    config, where = loaded.config, loaded.config.store.ledger
+    refuse = config.on_store_failure == "refuse"
+    if isinstance(where, Path):
+        return EmbeddedStore(loaded.folder / where, refuse_when_down=refuse, clock=clock)
+    return RedisStore(
+        where.relative_to(loaded.folder), lease=config.lease, refuse_when_down=refuse, clock=clock
+    )
+
+
+def _cache(loaded: Loaded) -> MemoryCache | RedisCache:
+    config, where = loaded.config, loaded.config.store.cache or loaded.config.store.ledger
+    stacks = (config.stack, *(team.stack for team in config.teams.values()))
+    if isinstance(where, Path) or not any(has_layer(stack, "cache") for stack in stacks):
+        return MemoryCache(config.cache_size)
+    return RedisCache(where.relative_to(loaded.folder), config.cache_size)
 
 
 def _providers(loaded: Loaded) -> dict[str, Provider]:

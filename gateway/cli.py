@@ -11,10 +11,12 @@ from typing import BinaryIO
 
 import uvloop
 
-from gateway import demo, process
-from gateway.app import Gateway, ListenError
-from gateway.config import ConfigError, load
+from gateway import demo, process, usage_command
+from gateway.app import Gateway
+from gateway.config import ConfigError, Loaded, load
 from gateway.config.starter import starter_config
+from gateway.http.sockets import ListenError
+from gateway.workers.supervisor import Supervisor, WorkerError
 from middleware.store import StoreError
 
 _DEFAULT_CONFIG = Path("scallion.yaml")
@@ -27,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except ConfigError as error:
         print(error, file=sys.stderr)
         return 2
-    except (ListenError, StoreError) as error:
+    except (ListenError, StoreError, WorkerError, usage_command.CommandError) as error:
         print(f"scallion: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
@@ -47,6 +49,7 @@ def _parser() -> argparse.ArgumentParser:
         ("init", _init, "write a short config with fresh keys"),
         ("check", _check, "validate a config"),
         ("explain", _explain, "print each stack, and the source compiled from it"),
+        ("usage", usage_command.run, "show a running gateway's usage, or export or import its ledger"),
     ):
         command = commands.add_parser(name, help=does, description=f"{does.capitalize()}.")
         command.set_defaults(run=run)
@@ -62,6 +65,8 @@ def _parser() -> argparse.ArgumentParser:
                 metavar="FILE",
                 help="default: %(default)s",
             )
+        if name == "usage":
+            usage_command.add_arguments(command)
     return parser
 
 
@@ -71,8 +76,7 @@ def _port(text: str) -> int:
     return int(text)
 
 
-def _build(path: Path, log_to: BinaryIO | None = None) -> Gateway:
-    loaded = load(path)
+def _build(loaded: Loaded, log_to: BinaryIO | None = None) -> Gateway:
     process.log_to_stderr(loaded.secrets())
     gateway = Gateway(loaded, log_to=log_to)
     for warning in loaded.faults.warnings:
@@ -80,23 +84,20 @@ def _build(path: Path, log_to: BinaryIO | None = None) -> Gateway:
     return gateway
 
 
-def _raw_stdout() -> BinaryIO:
-    """Without a buffer, whose lock a blocked writer would hold while the interpreter exits."""
-    return open(sys.stdout.fileno(), "wb", buffering=0, closefd=False)
-
-
 def _serve(arguments: argparse.Namespace) -> None:
-    gateway = _build(arguments.config, _raw_stdout())
-    uvloop.run(
-        process.serve(
-            gateway, lambda: process.log.info("serving on %s, admin on %s", gateway.url, gateway.admin_url)
-        )
-    )
+    def announce(url: str, admin_url: str) -> None:
+        process.log.info("serving on %s, admin on %s", url, admin_url)
+
+    gateway = _build(loaded := load(arguments.config), process.raw_stdout())
+    if loaded.config.workers > 1:
+        uvloop.run(Supervisor(loaded).run(announce))
+    else:
+        uvloop.run(process.serve(gateway, lambda: announce(gateway.url, gateway.admin_url)))
 
 
 def _demo(arguments: argparse.Namespace) -> None:
     process.log_to_stderr([])
-    uvloop.run(demo.run(arguments.port, arguments.admin_port, _raw_stdout()))
+    uvloop.run(demo.run(arguments.port, arguments.admin_port, process.raw_stdout()))
 
 
 def _init(arguments: argparse.Namespace) -> None:
@@ -116,7 +117,7 @@ def _init(arguments: argparse.Namespace) -> None:
 
 
 def _check(arguments: argparse.Namespace) -> None:
-    config = _build(arguments.config).config
+    config = _build(load(arguments.config)).config
     keys = sum(len(team.keys) for team in config.teams.values())
     counts = {
         "provider": len(config.providers),
@@ -129,6 +130,6 @@ def _check(arguments: argparse.Namespace) -> None:
 
 
 def _explain(arguments: argparse.Namespace) -> None:
-    for team, (names, stack) in _build(arguments.config).stacks.stacks.items():
+    for team, (names, stack) in _build(load(arguments.config)).stacks.stacks.items():
         whose = f"Team {team}" if team else "Every team without a stack of its own"
         print(f"# {whose}, outermost first: {', '.join(names)}\n\n{stack.source()}")

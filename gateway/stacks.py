@@ -15,9 +15,10 @@ from gateway.config.schema import Config, LayerEntry
 from middleware import Layer, Rule, Stack, StackError
 from middleware.clock import Clock
 from middleware.layer import Next, Onion, name_of
-from middleware.layers import Budget, Metrics, RateLimit, Retry, Timeout
-from middleware.layers.admission import Admission
-from middleware.store import EmbeddedStore
+from middleware.layers import Budget, Cache, Metrics, RateLimit, Retry, Timeout
+from middleware.layers.admission import admission
+from middleware.store.base import Store
+from middleware.store.cache import Entries
 from middleware.testing import Lint
 
 
@@ -25,13 +26,22 @@ class Stacks:
     """The org's layers are made once, and shared by every team's chain."""
 
     def __init__(
-        self, loaded: Loaded, store: EmbeddedStore, registry: CollectorRegistry, terminal: Next, clock: Clock
+        self,
+        loaded: Loaded,
+        store: Store,
+        cache: Entries,
+        registry: CollectorRegistry,
+        terminal: Next,
+        clock: Clock,
     ) -> None:
         config = loaded.config
         self._loaded = loaded
         self._clock = clock
         self._terminal = terminal
-        self.rate_limit = RateLimit(store, _rules(config, "limits"))
+        self._cache = cache
+        waiting = next((_options(entry) for entry in config.stack if entry.name == "rate_limit"), {})
+        shares = {name: min(max(team.share, 1e-6), 1e9) for name, team in config.teams.items()}
+        self.rate_limit = RateLimit(store, _rules(config, "limits"), shares=shares, **waiting)
         self.budget = Budget(store, _rules(config, "budget"))
         self.metrics = None
         if has_layer(config.stack, "metrics"):
@@ -42,7 +52,7 @@ class Stacks:
         self._outer: list[Onion] = []
         self._inner: list[Onion] = []
         if not has_layer(config.stack, "rate_limit") and not has_layer(config.stack, "budget"):
-            self._outer.append(Admission(store))  # usage is booked with or without limits
+            self._outer.append(admission(store))  # usage is booked with or without limits
         side = self._outer
         for index, entry in enumerate(config.stack):
             if entry.name == "team":
@@ -93,7 +103,9 @@ class Stacks:
             return []
 
     def _built_in(self, entry: LayerEntry) -> Onion:
-        options = {name: value for name, value in asdict(entry.options).items() if value is not None}
+        options = _options(entry)
+        if entry.name == "cache":
+            return Cache(self._cache, **options, clock=self._clock)
         if entry.name == "retry":
             return Retry(**options, clock=self._clock)
         if entry.name == "timeout":
@@ -114,6 +126,10 @@ class Stacks:
         if not isinstance(layer, Layer):
             inspect.signature(layer, follow_wrapped=False).bind("ctx", "next")
         return layer
+
+
+def _options(entry: LayerEntry) -> dict[str, Any]:
+    return {name: value for name, value in asdict(entry.options).items() if value is not None}
 
 
 def _rules(config: Config, field: str) -> Iterator[Rule]:

@@ -27,6 +27,12 @@ class Context(Struct, kw_only=True, eq=False):
     model: str = ""
     request_id: str = ""
     sink: Sink = field(default_factory=Sink)
+    cache: str = ""
+    """Where a cache runs: `hit`, `miss` or `coalesced`."""
+    saved: tuple[int, int] = (0, 0)
+    """The tokens and nano-dollars that a cache spared."""
+    reusable: bool = True
+    """Set it to False to keep the result out of a cache."""
     _state: dict[type, Any] | None = None
 
     def state(self, kind: type[State]) -> State:
@@ -68,6 +74,7 @@ class ToolCall(Context, kw_only=True):
     tool: str = ""
     arguments: dict[str, Any] = field(default_factory=dict)
     idempotent: bool = False
+    cacheable: bool = False
 
     def checkpoint(self) -> Any:
         return self.tool, deepcopy(self.arguments)
@@ -107,6 +114,8 @@ class ModelCall(Context, kw_only=True):
     """The provider and the outcome of each."""
     upstream_ns: int = 0
     """From the start of the first attempt to the end of the last."""
+    waited_ns: int = 0
+    """In a queue for a limit."""
     status: int = 200
 
     claims: tuple["Limit", ...] = ()
@@ -119,6 +128,10 @@ class ModelCall(Context, kw_only=True):
 
     def follow_edits(self) -> None:
         """For a host that derives `price` and other fields from `model` and `request`: do so again."""
+
+    def destination(self) -> tuple[str, ...] | None:
+        """What decides the answer besides the request and its headers. None if no two calls are equal."""
+        return self.dialect, self.model
 
     def estimate(self) -> Estimate:
         size = self.input_tokens

@@ -75,6 +75,10 @@ class Request:
         span = self._spans.get(name)
         return None if span is None else self.body[span[0] : span[1]]
 
+    def sorted_fields(self) -> list[tuple[str, memoryview]]:
+        view = memoryview(self.body)
+        return [(name, view[start:end]) for name, (start, end) in sorted(self._spans.items())]
+
     def get(self, name: str, default: Any = None, kind: Any = Any) -> Any:
         """A field's value, or `default` if it is absent or null. A value not of type `kind` is refused."""
         span = self._spans.get(name)

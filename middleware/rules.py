@@ -69,6 +69,8 @@ class Limit:
         self.period = period
         self.strict = rule.enforce == "strict"
         self.scope = "key" if rule.key else "team" if rule.team else "org"
+        self.depth = bool(rule.team) + bool(rule.key) + 3 * bool(rule.per)
+        """The more, the fewer calls it binds."""
         self.owner = f"{rule.team}/{rule.key}" if rule.key else rule.team
         what = f"{unit}/{period}" if period else unit
         self.label = ":".join(part for part in (self.scope, self.owner, what, rule.name) if part)

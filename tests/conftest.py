@@ -1,5 +1,6 @@
 import json
 import os
+import secrets
 from contextlib import AsyncExitStack
 
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import settings
 from gateway.app import Gateway
 from gateway.config import load
 from middleware.testing import FakeClock
+from tests.support import servers
 from tests.support.gateway import Client, config_for, new_session
 from tests.support.provider import Provider
 
@@ -41,9 +43,37 @@ async def provider():
         yield running
 
 
+@pytest.fixture(scope="session")
+def redis_url(tmp_path_factory):
+    with servers.Server(tmp_path_factory.mktemp("redis")) as server:
+        yield f"redis://127.0.0.1:{server.port}"
+
+
+@pytest.fixture(scope="session")
+def cluster_url(tmp_path_factory):
+    with servers.cluster(tmp_path_factory.mktemp("cluster")) as nodes:
+        yield f"redis+cluster://127.0.0.1:{nodes[0].port}"
+
+
 @pytest.fixture
-def write_config(tmp_path, provider):
+def redis(tmp_path):
+    """One of this test's own, to ill-treat."""
+    with servers.Server(tmp_path) as server:
+        yield server
+
+
+@pytest.fixture
+def store_url(request):
+    """None for the embedded store. `on_every_store` and its like choose another, with an empty ledger."""
+    if (kind := getattr(request, "param", "embedded")) == "embedded":
+        return None
+    return f"{request.getfixturevalue(f'{kind}_url')}?prefix={secrets.token_hex(8)}"
+
+
+@pytest.fixture
+def write_config(tmp_path, provider, store_url):
     def write(base_url=None, **overrides):
+        overrides = {"store": store_url} | overrides if store_url else overrides
         path = tmp_path / "scallion.yaml"
         path.write_text(json.dumps(config_for(base_url or provider.url, **overrides), indent=1))
         return path

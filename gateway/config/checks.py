@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
+from pathlib import Path
 
 from msgspec.structs import asdict
 
@@ -11,6 +12,7 @@ from middleware.patterns import matches
 
 _ONCE_FOR_THE_ORG = ("metrics", "team", "rate_limit", "budget")
 _NEED_A_VERSION = ("api.openai.com", "api.anthropic.com")
+_MAX_WORKERS = 256
 _NOT_AMOUNTS = ("name", "models", "per", "shadow", "enforce")
 
 
@@ -18,8 +20,11 @@ def check(config: Config, faults: Faults) -> None:
     for section in ("providers", "models", "teams"):
         if not getattr(config, section):
             faults.add((section,), "is empty; add at least one")
-    if config.workers > 1:
-        faults.add(("workers",), "must be 1: each worker would count the embedded store's limits by itself")
+    if config.workers > _MAX_WORKERS:
+        faults.add(("workers",), f"must be at most {_MAX_WORKERS}")
+    elif config.workers > 1 and isinstance(config.store.ledger, Path) and not faults.has_any(("store",)):
+        cause = "each worker would count the embedded store's limits by itself"
+        faults.add(("workers",), f"more than 1 needs Redis or Valkey as the `store`: {cause}")
     if config.listen == config.admin.listen and config.listen.port:
         faults.add(("admin", "listen"), "is the same as `listen`; give it a port of its own")
     for name, provider in config.providers.items():
@@ -98,8 +103,7 @@ def _check_stacks(config: Config, faults: Faults) -> None:
         if entry.name in seen and entry.name in _ONCE_FOR_THE_ORG:
             faults.add(("stack", index), f"`{entry.name}` is listed twice")
         seen.add(entry.name)
-        if entry.name == "rate_limit" and entry.options.wait:
-            faults.add(("stack", index, "rate_limit", "wait"), "must be 0s: this release doesn't queue calls")
+        _check_cache(entry, ("stack", index), config, faults)
     for name, team in config.teams.items():
         if team.stack and "team" not in seen:
             faults.add(
@@ -108,6 +112,14 @@ def _check_stacks(config: Config, faults: Faults) -> None:
         for index, entry in enumerate(team.stack):
             if entry.name in _ONCE_FOR_THE_ORG:
                 faults.add(("teams", name, "stack", index), f"`{entry.name}` belongs in the org's `stack`")
+            _check_cache(entry, ("teams", name, "stack", index), config, faults)
+
+
+def _check_cache(entry: LayerEntry, place: Place, config: Config, faults: Faults) -> None:
+    if entry.name == "cache":
+        if entry.options.models == []:
+            faults.add((*place, "cache", "models"), "is empty; leave it out to cover every model")
+        _check_patterns(entry.options.models, (*place, "cache", "models"), config, faults)
 
 
 def _check_rules(config: Config, faults: Faults) -> None:

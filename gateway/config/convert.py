@@ -64,6 +64,8 @@ class Converter:
             return self._layer(node, place)
         if kind is Any:
             return self._untyped(node, place)
+        if kind.shorthand and not isinstance(node.value, dict):
+            return kind(**{kind.shorthand: self._value(node, _fields(kind)[kind.shorthand].type, place)})
         return self._section(_mapping(node), kind, place)
 
     def _named(self, nodes: dict[str, Node], parse: Callable[[str], str], kind: Any, place: Place) -> Any:

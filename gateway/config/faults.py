@@ -34,6 +34,9 @@ class Faults:
             self._errors[self._line(place, position, cause)] = position
             self._faulty.update(place[:length] for length in range(1, len(place) + 1))
 
+    def has_any(self, place: Place) -> bool:
+        return place in self._faulty
+
     def ignore_consequences(self) -> None:
         """From now on, say no more about a place that has a fault within it."""
         self._explained = set(self._faulty)

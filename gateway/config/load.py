@@ -8,6 +8,7 @@ from gateway.config.convert import Converter
 from gateway.config.document import SyntaxFault, parse
 from gateway.config.faults import ConfigError, Faults
 from gateway.config.schema import Config
+from middleware.store.redis.address import RedisAddress
 
 _MAX_FILE = 32 * 2**20
 
@@ -15,18 +16,26 @@ _MAX_FILE = 32 * 2**20
 @dataclass
 class Loaded:
     config: Config
-    folder: Path
+    path: Path
+    source: bytes
     faults: Faults
     """Still open, for what only building the gateway can find."""
 
+    @property
+    def folder(self) -> Path:
+        return self.path.absolute().parent
+
     def secrets(self) -> list[str]:
-        """The providers' credentials, to be kept out of whatever is passed on or logged."""
+        """The providers' and the stores' credentials, to be kept out of whatever is passed on or logged."""
         found = []
         for provider in self.config.providers.values():
             found += [provider.api_key or "", (provider.proxy and provider.proxy.password) or ""]
             for name, value in provider.headers.items():
                 if any(word in name for word in ("auth", "key", "token", "secret")):
                     found.append(value.removeprefix("Bearer "))
+        for address in (self.config.store.ledger, self.config.store.cache):
+            if isinstance(address, RedisAddress):
+                found += [address.login[1], address.sentinel_login[1]]
         # Replacing something as short as "x" would mangle the text around it.
         return [secret for secret in found if len(secret) >= 8]
 
@@ -57,4 +66,4 @@ def loads(data: bytes, path: Path, environment: Mapping[str, str]) -> Loaded:
         faults.ignore_consequences()
         check(config, faults)
     faults.raise_any()
-    return Loaded(config, path.absolute().parent, faults)
+    return Loaded(config, path, data, faults)

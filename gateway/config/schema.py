@@ -11,6 +11,8 @@ from msgspec import Struct, field
 from gateway.config import values
 from gateway.config.values import Address
 from middleware import units
+from middleware.store.cache import DEFAULT_SIZE
+from middleware.store.redis.address import RedisAddress
 
 
 def _checked(parse: Callable[[str], object]) -> Callable[[str], str]:
@@ -33,6 +35,8 @@ Rate = Annotated[str, _checked(units.parse_rate)]
 TokenBudget = Annotated[str, _checked(units.parse_token_budget)]
 Secrets = list[Annotated[str, values.parse_secret]]
 Hashes = list[Annotated[bytes, values.parse_sha256]]
+Size = Annotated[int, units.parse_size]
+StoreUrl = Annotated[Path | RedisAddress, values.parse_store]
 Listen = Annotated[Address, values.parse_address]
 
 
@@ -41,6 +45,8 @@ class Section(Struct, kw_only=True):
     """Keys that ask for something that this release doesn't do, and must not seem to."""
     inert: ClassVar[tuple[str, ...]] = ()
     """Keys that are valid, but concern only such things."""
+    shorthand: ClassVar[str] = ""
+    """The key that a single value in place of the mapping stands for."""
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}>"
@@ -93,7 +99,6 @@ class Key(Scope, kw_only=True):
 
 class Team(Scope, kw_only=True):
     unsupported = ("agents", "tools")
-    inert = ("share",)
     keys: dict[Name, Key] = field(default_factory=dict)
     models: list[ModelName] | None = None
     stack: list[LayerEntry] = field(default_factory=list)
@@ -151,6 +156,15 @@ class Model(Section, kw_only=True):
 
 class RateLimitOptions(Section, kw_only=True):
     wait: Duration = 0
+    queue: Count | None = None
+
+
+class CacheOptions(Section, kw_only=True):
+    ttl: Deadline | None = None
+    models: list[ModelName] | None = None
+    shared: bool = False
+    max_entry: Size | None = None
+    ignore_headers: list[Annotated[str, values.parse_header_pattern]] | None = None
 
 
 class RetryOptions(Section, kw_only=True):
@@ -170,11 +184,12 @@ BUILT_IN_LAYERS: dict[str, type[Section]] = {
     "team": Section,
     "rate_limit": RateLimitOptions,
     "budget": Section,
+    "cache": CacheOptions,
     "retry": RetryOptions,
     "timeout": TimeoutOptions,
     "lint": Section,
 }
-UNSUPPORTED_LAYERS = ("cache", "guardrail", "otel")
+UNSUPPORTED_LAYERS = ("guardrail", "otel")
 
 
 def _default_stack() -> list[LayerEntry]:
@@ -182,9 +197,16 @@ def _default_stack() -> list[LayerEntry]:
     return [LayerEntry(name=name, options=BUILT_IN_LAYERS[name]()) for name in names]
 
 
+class Stores(Section, kw_only=True):
+    shorthand = "ledger"
+    inert = ("sessions",)
+    ledger: StoreUrl = Path("scallion.db")
+    cache: Annotated[Path | RedisAddress, values.parse_cache_store] | None = None
+    sessions: StoreUrl | None = None
+
+
 class Config(Section, kw_only=True):
     unsupported = ("tools", "tool_stack", "policy", "agents")
-    inert = ("lease",)
     providers: dict[Name, Provider]
     models: dict[ModelName, Model]
     teams: dict[Name, Team]
@@ -193,11 +215,12 @@ class Config(Section, kw_only=True):
 
     listen: Listen = Address("127.0.0.1", 8080)
     admin: Admin = field(default_factory=Admin)
-    store: Annotated[Path, values.parse_store] = Path("scallion.db")
+    store: Stores = field(default_factory=Stores)
+    cache_size: Size = units.parse_size(DEFAULT_SIZE)
     on_store_failure: Literal["refuse", "allow"] = "refuse"
     lease: Deadline = 60
     workers: Count = 1
-    max_body: Annotated[int, units.parse_size] = 32 * 2**20
+    max_body: Size = 32 * 2**20
     read_timeout: Deadline = 10
     write_timeout: Deadline = 60
     drain: Duration = 600

@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import SplitResult, urlsplit
 
+from middleware.store.redis.address import RedisAddress, parse_redis_url
+
 _HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 _FRAMING_HEADERS = (
     "content-length",
@@ -90,12 +92,23 @@ def parse_header_value(text: str) -> str:
     return value
 
 
-def parse_store(text: str) -> Path:
-    if text.startswith("redis"):
-        raise ValueError("this release has only the embedded store: use sqlite:///FILE")
+def parse_store(text: str) -> Path | RedisAddress:
+    if text.lstrip().startswith(("redis", "valkey")):
+        return parse_redis_url(text)
     if not text.startswith("sqlite:///") or not (path := text.removeprefix("sqlite:///")):
-        raise ValueError("expected sqlite:///relative/file.db or sqlite:////absolute/file.db")
+        raise ValueError("expected sqlite:///relative/file.db, sqlite:////absolute/file.db or redis://HOST")
     return parse_path(path)
+
+
+def parse_cache_store(text: str) -> Path | RedisAddress:
+    """The embedded store's cache is in memory, whatever its file."""
+    return Path() if text.strip() == "memory" else parse_store(text)
+
+
+def parse_header_pattern(text: str) -> str:
+    if not _HEADER_NAME.fullmatch(text):
+        raise ValueError("not a valid header name")
+    return text
 
 
 def parse_path(text: str) -> Path:

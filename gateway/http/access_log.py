@@ -1,5 +1,7 @@
 """One JSON line for each request. It names who called and what it cost: never a key, a query or a prompt."""
 
+import select
+import sys
 import threading
 from collections import deque
 from contextlib import suppress
@@ -38,6 +40,8 @@ class _Line(msgspec.Struct, gc=False, omit_defaults=True):
     usd: float
     estimated_usd: float
     shadow_refusals: tuple[str, ...] = ()
+    cache: str = ""
+    waited_ms: float = 0
     code: str | None = None
     limit: str | None = None
     cause: str | None = None
@@ -46,8 +50,10 @@ class _Line(msgspec.Struct, gc=False, omit_defaults=True):
 class AccessLog:
     """A thread does the writing, so a full pipe costs lines, which are counted, and never stalls a call."""
 
-    def __init__(self, output: BinaryIO) -> None:
+    def __init__(self, output: BinaryIO, shared: bool = False) -> None:
+        """`shared` if other processes write there too: a pipe keeps only short writes whole."""
         self._output = output
+        self._longest_write = select.PIPE_BUF if shared else sys.maxsize
         self._unwritten: deque[_Line] = deque()
         self._closing = threading.Event()
         self._writer = threading.Thread(target=self._write_until_closed, name="access-log", daemon=True)
@@ -95,7 +101,10 @@ class AccessLog:
             call.cost / NANO,
             call.estimated_cost / NANO,
             call.shadow_refusals,
+            call.cache,
         )
+        if call.waited_ns:
+            line.waited_ms = call.waited_ns // 1000 / 1000
         if failure is not None:
             line.code, line.limit = failure.code, getattr(failure, "limit", None)
             # Only the gateway's own words: a provider's or a layer's may quote the prompt.
@@ -110,8 +119,13 @@ class AccessLog:
             lines = [self._unwritten.popleft() for _ in range(len(self._unwritten))]
             # A closed pipe or a full disk is no reason to stop serving.
             with suppress(OSError, ValueError, TypeError):
-                data = memoryview(encoder.encode_lines(lines))
-                while data:
-                    data = data[self._output.write(data) or 0 :]
+                self._write(encoder.encode_lines(lines))
                 lines.clear()
             self.dropped += len(lines)
+
+    def _write(self, data: bytes) -> None:
+        start = 0
+        while start < len(data):
+            last_break = data.rfind(b"\n", start, min(start + self._longest_write, len(data)))
+            end = (last_break if last_break >= 0 else data.index(b"\n", start)) + 1
+            start += self._output.write(memoryview(data)[start:end]) or 0

@@ -1,62 +1,73 @@
 """The admin listener's handler."""
 
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass
 
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, generate_latest
+from prometheus_client import CollectorRegistry
 
 from gateway.config.checks import digest
 from gateway.dialects import CHAT
-from gateway.http import reports
+from gateway.http import ledger_routes, reports, scrape
 from gateway.http.auth import bearer
 from gateway.http.client_sink import ClientSink
-from gateway.http.side_routes import no_such_route
-from middleware import Refusal, Reply
-from middleware.store import EmbeddedStore
+from gateway.http.side_routes import no_such_route, store_unreadable
+from middleware import Refusal
+from middleware.store.base import Store, StoreError
 
 
 @dataclass
 class Admin:
-    keys: Collection[bytes]
+    roles: Mapping[bytes, str]
+    """By the hash of each admin key."""
     teams: Collection[str]
-    store: EmbeddedStore
+    store: Store
     registry: CollectorRegistry
+    before_scrape: Callable[[], Awaitable[None]]
     draining: bool = False
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        sink = ClientSink(request, CHAT, self.store.ledger)
+        sink = ClientSink(request, CHAT)
         try:
-            self._route(request, sink)
-        except Refusal as refusal:
-            sink.fail(refusal)
+            await self._route(request, sink)
+        except (Refusal, StoreError) as error:
+            if sink.started:
+                sink.abort()
+            else:
+                sink.fail(error if isinstance(error, Refusal) else store_unreadable())
         return sink.close()
 
-    def _route(self, request: web.BaseRequest, sink: ClientSink) -> None:
-        if request.path.startswith("/admin/"):
-            self._authenticate(request)
-        match request.path if request.method in ("GET", "HEAD") else None:
-            case "/healthz":
+    async def _route(self, request: web.BaseRequest, sink: ClientSink) -> None:
+        role = self._authenticate(request) if request.path.startswith("/admin/") else None
+        match "GET" if request.method == "HEAD" else request.method, request.path:
+            case "GET", "/healthz":
                 sink.send_json({"status": "ok"})
-            case "/readyz" if self.draining:
+            case "GET", "/readyz" if self.draining:
                 sink.send_json({"status": "draining"}, 503)
-            case "/readyz" if not self.store.up and self.store.refuse_when_down:
+            case "GET", "/readyz" if not self.store.up and self.store.refuse_when_down:
                 sink.send_json({"status": "store_unavailable"}, 503)
-            case "/readyz":
+            case "GET", "/readyz":
                 sink.send_json({"status": "ready"})
-            case "/metrics":
-                reply = Reply(body=generate_latest(self.registry))
-                reply.headers["content-type"] = CONTENT_TYPE_PLAIN_0_0_4
-                sink.send(reply)
-            case "/admin/usage":
-                sink.send_json(reports.org_usage(self.store.ledger, self.teams))
+            case "GET", "/metrics":
+                await self.before_scrape()
+                for_supervisor = request.headers.get("accept") == scrape.SNAPSHOT_TYPE
+                sink.send((scrape.as_snapshot if for_supervisor else scrape.as_text)(self.registry))
+            case "GET", "/admin/usage":
+                sink.send_json(await reports.org_usage(self.store, self.teams))
+            case _, "/admin/ledger" if role != "admin":
+                raise Refusal(f"This route needs a key with the role admin, and this one is a {role}.")
+            case "GET", "/admin/ledger" if request.method == "GET":
+                await ledger_routes.export(self.store, request.query.get("team"), sink)
+            case "POST", "/admin/ledger":
+                await ledger_routes.take_in(self.store, request, sink)
             case _:
                 raise no_such_route(" This is the admin listener.")
 
-    def _authenticate(self, request: web.BaseRequest) -> None:
-        if not self.keys:
+    def _authenticate(self, request: web.BaseRequest) -> str:
+        if not self.roles:
             raise no_such_route(" /admin/* is off until the config has an admin key.")
-        if digest(bearer(request.headers)) not in self.keys:
+        if (role := self.roles.get(digest(bearer(request.headers)))) is None:
             raise Refusal(
                 "This route needs `Authorization: Bearer` with an admin key.", code="invalid_api_key"
             )
+        return role

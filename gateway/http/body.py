@@ -14,13 +14,13 @@ from middleware import Refusal
 from middleware.errors import invalid
 
 
-async def read_body(request: web.BaseRequest, limit: int) -> bytes:
+async def read_body(request: web.BaseRequest, limit: int, why: str = "max_body") -> bytes:
     content = request.content
     try:
         if content.is_eof() and content.total_bytes <= limit:
             body = content.read_nowait()
         else:
-            body = await _wait_for_body(request, limit)
+            body = await _wait_for_body(request, limit, why)
     except (web.RequestPayloadError, HttpProcessingError):
         raise invalid("The request's body is not framed as its headers say.") from None
     encoding = request.headers.get("content-encoding")
@@ -30,12 +30,12 @@ async def read_body(request: web.BaseRequest, limit: int) -> bytes:
         raise Refusal(
             "The only content encodings accepted are gzip and deflate.", code="invalid_request", status=415
         )
-    return await asyncio.to_thread(_inflate, body, encoding, limit)
+    return await asyncio.to_thread(_inflate, body, encoding, limit, why)
 
 
-async def _wait_for_body(request: web.BaseRequest, limit: int) -> bytes:
+async def _wait_for_body(request: web.BaseRequest, limit: int, why: str) -> bytes:
     if (request.content_length or 0) > limit:
-        raise _too_large(limit)
+        raise _too_large(limit, why)
     connection, content = cast(ClientConnection, request.protocol), request.content
     if request.headers.get("expect", "").lower() == "100-continue" and connection.transport is not None:
         connection.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
@@ -44,14 +44,14 @@ async def _wait_for_body(request: web.BaseRequest, limit: int) -> bytes:
     try:
         while part := await content.readany():
             if content.total_bytes > limit:
-                raise _too_large(limit)
+                raise _too_large(limit, why)
             parts.append(part)
     finally:
         connection.body = None
     return b"".join(parts)
 
 
-def _inflate(body: bytes, encoding: str, limit: int) -> bytes:
+def _inflate(body: bytes, encoding: str, limit: int, why: str) -> bytes:
     try:
         if encoding == "deflate":
             inflated = zlib.decompressobj().decompress(body, limit + 1)
@@ -60,11 +60,11 @@ def _inflate(body: bytes, encoding: str, limit: int) -> bytes:
     except (zlib.error, OSError, EOFError):
         raise invalid(f"The request's body is not valid {encoding}.") from None
     if len(inflated) > limit:
-        raise _too_large(limit, " once inflated")
+        raise _too_large(limit, why, " once inflated")
     return inflated
 
 
-def _too_large(limit: int, when: str = "") -> Refusal:
+def _too_large(limit: int, why: str, when: str = "") -> Refusal:
     return Refusal(
-        f"The request's body is larger than {limit:,} bytes{when} (max_body).", code="request_too_large"
+        f"The request's body is larger than {limit:,} bytes{when} ({why}).", code="request_too_large"
     )

@@ -8,11 +8,12 @@ import asyncio
 import math
 import random
 import time
+from collections.abc import Callable
 from email.utils import formatdate
 from functools import lru_cache
 from http import HTTPStatus
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from aiohttp import HttpVersion11, web
@@ -24,7 +25,8 @@ from gateway.upstream.failures import StreamError
 from gateway.upstream.headers import FRAMING, header_lines
 from middleware import ModelCall, Refusal, Reply, Sink, UpstreamError
 from middleware.errors import Failure
-from middleware.store.ledger import Ledger
+from middleware.rules import Limit
+from middleware.store.counter_set import CounterSet
 
 _STATUS_LINES = {each.value: f"HTTP/1.1 {each.value} {each.phrase}\r\n" for each in HTTPStatus}
 _NOT_FROM_LAYERS = (*FRAMING, "x-gateway-request-id")
@@ -47,12 +49,22 @@ class _KeepAlive(_AlreadySent):
 _CLOSE, _KEEP_ALIVE = _AlreadySent(), _KeepAlive()
 
 
+class Limits(NamedTuple):
+    """Where a reply's rate headers come from."""
+
+    ledger: CounterSet
+    claims_on: Callable[[str, str, str], tuple[Limit, ...]]
+
+
 class ClientSink(Sink):
-    def __init__(self, request: web.BaseRequest, dialect: Dialect, ledger: Ledger) -> None:
+    _limited_upstream = False
+    """The provider's own rate headers are then the ones that matter."""
+
+    def __init__(self, request: web.BaseRequest, dialect: Dialect, limits: Limits | None = None) -> None:
         self._request = request
         self._connection: ClientConnection = request.protocol  # type: ignore[assignment]
         self._connection.serving = True
-        self._ledger = ledger
+        self._limits = limits
         self._chunked = self._keep_alive = False
         self._held: list[bytes] | None = None
         self.dialect = dialect
@@ -112,8 +124,7 @@ class ClientSink(Sink):
             if not (isinstance(failure, StreamError) and failure.delivered):
                 self.write(self.dialect.error_event(failure, self.request_id))
         elif isinstance(failure, UpstreamError) and failure.reply is not None:
-            if failure.status == 429:
-                self.call = None  # the provider's own rate headers are then the ones that matter
+            self._limited_upstream = failure.status == 429
             self.send(failure.reply)
         else:
             headers = {self.dialect.request_id_header: self.request_id, **_advice(failure)}
@@ -137,19 +148,27 @@ class ClientSink(Sink):
         if transport is not None and not transport.is_closing():
             transport.write(data)
 
+    def _lines_about(self, call: ModelCall) -> str:
+        assert self._limits is not None
+        lines, (ledger, claims_on) = "", self._limits
+        if call.cache:
+            lines = f"x-gateway-cache: {call.cache}\r\n"
+            call.claims = call.claims or claims_on(call.team, call.key, call.model)  # a hit is not admitted
+        if call.claims and not self._limited_upstream:
+            now = ledger.clock.now()
+            for buckets in ledger.rates(call):
+                tightest = min(buckets, key=_LEVEL)
+                lines += self.dialect.limit_headers(tightest.limit, *tightest.standing(now), ledger.clock)
+        return lines
+
     def _head(self, reply: Reply, lines: str, reusable: bool = True) -> bytes:
         request, headers, call = self._request, reply.headers, self.call
         theirs = header_lines(headers, _NOT_FROM_LAYERS)
-        if call is not None and call.claims:
-            clock = self._ledger.clock
-            now, limits = clock.now(), ""
-            for buckets in self._ledger.rates(call):
-                tightest = min(buckets, key=_LEVEL)
-                limits += self.dialect.limit_headers(tightest.limit, *tightest.standing(now), clock)
-            if limits and "ratelimit" in theirs.lower():
-                ours = [line.partition(":")[0] for line in limits.splitlines()]
-                theirs = header_lines(headers, (*_NOT_FROM_LAYERS, *ours))
-            lines += limits
+        if call is not None and (ours := self._lines_about(call)):
+            if call.cache or "ratelimit" in theirs.lower():
+                replaced = [line.partition(":")[0] for line in ours.splitlines()]
+                theirs = header_lines(headers, (*_NOT_FROM_LAYERS, *replaced))
+            lines += ours
         if "date" not in headers:
             lines += _date_line(int(time.time()))
         if "content-type" not in headers and reply.body:

@@ -5,16 +5,17 @@ One watchdog looks over all the connections, which costs a request far less than
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+import socket
+from collections.abc import Awaitable, Callable, Sequence
 from typing import cast
 
 import msgspec
 from aiohttp import StreamReader, web
 from aiohttp.http_exceptions import LineTooLong
 
-from gateway.config.values import Address
 from gateway.dialects import MESSAGES
 from gateway.http.auth import Introduction
+from gateway.http.sockets import BACKLOG
 from middleware import Refusal
 from middleware.clock import SECOND, Clock
 from middleware.errors import invalid
@@ -148,16 +149,15 @@ class Listener(web.Server):
     def __call__(self) -> ClientConnection:
         return ClientConnection(self)
 
-    async def listen(self, address: Address) -> str:
-        """Returns the URL, with the port that was chosen if it was 0."""
-        self._socket = await asyncio.get_running_loop().create_server(self, *address, backlog=4096)
+    async def listen(self, sockets: Sequence[socket.socket]) -> None:
+        loop = asyncio.get_running_loop()
+        self._servers = [await loop.create_server(self, sock=each, backlog=BACKLOG) for each in sockets]
         self._watch()
-        host, port = self._socket.sockets[0].getsockname()[:2]
-        return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
     def stop_accepting(self) -> None:
         self.draining = True
-        self._socket.close()
+        for server in self._servers:
+            server.close()
 
     def busy(self) -> bool:
         return any(

@@ -1,12 +1,9 @@
 """Keeps what a provider stores for one team out of the others' reach, though all share one provider key."""
 
-from collections.abc import Collection
-
 from gateway.dialects.base import Reach
 from middleware import Refusal
 from middleware.errors import invalid
-from middleware.store import StoreError
-from middleware.store.owners import Owners, Ownership
+from middleware.store.base import Owners
 
 _MAX_REFERENCES = 10_000
 
@@ -15,7 +12,7 @@ async def require_own(owners: Owners, reach: Reach, team: str, provider: str) ->
     names = {*reach.own_objects, *reach.other_objects}
     if len(names) > _MAX_REFERENCES:
         raise invalid(f"The request refers to more than {_MAX_REFERENCES:,} stored objects.")
-    known = await _read(owners, names)
+    known = await owners.of(names)
     at_provider = {name for name, _, holder in known if holder == provider}
     for name in (*reach.own_objects, *at_provider):
         if (name, team, provider) not in known:
@@ -23,19 +20,10 @@ async def require_own(owners: Owners, reach: Reach, team: str, provider: str) ->
 
 
 async def provider_of(owners: Owners, name: str, team: str) -> str:
-    for _, owner, provider in await _read(owners, [name]):
+    for _, owner, provider in await owners.of([name]):
         if owner == team:
             return provider
     raise _not_found(name, "")
-
-
-async def _read(owners: Owners, names: Collection[str]) -> set[Ownership]:
-    try:
-        return await owners.of(names)
-    except StoreError:
-        raise Refusal(
-            "The gateway can't read its store just now.", code="store_unavailable", retry_after=1
-        ) from None
 
 
 def _not_found(name: str, where: str) -> Refusal:

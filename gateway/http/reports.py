@@ -1,46 +1,44 @@
 """The ledger as the usage routes show it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from middleware.rules import USD
+from middleware.rules import USD, Limit
+from middleware.store.base import Report, Store
 from middleware.store.books import Totals
 from middleware.store.counters import Account, Bucket, Counter
-from middleware.store.hold import Hold
-from middleware.store.ledger import Ledger
-from middleware.store.periods import midnight, period_of
+from middleware.store.periods import midnight
 from middleware.usage import NANO
 
 
-def org_usage(ledger: Ledger, teams: Iterable[str]) -> dict[str, Any]:
+async def org_usage(store: Store, teams: Iterable[str]) -> dict[str, Any]:
     """A team that has left the config is listed while it has spend this month."""
-    month = period_of(ledger.today(), "month")
-    holds: dict[str, list[Hold]] = {}
-    for hold in ledger.holds:
-        holds.setdefault(hold.entry[1], []).append(hold)
-    totals = {team: ledger.books.totals(month, team) for team in (*teams, *ledger.books.teams())}
-    return {
-        "org": _usage(Totals.sum(totals.values()), ledger.holds),
-        "teams": {team: _usage(each, holds.get(team, ())) for team, each in totals.items()},
-    }
+    names = dict.fromkeys((*teams, *await store.teams()))
+    reports = await store.month_to_date([(name, None) for name in names])
+    org = Report(
+        Totals.sum(report.totals for report in reports),
+        sum(report.held_tokens for report in reports),
+        sum(report.held_cost for report in reports),
+    )
+    return {"org": _usage(org), "teams": dict(zip(names, map(_usage, reports), strict=True))}
 
 
-def own_usage(ledger: Ledger, team: str, key: str, counters: Iterable[Counter]) -> dict[str, Any]:
-    month, now = period_of(ledger.today(), "month"), ledger.clock.now()
-    holds = [hold for hold in ledger.holds if hold.entry[1] == team]
+async def own_usage(
+    store: Store, team: str, key: str, limits: Sequence[Limit], holder: str
+) -> dict[str, Any]:
+    own, teams = await store.month_to_date([(team, key), (team, None)])
+    counters = await store.standings(limits, holder)
     return {
         "team": team,
         "key": key,
-        "usage": _usage(
-            ledger.books.totals(month, team, key), (each for each in holds if each.entry[2] == key)
-        ),
-        "team_usage": _usage(ledger.books.totals(month, team), holds),
-        "limits": [_standing(counter, now) for counter in counters],
+        "usage": _usage(own),
+        "team_usage": _usage(teams),
+        "limits": [_standing(counter, store.ledger.clock.now()) for counter in counters],
     }
 
 
-def _usage(totals: Totals, holds: Iterable[Hold]) -> dict[str, Any]:
-    held = [hold.held() for hold in holds]
+def _usage(report: Report) -> dict[str, Any]:
+    totals = report.totals
     return {
         "requests": totals.requests,
         "input_tokens": totals.input_tokens,
@@ -49,8 +47,8 @@ def _usage(totals: Totals, holds: Iterable[Hold]) -> dict[str, Any]:
         "cache_write_tokens": totals.cache_write_tokens,
         "usd": totals.cost / NANO,
         "estimated_usd": totals.estimated_cost / NANO,
-        "held_tokens": sum(tokens for tokens, _ in held),
-        "held_usd": sum(cost for _, cost in held) / NANO,
+        "held_tokens": report.held_tokens,
+        "held_usd": report.held_cost / NANO,
     }
 
 

@@ -17,16 +17,14 @@ from middleware import Refusal, Reply
 from middleware.errors import invalid
 from middleware.layers import Timeout
 from middleware.rules import LimitIndex
-from middleware.store import EmbeddedStore
-from middleware.store.ledger import holder_of
+from middleware.store.base import Store
+from middleware.store.counter_set import holder_of
 
 _ON_A_RESPONSE = {("GET", ""), ("DELETE", ""), ("POST", "cancel"), ("GET", "input_items")}
 
 
 class SideRoutes:
-    def __init__(
-        self, router: Router, store: EmbeddedStore, limits: Sequence[LimitIndex], timeout: Timeout
-    ) -> None:
+    def __init__(self, router: Router, store: Store, limits: Sequence[LimitIndex], timeout: Timeout) -> None:
         self._router = router
         self._store = store
         self._limits = limits
@@ -42,10 +40,9 @@ class SideRoutes:
         if self._router.entry_for(name) is None or not caller.may_use(name):
             raise Refusal("This key has no such model; GET /v1/models lists them.", code="model_not_found")
 
-    def usage(self, call: ProxiedCall) -> dict[str, object]:
-        ledger = self._store.ledger
+    async def usage(self, call: ProxiedCall) -> dict[str, object]:
         limits = [limit for index in self._limits for limit in index.on_key(call.team, call.key)]
-        return reports.own_usage(ledger, call.team, call.key, ledger.counters(limits, holder_of(call)))
+        return await reports.own_usage(self._store, call.team, call.key, limits, holder_of(call))
 
     async def count_tokens(self, call: ProxiedCall) -> Reply:
         assert call.route is not None
@@ -80,3 +77,7 @@ def no_such_route(hint: str = "") -> Refusal:
 
 def batches_refused() -> Refusal:
     return invalid("Batches are refused: their usage comes later and can't be metered.")
+
+
+def store_unreadable() -> Refusal:
+    return Refusal("The gateway can't read its store just now.", code="store_unavailable", retry_after=1)

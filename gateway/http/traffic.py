@@ -11,10 +11,10 @@ from gateway.dialects import CHAT, EMBEDDINGS, MESSAGES, RESPONSES, Dialect
 from gateway.http.access_log import AccessLog
 from gateway.http.auth import Caller, Introduction, authenticate, without_secret
 from gateway.http.body import read_body
-from gateway.http.client_sink import ClientSink
+from gateway.http.client_sink import ClientSink, Limits
 from gateway.http.listener import ClientConnection
 from gateway.http.ownership import require_own
-from gateway.http.side_routes import SideRoutes, batches_refused, no_such_route
+from gateway.http.side_routes import SideRoutes, batches_refused, no_such_route, store_unreadable
 from gateway.upstream.call import ProxiedCall
 from gateway.upstream.router import Router
 from middleware import Answer, Refusal, Reply
@@ -22,7 +22,7 @@ from middleware.clock import Clock
 from middleware.errors import Failure
 from middleware.layers import Metrics
 from middleware.layers.metrics import verdict
-from middleware.store import EmbeddedStore
+from middleware.store.base import Owners, StoreError
 
 _MODEL_ROUTES = {
     **{f"/v1{dialect.path}": dialect for dialect in (CHAT, RESPONSES, MESSAGES, EMBEDDINGS)},
@@ -38,7 +38,8 @@ log = logging.getLogger("scallion.traffic")
 class Traffic:
     callers: dict[bytes, Caller]
     router: Router
-    store: EmbeddedStore
+    owners: Owners
+    limits: Limits
     side: SideRoutes
     metrics: Metrics | None
     access_log: AccessLog | None
@@ -48,7 +49,7 @@ class Traffic:
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         began, path = self.clock.now(), request.path
         dialect = _MODEL_ROUTES.get(path) or _dialect_of(request)
-        sink = ClientSink(request, dialect, self.store.ledger)
+        sink = ClientSink(request, dialect, self.limits)
         call = ProxiedCall(
             wire=dialect,
             dialect=dialect.name,
@@ -75,6 +76,7 @@ class Traffic:
             sink.abort()
             raise
         except Exception as error:
+            error = store_unreadable() if isinstance(error, StoreError) else error
             outcome = verdict(call, error)[1]
             failure = error if isinstance(error, Failure) else _internal(error, call)
             sink.fail(failure)
@@ -119,7 +121,10 @@ class Traffic:
                 if self.router.entry_for(model) is None:
                     raise Refusal(f"The gateway has no model `{model[:256]}`.", code="model_not_found")
             if reach.own_objects or reach.other_objects:
-                await require_own(self.store.owners, reach, call.team, call.provider)
+                try:
+                    await require_own(self.owners, reach, call.team, call.provider)
+                except StoreError:
+                    raise store_unreadable() from None
         return caller
 
     async def _side_route(self, request: web.BaseRequest, call: ProxiedCall, sink: ClientSink) -> None:
@@ -151,7 +156,7 @@ class Traffic:
             self.side.require_model(caller, name := path.removeprefix("/v1/models/"))
             sink.send_json(call.wire.model_entry(name))
         elif method == "GET" and path == "/v1/usage":
-            sink.send_json(self.side.usage(call))
+            sink.send_json(await self.side.usage(call))
         else:
             raise no_such_route()
 

@@ -11,6 +11,8 @@ from middleware import ModelCall, Request
 from middleware.context import Estimate
 
 _NO_TERMS = Terms("", False, None)
+_CHANGED_BY_A_CALL = ("conversation", "thread", "container")
+"""State at the provider, which makes the same request mean something else the second time."""
 
 
 class ProxiedCall(ModelCall, kw_only=True):
@@ -51,6 +53,13 @@ class ProxiedCall(ModelCall, kw_only=True):
         if last_read is not self._request_read:
             self.read(last_read)
         self.request = request
+
+    def destination(self) -> tuple[str, ...] | None:
+        route = self.route
+        assert route is not None
+        if not self.request.names.isdisjoint(_CHANGED_BY_A_CALL):
+            return None
+        return self.dialect, self.path, self.query, self.model, route.provider.url, route.model
 
     def estimate(self) -> Estimate:
         if self._estimate is None:

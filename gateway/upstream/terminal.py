@@ -13,7 +13,7 @@ from middleware.clock import Clock
 from middleware.context import tokens_in
 from middleware.layers.admission import refuse_unpriced
 from middleware.layers.timeout import TIMED_OUT
-from middleware.store.owners import Owners
+from middleware.store.base import Owners
 from middleware.usage import NO_USAGE
 
 
@@ -36,6 +36,8 @@ class ModelTerminal:
         try:
             reply = await attempt.run(head, body)
             outcome = "ok"
+            if reading.error is not None:
+                call.reusable = False  # an error that came as a 200
             return reply
         except UpstreamError:
             outcome = attempt.kind_of_failure()

@@ -1,9 +1,10 @@
 """The built-in layers."""
 
 from middleware.layers.budget import Budget
+from middleware.layers.cache import Cache
 from middleware.layers.metrics import Metrics
 from middleware.layers.rate_limit import RateLimit
 from middleware.layers.retry import Retry
 from middleware.layers.timeout import Timeout
 
-__all__ = ["Budget", "Metrics", "RateLimit", "Retry", "Timeout"]
+__all__ = ["Budget", "Cache", "Metrics", "RateLimit", "Retry", "Timeout"]

@@ -3,53 +3,29 @@
 Nobody lists it: a stack puts it just inside the last of the layers that bring limits.
 """
 
+import asyncio
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from middleware.context import ModelCall
 from middleware.errors import Refusal, StackError
 from middleware.layer import Layer, name_of
+from middleware.layers.waiting import FairQueue
 from middleware.rules import USD, Limit, LimitIndex
-from middleware.store import EmbeddedStore
+from middleware.store.base import Manner, Store, unavailable
+from middleware.store.embedded import EmbeddedStore
 from middleware.store.hold import Hold
 
 _MAX_REMEMBERED = 50_000
-
-
-class Admission(Layer):
-    def __init__(self, store: EmbeddedStore, claimants: Sequence["Claimant"] = ()) -> None:
-        self.name = "_".join(["admit", *map(name_of, claimants)])
-        self._store = store
-        self._indexes = [claimant.limits for claimant in dict.fromkeys(claimants)]
-        self._claims = lru_cache(maxsize=_MAX_REMEMBERED)(self._find_claims)
-
-    def enter(self, ctx: ModelCall) -> Hold:
-        store = self._store
-        if not store.up and store.refuse_when_down:
-            raise Refusal("The gateway can't record spend just now.", code="store_unavailable", retry_after=1)
-        ctx.follow_edits()
-        ctx.claims = self._claims(ctx.team, ctx.key, ctx.model)
-        if ctx.price is None:
-            refuse_unpriced(ctx)
-        hold = ctx.hold = store.ledger.admit(ctx)
-        return hold
-
-    def exit(self, ctx: ModelCall, token: Hold, error: BaseException | None) -> None:
-        ctx.hold = None
-        self._store.ledger.settle(token)
-
-    def _find_claims(self, team: str, key: str, model: str) -> tuple[Limit, ...]:
-        return tuple(
-            each for index in self._indexes for each in index.on_key(team, key) if each.covers(model)
-        )
 
 
 class Claimant(Layer):
     """Brings limits to its stack's admission."""
 
     outside_of = ("retry",)  # inside it, one call would be admitted once for each attempt
+    _queue: FairQueue | None = None
 
-    def __init__(self, store: EmbeddedStore, limits: Iterable[Limit]) -> None:
+    def __init__(self, store: Store, limits: Iterable[Limit]) -> None:
         self._store = store
         self.limits = LimitIndex(limits)
 
@@ -59,7 +35,84 @@ class Claimant(Layer):
         for other in others:
             if other._store is not first._store:
                 raise StackError(f"`{name_of(first)}` and `{name_of(other)}` must share one store")
-        return Admission(first._store, claimants)
+        return admission(first._store, claimants)
+
+
+def admission(store: Store, claimants: Sequence[Claimant] = ()) -> Layer:
+    queue = next((claimant._queue for claimant in claimants if claimant._queue), None)
+    if queue is None and isinstance(store, EmbeddedStore):
+        return _AtOnce(store, claimants)
+    return _Awaited(store, claimants, queue)
+
+
+class Claims:
+    """Finds the limits on a call. Equal calls get the same tuple, under which a store keeps their plan."""
+
+    def __init__(self, claimants: Sequence[Claimant]) -> None:
+        self._indexes = [claimant.limits for claimant in dict.fromkeys(claimants)]
+        self.on = lru_cache(maxsize=_MAX_REMEMBERED)(self._find)
+
+    def _find(self, team: str, key: str, model: str) -> tuple[Limit, ...]:
+        return tuple(
+            each for index in self._indexes for each in index.on_key(team, key) if each.covers(model)
+        )
+
+
+class _Admission(Layer):
+    def __init__(self, claimants: Sequence[Claimant]) -> None:
+        self.name = "_".join(["admit", *map(name_of, claimants)])
+        self._claims_on = Claims(claimants).on
+
+    def _claim(self, ctx: ModelCall) -> None:
+        ctx.follow_edits()
+        ctx.claims = self._claims_on(ctx.team, ctx.key, ctx.model)
+        if ctx.price is None:
+            refuse_unpriced(ctx)
+
+
+class _AtOnce(_Admission):
+    """With nothing to wait for, the hooks can be sync."""
+
+    def __init__(self, store: EmbeddedStore, claimants: Sequence[Claimant]) -> None:
+        super().__init__(claimants)
+        self._store = store
+
+    def enter(self, ctx: ModelCall) -> Hold:
+        store = self._store
+        if not store.up and store.refuse_when_down:
+            raise unavailable()
+        self._claim(ctx)
+        hold = ctx.hold = store.ledger.admit(ctx)
+        return hold
+
+    def exit(self, ctx: ModelCall, token: Hold, error: BaseException | None) -> None:
+        ctx.hold = None
+        self._store.ledger.settle(token)
+
+
+class _Awaited(_Admission):
+    def __init__(self, store: Store, claimants: Sequence[Claimant], queue: FairQueue | None) -> None:
+        super().__init__(claimants)
+        self._store = store
+        self._queue = queue
+
+    async def enter(self, ctx: ModelCall) -> Hold:
+        self._claim(ctx)
+        if self._queue is None:
+            hold = await self._store.granted(self._store.request(ctx, Manner.NOW_OR_NEVER))
+        else:
+            hold = await self._queue.admit(ctx)
+        ctx.hold = hold
+        return hold
+
+    async def exit(self, ctx: ModelCall, token: Hold, error: BaseException | None) -> None:
+        ctx.hold = None
+        settled = self._store.settle(token)
+        if self._queue is not None:
+            self._queue.on_room(ctx)
+        # The settlement is on its way whether or not this wait is cancelled.
+        if settled is not None and not isinstance(error, asyncio.CancelledError):
+            await settled
 
 
 def refuse_unpriced(ctx: ModelCall) -> None:

@@ -2,7 +2,7 @@ from collections.abc import Iterable
 
 from middleware.layers.admission import Claimant
 from middleware.rules import Rule, budgets
-from middleware.store import EmbeddedStore
+from middleware.store.base import Store
 
 
 class Budget(Claimant):
@@ -10,5 +10,5 @@ class Budget(Claimant):
 
     name = "budget"
 
-    def __init__(self, store: EmbeddedStore, rules: Iterable[Rule]) -> None:
+    def __init__(self, store: Store, rules: Iterable[Rule]) -> None:
         super().__init__(store, (limit for rule in rules for limit in budgets(rule)))

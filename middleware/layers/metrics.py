@@ -72,6 +72,8 @@ class Metrics(Layer):
         self._refusals: dict[tuple[str, str], int] = defaultdict(int)
         self._shadow_refusals: dict[tuple[str, str], int] = defaultdict(int)
         self._attempts: dict[tuple[str, str], int] = defaultdict(int)
+        self._cache_results: dict[tuple[str, str], int] = defaultdict(int)
+        self._saved: dict[str, list[int]] = defaultdict(lambda: [0, 0])
         self._overhead = Histogram(OVERHEAD_BUCKETS)
         registry.register(self)
 
@@ -91,13 +93,17 @@ class Metrics(Layer):
         team, model, began, watch, before = token
         elapsed = self._clock.now() - began
         self._in_flight[team] -= 1
-        if model not in self._models and error is None and ctx.usage is not NO_USAGE:
+        if model not in self._models and error is None and (ctx.usage is not NO_USAGE or ctx.saved[0]):
             self._learn(model)
         series = self.count(ctx, team, model, error, before)
         if not isinstance(error, Refusal):
             series.duration.observe(elapsed)
+        if ctx.cache:
+            self._cache_results[team, ctx.cache] += 1
+            self._saved[team][0] += ctx.saved[0]
+            self._saved[team][1] += ctx.saved[1]
         if ctx.attempts:
-            self._overhead.observe(elapsed - ctx.upstream_ns)
+            self._overhead.observe(elapsed - ctx.upstream_ns - ctx.waited_ns)
         if watch is not None:
             ctx.sink = watch.inner
             if watch.first_event_at is not None:
@@ -175,6 +181,12 @@ class Metrics(Layer):
         for team, count in self._in_flight.items():
             in_flight.add_metric((team,), count)
         yield in_flight
+        tokens = CounterMetricFamily("gateway_cache_saved_tokens", "Tokens not bought.", labels=("team",))
+        cost = CounterMetricFamily("gateway_cache_saved_usd", "Dollars not spent.", labels=("team",))
+        for team, saved in self._saved.items():
+            tokens.add_metric((team,), saved[0])
+            cost.add_metric((team,), saved[1] / NANO)
+        yield from (tokens, cost)
         for name, meaning, names, counts in (
             ("refusals", "Calls that the gateway refused.", ("team", "reason"), self._refusals),
             (
@@ -183,6 +195,7 @@ class Metrics(Layer):
                 ("team", "limit"),
                 self._shadow_refusals,
             ),
+            ("cache_requests", "Calls that passed a cache.", ("team", "result"), self._cache_results),
             ("upstream_attempts", "Attempts at a provider.", ("provider", "outcome"), self._attempts),
         ):
             family = CounterMetricFamily(f"gateway_{name}", meaning, labels=names)

@@ -1,6 +1,9 @@
-"""Where limits are counted and spend is kept."""
+"""Where limits are counted, spend is kept and replies are cached."""
 
+from middleware.store.base import StoreError
+from middleware.store.cache import MemoryCache
 from middleware.store.embedded import EmbeddedStore
-from middleware.store.sqlite import StoreError
+from middleware.store.redis.cache import RedisCache
+from middleware.store.redis.store import RedisStore
 
-__all__ = ["EmbeddedStore", "StoreError"]
+__all__ = ["EmbeddedStore", "MemoryCache", "RedisCache", "RedisStore", "StoreError"]

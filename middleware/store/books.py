@@ -13,7 +13,7 @@ MAX_MODELS_A_DAY = 200
 ANY_MODEL = "*"
 
 
-class Totals(Struct, gc=False):
+class Totals(Struct, gc=False, array_like=True):
     requests: int = 0
     input_tokens: int = 0
     output_tokens: int = 0
@@ -21,6 +21,15 @@ class Totals(Struct, gc=False):
     cache_write_tokens: int = 0
     cost: int = 0
     estimated_cost: int = 0
+
+    def count(self, usage: Usage, cost: int, estimated_cost: int) -> None:
+        self.requests += 1
+        self.input_tokens += usage.input_tokens
+        self.output_tokens += usage.output_tokens
+        self.cache_read_tokens += usage.cache_read_tokens
+        self.cache_write_tokens += usage.cache_write_tokens
+        self.cost += cost
+        self.estimated_cost += estimated_cost
 
     @classmethod
     def sum(cls, rows: Iterable["Totals"]) -> "Totals":
@@ -41,11 +50,22 @@ def measures(usage: Usage | Totals, cost: int) -> tuple[int, ...]:
 class Books:
     def __init__(self) -> None:
         self._teams: dict[str, dict[tuple[int, str], dict[str, Totals]]] = {}
+        self._first_day = 0
         self.unsaved: dict[Entry, Totals] = {}
 
     def load(self, entry: Entry, totals: Totals) -> None:
         day, team, key, model = entry
         self._teams.setdefault(team, {}).setdefault((day, key), {})[model] = totals
+        self._first_day = min(self._first_day, day)
+
+    def add(self, entry: Entry, more: Totals) -> bool:
+        """Unless the day is one of those that are only in the file."""
+        day, team, key, model = entry
+        if day < self._first_day:
+            return False
+        models = self._teams.setdefault(team, {}).setdefault((day, key), {})
+        self.unsaved[entry] = models[model] = Totals.sum((models.get(model, Totals()), more))
+        return True
 
     def record(self, entry: Entry, usage: Usage, cost: int, estimated_cost: int) -> None:
         day, team, key, model = entry
@@ -56,13 +76,7 @@ class Books:
             if len(models) >= MAX_MODELS_A_DAY:
                 entry = (day, team, key, ANY_MODEL)
             totals = models.setdefault(entry[3], Totals())
-        totals.requests += 1
-        totals.input_tokens += usage.input_tokens
-        totals.output_tokens += usage.output_tokens
-        totals.cache_read_tokens += usage.cache_read_tokens
-        totals.cache_write_tokens += usage.cache_write_tokens
-        totals.cost += cost
-        totals.estimated_cost += estimated_cost
+        totals.count(usage, cost, estimated_cost)
         self.unsaved[entry] = totals
 
     def teams(self) -> list[str]:
@@ -77,6 +91,7 @@ class Books:
         return measures(total, total.cost)[limit.measure]
 
     def forget_before(self, first_day: int) -> None:
+        self._first_day = first_day
         for team, pages in self._teams.items():
             self._teams[team] = {page: models for page, models in pages.items() if page[0] >= first_day}
 

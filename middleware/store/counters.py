@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from bisect import bisect_right
+from typing import Any
 
 from middleware.clock import DAY, SECOND
 from middleware.errors import Refusal
@@ -13,12 +14,25 @@ from middleware.usage import format_usd
 _BUSY_RETRY_SECONDS = 1.0
 """A guess: nobody knows when the calls in the way will end."""
 
+SessionEntry = tuple[str, str, int]
+"""A budget's stored name, the holder, and the first day after the period."""
+
+
+class Full(Refusal):
+    """Limits had no room. The message is of the one that will take longest."""
+
+    limits: tuple[Limit, ...] = ()
+
 
 class Counter(ABC):
-    __slots__ = ("amount", "limit", "measure")
+    __slots__ = ("amount", "limit", "measure", "holder", "spec")
 
-    def __init__(self, limit: Limit) -> None:
+    def __init__(self, limit: Limit, holder: str) -> None:
         self.limit = limit
+        self.holder = holder
+        """The session whose copy this is, if the limit has one for each."""
+        self.spec: Any = None
+        """For a store that keeps the real counter elsewhere: how it is known there."""
         self.amount = limit.amount
         self.measure = limit.measure
 
@@ -30,10 +44,10 @@ class Counter(ABC):
     def remaining(self, now: int) -> int: ...
 
     @abstractmethod
-    def refusal(self, size: int, now: int) -> Refusal: ...
+    def refusal(self, size: int, now: int) -> Full: ...
 
-    def _try_later(self, reason: str, seconds: float) -> Refusal:
-        return Refusal(reason, code="rate_limit_exceeded", retry_after=seconds, limit=self.limit.label)
+    def _try_later(self, reason: str, seconds: float) -> Full:
+        return Full(reason, code="rate_limit_exceeded", retry_after=seconds, limit=self.limit.label)
 
     def _title(self) -> str:
         return self.limit.label + (" for this session" if self.limit.rule.per else "")
@@ -42,17 +56,17 @@ class Counter(ABC):
 class Slots(Counter):
     __slots__ = ("free",)
 
-    def __init__(self, limit: Limit) -> None:
-        super().__init__(limit)
+    def __init__(self, limit: Limit, holder: str) -> None:
+        super().__init__(limit, holder)
         self.free = limit.amount
 
     def undo(self, size: int) -> None:
         self.free += 1
 
     def remaining(self, now: int) -> int:
-        return self.free
+        return max(self.free, 0)
 
-    def refusal(self, size: int, now: int) -> Refusal:
+    def refusal(self, size: int, now: int) -> Full:
         reason = f"The gateway's limit {self._title()} allows {self.amount:,} calls at once."
         return self._try_later(reason, _BUSY_RETRY_SECONDS)
 
@@ -62,8 +76,8 @@ class Bucket(Counter):
 
     __slots__ = ("capacity", "level", "rate", "refilled_at")
 
-    def __init__(self, limit: Limit, now: int) -> None:
-        super().__init__(limit)
+    def __init__(self, limit: Limit, holder: str, now: int) -> None:
+        super().__init__(limit, holder)
         self.rate = limit.amount * (SECONDS_IN["day"] // SECONDS_IN[limit.period])
         self.level = self.capacity = limit.amount * DAY
         self.refilled_at = now
@@ -89,9 +103,9 @@ class Bucket(Counter):
     def remaining(self, now: int) -> int:
         return self.standing(now)[0]
 
-    def refusal(self, size: int, now: int) -> Refusal:
+    def refusal(self, size: int, now: int) -> Full:
         missing = min(size * DAY, self.capacity) - self.level
-        seconds = (self.refilled_at - missing // -self.rate - now) / SECOND
+        seconds = max(self.refilled_at - missing // -self.rate - now, 0) / SECOND
         reason = (
             f"The gateway's limit {self._title()} ({self.amount:,}) has {self.remaining(now):,} left, "
             f"and this call needs {size:,}. Try again in {seconds:.3f} s."
@@ -111,8 +125,8 @@ class TokenBucket(Bucket):
     __slots__ = ("dates", "layers")
     _MAX_LAYERS = 16_384
 
-    def __init__(self, limit: Limit, now: int) -> None:
-        super().__init__(limit, now)
+    def __init__(self, limit: Limit, holder: str, now: int) -> None:
+        super().__init__(limit, holder, now)
         self.dates: list[int] = []
         self.layers: list[int] = []
 
@@ -160,14 +174,16 @@ class TokenBucket(Bucket):
 class Account(Counter):
     """One period of a budget. Holds point at the account that admitted them, and settle into it."""
 
-    __slots__ = ("days", "held", "holder", "spent")
+    __slots__ = ("days", "held", "spent")
 
-    def __init__(self, limit: Limit, days: range, spent: int, holder: str) -> None:
-        super().__init__(limit)
+    def __init__(self, limit: Limit, holder: str, days: range, spent: int) -> None:
+        super().__init__(limit, holder)
         self.days = days
         self.spent = spent
-        self.holder = holder
         self.held = 0
+
+    def session_entry(self) -> SessionEntry:
+        return self.limit.stored_name, self.holder, self.days.stop
 
     def undo(self, size: int) -> None:
         self.held -= size
@@ -175,7 +191,7 @@ class Account(Counter):
     def remaining(self, now: int) -> int:
         return max(self.amount - self.spent, 0)
 
-    def refusal(self, size: int, now: int) -> Refusal:
+    def refusal(self, size: int, now: int) -> Full:
         show = format_usd if self.measure == USD else "{:,} tokens".format
         state = (
             f"The gateway's budget {self._title()} has {show(self.remaining(now))} remaining "
@@ -184,4 +200,4 @@ class Account(Counter):
         if self.spent + size <= self.amount:
             return self._try_later(f"{state} Calls in flight hold {show(self.held)}.", _BUSY_RETRY_SECONDS)
         reason = f"{state} It resets at {midnight(self.days.stop)}."
-        return Refusal(reason, code="insufficient_quota", limit=self.limit.label)
+        return Full(reason, code="insufficient_quota", limit=self.limit.label)

@@ -3,7 +3,10 @@
 import asyncio
 import logging
 import sqlite3
+from collections import defaultdict
+from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from os import PathLike
 from pathlib import Path
@@ -13,12 +16,19 @@ import msgspec
 from msgspec.structs import astuple
 
 from middleware.clock import SYSTEM_CLOCK, Clock
+from middleware.context import ModelCall
+from middleware.errors import Refusal
+from middleware.rules import Limit
+from middleware.store import sqlite_transfer
+from middleware.store.base import Manner, Payer, Report, Store, unavailable
 from middleware.store.books import Entry, Totals, measures
+from middleware.store.counters import Counter, SessionEntry
 from middleware.store.hold import Hold
-from middleware.store.ledger import Ledger, SessionEntry, session_accounts, session_entry
-from middleware.store.owners import Owners, save_owners
-from middleware.store.periods import earliest_open_day
+from middleware.store.ledger import Ledger
+from middleware.store.owners import FileOwners, save_owners
+from middleware.store.periods import earliest_kept_day, earliest_open_day, period_of
 from middleware.store.sqlite import Database
+from middleware.store.transfer import Record
 from middleware.usage import Usage
 
 _SAVE_EVERY_SECONDS = 0.25
@@ -35,8 +45,12 @@ class _OpenCall(msgspec.Struct):
     sessions: list[tuple[SessionEntry, int]]
 
 
-class EmbeddedStore:
+class EmbeddedStore(Store):
     """Without a path it keeps nothing. With one, use it as `async with EmbeddedStore(path) as store`."""
+
+    ledger: Ledger
+    owners: FileOwners
+    shared = False
 
     def __init__(
         self,
@@ -47,13 +61,13 @@ class EmbeddedStore:
     ) -> None:
         self._database = Database(None if path is None else Path(path))
         self.ledger = Ledger(clock)
-        self.owners = Owners(self._database)
+        self.owners = FileOwners(self._database)
         self.up = path is None
-        """Whether spend is being saved."""
         self.refuse_when_down = refuse_when_down
         self._saved_holds: dict[Hold, int] = {}
         self._hold_ids = count()
         self._closing = asyncio.Event()
+        self._saving = asyncio.Lock()
 
     async def __aenter__(self) -> Self:
         try:
@@ -73,6 +87,57 @@ class EmbeddedStore:
         finally:
             self.up = False
             await self._database.close()
+
+    def request(self, call: ModelCall, manner: Manner) -> asyncio.Future[Hold]:
+        admission: asyncio.Future[Hold] = asyncio.get_running_loop().create_future()
+        try:
+            if not self.up and self.refuse_when_down:
+                raise unavailable()
+            admission.set_result(self.ledger.admit(call))
+        except Refusal as refusal:
+            admission.set_exception(refusal.with_traceback(None))
+        return admission
+
+    def settle(self, hold: Hold) -> None:
+        self.ledger.settle(hold)
+
+    def withdraw(self, hold: Hold) -> None:
+        self.ledger.withdraw(hold)
+
+    async def standings(self, limits: Sequence[Limit], holder: str = "") -> list[Counter]:
+        return self.ledger.counters(limits, holder)
+
+    async def teams(self) -> list[str]:
+        return self.ledger.books.teams()
+
+    async def month_to_date(self, payers: Sequence[Payer]) -> list[Report]:
+        month, holds = period_of(self.ledger.today(), "month"), defaultdict(list)
+        for hold in self.ledger.holds:
+            holds[hold.entry[1]].append(hold)
+        reports = []
+        for team, key in payers:
+            held = [hold.held(*hold.expected()) for hold in holds[team] if key in (None, hold.entry[2])]
+            totals = self.ledger.books.totals(month, team, key)
+            reports.append(Report(totals, sum(each[0] for each in held), sum(each[1] for each in held)))
+        return reports
+
+    async def ledger_id(self) -> str:
+        return await self._database.run(sqlite_transfer.ledger_id)
+
+    async def export(self) -> AsyncIterator[list[Record]]:
+        await asyncio.shield(self._save())
+        async for page in sqlite_transfer.export(self._database):
+            yield page
+
+    async def take_in(self, source: str, records: Sequence[Record]) -> None:
+        async def in_file_and_in_memory() -> None:
+            async with self._saving:
+                await self._write_changes()
+                added = await self._database.run(partial(sqlite_transfer.take_in, source, records))
+                self.ledger.take_in(*added)
+
+        self.ledger.today()
+        await asyncio.shield(in_file_and_in_memory())
 
     def _load(self, connection: sqlite3.Connection) -> None:
         """Runs on the store's thread, before any call is admitted."""
@@ -110,6 +175,10 @@ class EmbeddedStore:
                 self.up = True
 
     async def _save(self) -> None:
+        async with self._saving:
+            await self._write_changes()
+
+    async def _write_changes(self) -> None:
         ledger, books, owners = self.ledger, self.ledger.books, self.owners
         began = {hold: next(self._hold_ids) for hold in ledger.holds if hold not in self._saved_holds}
         ended = {hold: number for hold, number in self._saved_holds.items() if hold not in ledger.holds}
@@ -143,7 +212,7 @@ class EmbeddedStore:
 def _describe(hold: Hold) -> bytes:
     usage, cost = hold.expected()
     used = measures(usage, cost)
-    sessions = {session_entry(account): used[account.limit.measure] for account in session_accounts(hold)}
+    sessions = {account.session_entry(): used[account.measure] for account in hold.plan.session_accounts()}
     return msgspec.json.encode(_OpenCall(hold.entry, usage, cost, list(sessions.items())))
 
 
@@ -170,3 +239,5 @@ def _save_spend(
         [entry for entry, spent in sessions.items() if not spent],
     )
     connection.execute("DELETE FROM session_spend WHERE end_day <= ?", (today,))
+    for table in ("usage", "imports"):
+        connection.execute(f"DELETE FROM {table} WHERE day < ?", (earliest_kept_day(today),))

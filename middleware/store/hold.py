@@ -6,11 +6,14 @@ from middleware.clock import Clock
 from middleware.context import ModelCall
 from middleware.rules import TOKENS, USD
 from middleware.store.books import Entry, measures
+from middleware.store.counters import Account, Counter, Full
 from middleware.store.plan import Plan
 from middleware.usage import NO_USAGE, Usage
 
 MAX_EXPECTED_OUTPUT = 4_096
 """Agents ask for caps that they almost never reach; holding those would refuse calls that fit."""
+_MAX_SIZE = 2**53
+"""A caller can name any cap, and a hold must be exact in Lua. This is $9 million."""
 
 
 class Hold:
@@ -29,27 +32,61 @@ class Hold:
 
     def correct(self, prompt: Usage) -> None:
         """The provider has counted the prompt: hold that, and earlier attempts, in place of the estimate."""
-        self._prompt = prompt
+        held = self.resize(prompt)
+        self.plan.resize(held, self.sizes, self.taken_at, self._clock.now())
+
+    def resize(self, prompt: Usage) -> list[int]:
+        """Returns the sizes that it had."""
+        self._prompt, held = prompt, self.sizes
         if self.plan.metered:
-            held, self.sizes = self.sizes, self._sizes()
-            self.plan.resize(held, self.sizes, self.taken_at, self._clock.now())
+            self.sizes = self._sizes()
+        return held
+
+    def refusal(self, full: Sequence[Counter], now: int) -> Full | None:
+        """Given the counters that had no room. If they are all shadows, the call goes on without them."""
+        sizes = self.plan.by_counter(self.sizes)
+        self.call.shadow_refusals = tuple(each.limit.label for each in full if each.limit.rule.shadow)
+        if binding := [each for each in full if not each.limit.rule.shadow]:
+            refusal = max((each.refusal(sizes[each], now) for each in binding), key=_wait)
+            refusal.limits = tuple(each.limit for each in binding)
+            return refusal
+        # A call that a shadow rate would have refused takes nothing from it. Spend is real either way.
+        for counter in full:
+            if isinstance(counter, Account):
+                sizes[counter] = 0
+            else:
+                del sizes[counter]
+        self.plan = Plan(sizes)
+        self.sizes = [sizes[counter] for counter in self.plan.metered]
+        return None
+
+    def charge(self) -> tuple[Entry, Usage, int, int]:
+        """Where to book the call, its usage, its cost, and the part of that which is an estimate."""
+        call = self.call
+        usage, cost, estimated_cost = call.usage, call.cost, call.estimated_cost
+        if (before := self.before) is not None:
+            usage, cost, estimated_cost = usage - before[0], cost - before[1], estimated_cost - before[2]
+        # A name that no provider served is the caller's invention, and gets no row.
+        return (*self.entry[:3], "") if usage is NO_USAGE else self.entry, usage, cost, estimated_cost
 
     def expected(self) -> tuple[Usage, int]:
         """The usage and cost to assume if the call's end is never heard of."""
         estimate, price = self.call.estimate(), self.call.price
-        output = Usage(output_tokens=min(estimate.most_output_tokens, MAX_EXPECTED_OUTPUT))
-        usage = (self._prompt or Usage(estimate.input_tokens)) + output
+        output = min(estimate.most_output_tokens, MAX_EXPECTED_OUTPUT)
+        usage = (
+            Usage(estimate.input_tokens, output) if self._prompt is None else self._prompt + Usage(0, output)
+        )
         return usage, price.cost(usage) if price else 0
 
-    def held(self) -> tuple[int, int]:
-        """Tokens and nano-dollars: the most that any limit holds, or what one would."""
-        pairs = [(each.measure, size) for each, size in self.plan.by_counter(self.sizes).items()]
-        expected = measures(*self.expected())
-        tokens, cost = (
-            max((size for measure, size in pairs if measure == wanted), default=expected[wanted])
-            for wanted in (TOKENS, USD)
-        )
-        return tokens, cost
+    def held(self, usage: Usage, cost: int) -> tuple[int, int]:
+        """Tokens and nano-dollars: the most that any limit holds, or else what is expected."""
+        tokens = dollars = -1
+        for measure, size in zip(self.plan.measures, self.sizes, strict=True):
+            if measure == TOKENS and size > tokens:
+                tokens = size
+            elif measure == USD and size > dollars:
+                dollars = size
+        return measures(usage, cost)[TOKENS] if tokens < 0 else tokens, cost if dollars < 0 else dollars
 
     def _sizes(self) -> list[int]:
         prompt, output, capped = self._parts(False)
@@ -62,7 +99,7 @@ class Hold:
             prompt, output, _ = self._parts(worst=True)
             for index, counter in enumerate(self.plan.metered):
                 if counter.limit.strict:
-                    sizes[index] = prompt[counter.measure] + output[counter.measure]
+                    sizes[index] = min(prompt[counter.measure] + output[counter.measure], _MAX_SIZE)
         return sizes
 
     def _parts(self, worst: bool) -> tuple[Sequence[int], Sequence[int], bool]:
@@ -80,3 +117,7 @@ class Hold:
         usage_before, cost_before, _ = self.before or (NO_USAGE, 0, 0)
         cost = call.cost - cost_before + (price.cost(known) if price else 0)
         return measures(call.usage - usage_before + known, cost), output, estimate.capped
+
+
+def _wait(refusal: Full) -> float:
+    return float("inf") if refusal.retry_after is None else refusal.retry_after

@@ -1,19 +1,16 @@
-"""Which team made each object that a provider keeps, such as a stored response."""
+"""The embedded store's record of which team made each object that a provider keeps."""
 
 import sqlite3
 from collections.abc import Collection, Iterable
 
+from middleware.store.base import OWNER_RETENTION_DAYS, Ownership
 from middleware.store.sqlite import Database
 
-RETENTION_DAYS = 31
 _MAX_UNSAVED = 200_000
 _EXPIRED_A_SAVE = 5_000
 
-Ownership = tuple[str, str, str]
-"""Object, team, provider."""
 
-
-class Owners:
+class FileOwners:
     def __init__(self, database: Database) -> None:
         self._database = database
         self.unsaved: dict[str, set[Ownership]] = {}
@@ -38,5 +35,5 @@ def save_owners(connection: sqlite3.Connection, owners: Iterable[set[Ownership]]
     connection.executemany("INSERT OR REPLACE INTO owners VALUES (?, ?, ?, ?)", rows)
     connection.execute(
         "DELETE FROM owners WHERE rowid IN (SELECT rowid FROM owners WHERE day < ? LIMIT ?)",
-        (today - RETENTION_DAYS, _EXPIRED_A_SAVE + len(rows)),
+        (today - OWNER_RETENTION_DAYS, _EXPIRED_A_SAVE + len(rows)),
     )

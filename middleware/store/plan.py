@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from middleware.store.counters import Account, Bucket, Counter, Slots, TokenBucket
 
@@ -19,6 +20,7 @@ class Plan:
         "rates",
         "strict",
         "by_session",
+        "spec",
     )
 
     def __init__(self, counters: Iterable[Counter]) -> None:
@@ -46,6 +48,8 @@ class Plan:
         self.measures = [counter.measure for counter in self.metered]
         self.rates = list(rates.values())
         """The buckets that can refuse, by unit."""
+        self.spec: Any = None
+        """For a store that keeps the real counters elsewhere."""
 
     def take(self, sizes: Sequence[int], now: int) -> list[Counter]:
         """Takes from each counter that has room, and returns those that have none."""
@@ -87,6 +91,9 @@ class Plan:
         for account in self.accounts:
             account.held -= next(each_size)
             account.spent += used[account.measure]
+
+    def session_accounts(self) -> list[Account]:
+        return [account for account in self.accounts if account.holder]
 
     def by_counter(self, sizes: Sequence[int]) -> dict[Counter, int]:
         ones: dict[Counter, int] = dict.fromkeys((*self.slots, *self.calls), 1)

@@ -9,11 +9,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TypeVar
 
-FORMAT_VERSION = 1
+from middleware.store.base import StoreError
+
+FORMAT_VERSION = 2
 _APPLICATION_ID = 0x5343414C  # "SCAL"
 
 # Days count from 1970-01-01 UTC, and costs are nano-dollars.
-_SCHEMA = f"""
+_FORMAT_1 = f"""
 BEGIN;
 CREATE TABLE usage (
     day INTEGER, team TEXT, key TEXT, model TEXT,
@@ -29,15 +31,21 @@ CREATE TABLE open_calls (id INTEGER PRIMARY KEY, expected BLOB);
 CREATE TABLE owners (object TEXT, team TEXT, provider TEXT, day INTEGER, UNIQUE (object, team, provider));
 CREATE INDEX owners_by_day ON owners (day);
 PRAGMA application_id = {_APPLICATION_ID};
-PRAGMA user_version = {FORMAT_VERSION};
+PRAGMA user_version = 1;
 COMMIT;
 """
+_MIGRATIONS = {
+    1: """
+    CREATE TABLE ledger (id TEXT);
+    INSERT INTO ledger VALUES (lower(hex(randomblob(16))));
+    CREATE TABLE imports (
+        day INTEGER, source TEXT, entry BLOB, amounts BLOB, PRIMARY KEY (day, source, entry)
+    ) WITHOUT ROWID;
+    """,
+}
+"""From each format to the next."""
 
 Result = TypeVar("Result")
-
-
-class StoreError(Exception):
-    """The store can't be opened, read or written."""
 
 
 class Database:
@@ -74,10 +82,13 @@ class Database:
         connection = sqlite3.connect(self._path or ":memory:", timeout=1)
         self._resources.callback(connection.close)
         if connection.execute("SELECT 1 FROM sqlite_master").fetchone() is None:
-            connection.executescript(_SCHEMA)
+            connection.executescript(_FORMAT_1)
         if connection.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
             raise StoreError(f"{self._path} is another program's database")
-        if (version := connection.execute("PRAGMA user_version").fetchone()[0]) != FORMAT_VERSION:
-            raise StoreError(f"{self._path} has format {version}, and this release reads {FORMAT_VERSION}")
+        version = connection.execute("PRAGMA user_version").fetchone()[0]
+        if not 1 <= version <= FORMAT_VERSION:
+            raise StoreError(f"{self._path} has format {version}; this release reads up to {FORMAT_VERSION}")
+        for old in range(version, FORMAT_VERSION):
+            connection.executescript(f"BEGIN; {_MIGRATIONS[old]} PRAGMA user_version = {old + 1}; COMMIT;")
         connection.execute("PRAGMA journal_mode = WAL")
         return connection

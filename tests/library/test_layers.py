@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry
 
 from middleware import Answer, ModelCall, Price, Refusal, Rule, Stack, ToolCall, UpstreamError, Usage
 from middleware.layers import Budget, Metrics, RateLimit, Retry, Timeout
-from middleware.store import EmbeddedStore, counters, ledger
+from middleware.store import EmbeddedStore, counter_set, counters
 from middleware.testing import Lint, ScriptedModel
 
 DOWN = UpstreamError("down")
@@ -121,7 +121,7 @@ async def test_a_busy_bucket_stays_bounded_and_exact(clock, monkeypatch):
 
 
 async def test_beyond_the_cap_the_session_seen_longest_ago_is_forgotten(clock, monkeypatch):
-    monkeypatch.setattr(ledger, "MAX_SESSIONS", 2)
+    monkeypatch.setattr(counter_set, "MAX_SESSIONS", 2)
     chain = chain_of(
         ScriptedModel(), RateLimit(EmbeddedStore(clock=clock), [Rule(requests="1/day", per="session")])
     )

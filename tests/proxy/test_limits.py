@@ -9,7 +9,10 @@ import pytest
 from tests.support import wire
 from tests.support.gateway import KEY, OTHER_KEY, model, until
 from tests.support.provider import HANG, answer, reply, stream
+from tests.support.servers import on_every_store
 from tests.support.wire import Counts
+
+pytestmark = on_every_store
 
 SCOPES = {"org": "org", "team": "team:a", "key": "key:a/k"}
 

@@ -5,6 +5,9 @@ import pytest
 from tests.support import wire
 from tests.support.gateway import OTHER_KEY, model
 from tests.support.provider import HANG, reply, stream
+from tests.support.servers import on_every_store
+
+pytestmark = on_every_store
 
 
 async def test_model_lists_show_what_the_key_may_use(start):

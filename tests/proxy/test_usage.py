@@ -10,7 +10,10 @@ from genai_prices import Usage, calc_price
 from tests.support import wire
 from tests.support.gateway import ADMIN_KEY, KEY, OTHER_KEY, PROVIDER_KEY, model, until
 from tests.support.provider import HANG, answer, reply, stream
+from tests.support.servers import on_every_store
 from tests.support.wire import DIALECTS, Counts
+
+pytestmark = on_every_store
 
 CACHED = Counts(fresh=10, output=20, read=2000, written=500)
 

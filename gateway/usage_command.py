@@ -1,0 +1,170 @@
+"""`scallion usage`: a client of a running gateway's admin listener."""
+
+import argparse
+import asyncio
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, suppress
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any
+
+import aiohttp
+import msgspec
+
+from gateway.config import ConfigError, load
+from gateway.config.values import parse_base_url, parse_secret
+from middleware.store import transfer
+
+KEY_VARIABLE = "SCALLION_ADMIN_KEY"
+_RECORDS_A_REQUEST = 1_000
+_COLUMNS = ("requests", "input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
+_ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+class CommandError(Exception):
+    pass
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--url", help=f"of the admin listener; the key is then ${KEY_VARIABLE}, if set")
+    parser.add_argument("--team", metavar="NAME", help="only this team")
+    action = parser.add_mutually_exclusive_group()
+    action.add_argument(
+        "--export", type=Path, metavar="FILE", help="write the ledger to FILE, or - for stdout"
+    )
+    action.add_argument(
+        "--import", type=Path, metavar="FILE", dest="source", help="add an exported ledger; safe to repeat"
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    admin = _Admin(*_address_and_key(arguments))
+    try:
+        if arguments.export:
+            asyncio.run(_export(admin, arguments.export, arguments.team))
+        elif arguments.source:
+            asyncio.run(_import(admin, arguments.source, arguments.team))
+        else:
+            asyncio.run(_show(admin, arguments.team))
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise CommandError(f"{arguments.export or arguments.source}: {error.strerror}") from None
+
+
+class _Admin:
+    def __init__(self, url: str, key: str) -> None:
+        self._url = url
+        self._headers = {"authorization": f"Bearer {key}"}
+
+    @asynccontextmanager
+    async def request(self, method: str, path: str, **options: Any) -> AsyncIterator[aiohttp.ClientResponse]:
+        options |= {"headers": self._headers, "timeout": aiohttp.ClientTimeout(connect=10, sock_read=60)}
+        try:
+            async with aiohttp.request(
+                method, self._url + path, allow_redirects=False, **options
+            ) as response:
+                if response.status != 200:
+                    cause = f"HTTP {response.status}"
+                    with suppress(ValueError, LookupError, TypeError):
+                        cause = msgspec.json.decode(await response.read())["error"]["message"]
+                    raise CommandError(f"{self._url} answered: {cause}")
+                yield response
+        except aiohttp.ClientConnectorError as error:
+            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror or ""
+            raise CommandError(f"can't reach {self._url}: {cause}; is the gateway running?") from None
+        except (aiohttp.ClientError, TimeoutError):
+            raise CommandError(f"{self._url} broke off its answer; its log may have the cause") from None
+
+
+def _address_and_key(arguments: argparse.Namespace) -> tuple[str, str]:
+    url, key = arguments.url, os.environ.get(KEY_VARIABLE, "") if arguments.url else ""
+    if not key and (not url or arguments.config.exists()):
+        admin = load(arguments.config).config.admin
+        named = sorted(admin.keys.values(), key=lambda each: each.role != "admin")
+        key = admin.key or next((each.secret[0] for each in named if each.secret), "")
+        key = key or os.environ.get(KEY_VARIABLE, "")
+        host = _ANY_ADDRESS.get(admin.listen.host, admin.listen.host)
+        if not url and not admin.listen.port:
+            raise ConfigError("the config leaves the admin port to chance: give --url")
+        url = url or f"http://{f'[{host}]' if ':' in host else host}:{admin.listen.port}"
+    if not key:
+        raise ConfigError(f"no admin key: set {KEY_VARIABLE}, or give a --config that has one")
+    try:
+        parse_base_url(url)
+    except ValueError:
+        raise ConfigError("--url: expected a URL such as http://127.0.0.1:8081") from None
+    try:
+        return url.strip().rstrip("/"), parse_secret(key)
+    except ValueError as error:
+        raise ConfigError(f"{KEY_VARIABLE}: {error}") from None
+
+
+async def _show(admin: _Admin, team: str | None) -> None:
+    async with admin.request("GET", "/admin/usage") as response:
+        report = await response.json()
+    if team is not None and team not in report["teams"]:
+        raise CommandError("the gateway has no such team")
+    shown = {**report["teams"], "(all)": report["org"]} if team is None else {team: report["teams"][team]}
+    rows = [["this month", *_COLUMNS, "usd"]]
+    for name, usage in shown.items():
+        printable = name if name.isprintable() else ascii(name)
+        rows.append([printable, *(f"{usage[column]:,}" for column in _COLUMNS), f"{usage['usd']:,.6f}"])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for name, *cells in rows:
+        print(name.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), sep="  ")
+
+
+async def _export(admin: _Admin, path: Path, team: str | None) -> None:
+    async def fetch(output: IO[bytes]) -> None:
+        async with admin.request("GET", "/admin/ledger", params={"team": team} if team else {}) as response:
+            async for part in response.content.iter_any():
+                output.write(part)
+        output.flush()
+
+    if str(path) == "-":
+        await fetch(sys.stdout.buffer)
+    elif path.exists() and not path.is_file():
+        with path.open("wb") as device:
+            await fetch(device)
+    else:
+        # Yesterday's backup stays whole until today's is.
+        with tempfile.TemporaryDirectory(dir=(target := path.resolve()).parent) as folder:
+            with Path(folder, "ledger").open("w+b") as file:
+                await fetch(file)
+                os.fsync(file.fileno())
+                count = _count(file, path, None)
+            os.replace(file.name, target)
+        print(f"Exported {count:,} records to {path}.")
+
+
+async def _import(admin: _Admin, path: Path, team: str | None) -> None:
+    with tempfile.TemporaryFile() as file:
+        # A copy can be read twice, which a pipe can't: nothing is sent until all of it has proved valid.
+        with sys.stdin.buffer if str(path) == "-" else path.open("rb") as source:
+            shutil.copyfileobj(source, file)
+        if not (count := _count(file, path, team)) and team is not None:
+            raise CommandError(f"{path} has no record of that team")
+        header, records = _read(file, team)
+        while part := list(islice(records, _RECORDS_A_REQUEST)):
+            body = transfer.encode_lines([header, *part, transfer.End(len(part))])
+            async with admin.request("POST", "/admin/ledger", data=body):
+                pass
+    print(f"Imported {count:,} records from {path}. What the ledger had of them already was not added again.")
+
+
+def _read(file: IO[bytes], team: str | None) -> tuple[transfer.Header, Iterator[transfer.Record]]:
+    file.seek(0)
+    header, records = transfer.read(file)
+    return header, (record for record in records if team is None or transfer.belongs_to(record, team))
+
+
+def _count(file: IO[bytes], path: Path, team: str | None) -> int:
+    try:
+        return sum(1 for _ in _read(file, team)[1])
+    except ValueError as error:
+        raise CommandError(f"{path} can't be used: {error}") from None

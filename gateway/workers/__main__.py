@@ -1,0 +1,51 @@
+"""A worker. Its supervisor writes the config to its standard input, so that a replacement has the same."""
+
+import asyncio
+import os
+import signal
+import socket
+import sys
+from pathlib import Path
+
+import msgspec
+import uvloop
+
+from gateway import process
+from gateway.app import Gateway
+from gateway.config import ConfigError
+from gateway.config.load import loads
+from gateway.workers.child import HURRY, Assignment
+from middleware.store import StoreError
+
+
+async def _serve(gateway: Gateway, assignment: Assignment) -> None:
+    loop, orders = asyncio.get_running_loop(), process.Orders()
+
+    def on_input() -> None:
+        loop.remove_reader(sys.stdin)
+        orders.drain.set()  # also at the end of the input, which means that the supervisor has died
+        if os.read(sys.stdin.fileno(), 1) == HURRY:
+            orders.hurry.set()
+
+    loop.add_signal_handler(signal.SIGTERM, orders.drain.set)
+    loop.add_reader(sys.stdin, on_input)
+    sockets = [[socket.socket(fileno=number) for number in numbers] for numbers in assignment.descriptors]
+    await process.serve(gateway, lambda: None, orders, sockets)
+
+
+def main() -> int:
+    # A terminal sends these to the whole group, and it is for the supervisor to act on them.
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    assignment = msgspec.json.decode(sys.stdin.buffer.readline(), type=Assignment)
+    try:
+        loaded = loads(assignment.config, Path(os.fsdecode(assignment.path)), os.environ)
+        process.log_to_stderr(loaded.secrets())
+        uvloop.run(_serve(Gateway(loaded, log_to=process.raw_stdout()), assignment))
+    except (ConfigError, StoreError) as error:
+        print(f"scallion: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+sys.exit(main())

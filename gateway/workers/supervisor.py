@@ -1,0 +1,111 @@
+"""Starts the workers, replaces any that exits, and stops them.
+
+All accept from one socket, which the supervisor keeps open. So a death loses no connection that was
+waiting to be accepted.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+
+import aiohttp
+
+from gateway.config import Loaded
+from gateway.http.listener import Listener
+from gateway.http.sockets import ListenError, bound, url_of
+from gateway.process import Orders, log
+from gateway.workers.child import Child
+from gateway.workers.front import Front
+from middleware.clock import SYSTEM_CLOCK
+
+_LONGEST_PAUSE_SECONDS = 10
+_SETTLING_SECONDS = 15
+"""For a worker to exit once its calls have been cut off."""
+
+
+class WorkerError(Exception):
+    pass
+
+
+class Supervisor:
+    def __init__(self, loaded: Loaded) -> None:
+        self._loaded = loaded
+        self._children: list[Child] = []
+
+    async def run(self, announce: Callable[[str, str], None]) -> None:
+        config, self._orders = self._loaded.config, Orders.from_signals()
+        async with AsyncExitStack() as opened:
+            self._traffic, admin = opened.enter_context(bound(config.listen, config.admin.listen))
+            self._http = await opened.enter_async_context(
+                aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(sock_read=150), auto_decompress=False)
+            )
+            self._front = Front(self._children, self._http)
+            listener = Listener(self._front.handle, SYSTEM_CLOCK, config.read_timeout, config.write_timeout)
+            url, admin_url = url_of(self._traffic[0]), url_of(admin[0])
+            await listener.listen(admin)
+            opened.push_async_callback(listener.close)
+            opened.push_async_callback(self._stop)
+
+            first = [await self._spawn() for _ in range(config.workers)]
+            started = await asyncio.gather(*(child.start() for child in first))
+            if not self._orders.drain.is_set():
+                if not all(started):
+                    raise WorkerError("a worker could not start")
+                for work in (*map(self._keep_one_going, first), self._keep_snapshots()):
+                    opened.callback(asyncio.create_task(work).cancel)
+                announce(url, admin_url)
+            await self._orders.drain.wait()
+
+    async def _spawn(self) -> Child:
+        self._children.append(child := await Child.spawn(self._loaded, self._traffic, self._http))
+        return child
+
+    async def _keep_one_going(self, child: Child) -> None:
+        pause = 0.0
+        while True:
+            began = time.monotonic()
+            code = await child.process.wait()
+            self._children.remove(child)
+            self._front.totals.retire(child.snapshot)
+            self._front.restarts += 1
+            # One that keeps dying at once mustn't take the others' CPU.
+            brief = time.monotonic() - began < _LONGEST_PAUSE_SECONDS
+            how = f"by signal {-code}" if code < 0 else f"with status {code}"
+            log.error("worker %d ended %s, and is being replaced", child.process.pid, how)
+            while True:
+                await asyncio.sleep(pause if brief else 0)
+                pause, brief = min(2 * pause + 0.1, _LONGEST_PAUSE_SECONDS) if brief else 0, True
+                try:
+                    child = await self._spawn()
+                    break
+                except (OSError, ListenError) as error:
+                    log.error("a worker can't be started: %s", error)
+            if not await child.start():
+                child.kill()
+
+    async def _keep_snapshots(self) -> None:
+        """So that a worker that dies takes little with it that was never scraped."""
+        while True:
+            began = time.monotonic()
+            await self._front.take_snapshots()
+            await asyncio.sleep(min(max(1, 50 * (time.monotonic() - began)), 15))
+
+    async def _stop(self) -> None:
+        self._front.draining = True
+        for listening in self._traffic:
+            listening.close()
+        for child in self._children:
+            child.drain()
+        ended = asyncio.gather(*(child.process.wait() for child in self._children))
+        hurried = asyncio.create_task(self._orders.hurry.wait())
+        await asyncio.wait(
+            (ended, hurried), timeout=self._loaded.config.drain, return_when=asyncio.FIRST_COMPLETED
+        )
+        hurried.cancel()
+        for child in self._children:
+            child.hurry()
+        await asyncio.wait((ended,), timeout=_SETTLING_SECONDS)
+        for child in self._children:
+            child.kill()
+        await ended

@@ -1,0 +1,3 @@
+from middleware.layers.cache.layer import Cache
+
+__all__ = ["Cache"]

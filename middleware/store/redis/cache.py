@@ -1,0 +1,73 @@
+"""The cache that replicas share. It may be in the ledger's Redis or in another."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Awaitable, Callable
+from typing import Self, TypeVar
+
+from middleware.store.base import StoreError
+from middleware.store.cache import DEFAULT_SIZE, ENTRY_OVERHEAD
+from middleware.store.redis.address import RedisAddress, parse_redis_url
+from middleware.store.redis.link import Link, Unfit, script_of
+from middleware.units import parse_size
+
+_DEADLINE_SECONDS = 0.3
+"""Short enough that a call still has its answer within a second if the ledger is silent too."""
+_PAUSE_SECONDS = 1
+_MAX_AT_ONCE = 32
+
+log = logging.getLogger("scallion.store")
+Result = TypeVar("Result")
+
+
+class RedisCache:
+    """Use it as `async with RedisCache(url) as entries`. Past `size` bytes, what expires soonest goes."""
+
+    def __init__(self, url: str | RedisAddress, size: str | int = DEFAULT_SIZE) -> None:
+        address = parse_redis_url(url) if isinstance(url, str) else url
+        self.size = parse_size(size)
+        self._link = Link(address, f"{{{address.prefix}:cache}}:")
+        self._connections = asyncio.Semaphore(_MAX_AT_ONCE)
+        self._paused_until = 0.0
+        self._heard_at = 0.0
+
+    async def __aenter__(self) -> Self:
+        try:
+            async with asyncio.timeout(2):
+                await self._link.get("")
+        except Unfit:
+            await self._link.close()
+            raise
+        except (StoreError, TimeoutError):
+            log.warning(
+                "%s can't be reached, so every call misses the cache until it can", self._link.address
+            )
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._link.close()
+
+    async def get(self, key: str) -> bytes | None:
+        return await self._unless_failing(lambda: self._link.get(key))
+
+    async def put(self, key: str, entry: bytes, seconds: float) -> None:
+        arguments = (key, entry, math.ceil(seconds * 1000), len(entry) + ENTRY_OVERHEAD, self.size)
+        await self._unless_failing(lambda: self._link.run(script_of("cache"), *arguments))
+
+    async def _unless_failing(self, work: Callable[[], Awaitable[Result]]) -> Result | None:
+        if (began := time.monotonic()) < self._paused_until:
+            return None
+        try:
+            async with asyncio.timeout(_DEADLINE_SECONDS), self._connections:
+                result = await work()
+        except (StoreError, TimeoutError) as error:
+            # If others were answered meanwhile, it is only this one that was slow.
+            if self._heard_at < began and (now := time.monotonic()) >= self._paused_until:
+                if self._paused_until <= self._heard_at:
+                    log.warning("the cache is passed over until it answers: %s", str(error) or "timed out")
+                self._paused_until = now + _PAUSE_SECONDS
+            return None
+        self._heard_at = time.monotonic()
+        return result

@@ -1,0 +1,243 @@
+"""The store that replicas share, on Redis or Valkey."""
+
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any, Self, TypeVar
+
+import msgspec
+
+from middleware.clock import SYSTEM_CLOCK, Clock
+from middleware.context import ModelCall
+from middleware.rules import Limit
+from middleware.store.base import Manner, Ownership, Payer, Report, Store, StoreError
+from middleware.store.books import Totals
+from middleware.store.counters import Counter
+from middleware.store.hold import Hold
+from middleware.store.periods import date_of, day_of, earliest_kept_day, period_of
+from middleware.store.redis.address import RedisAddress, parse_redis_url
+from middleware.store.redis.changes import MAX_UNSENT
+from middleware.store.redis.courier import PATIENCE, TICK_SECONDS, Courier
+from middleware.store.redis.durability import risks
+from middleware.store.redis.ledger import ReplicaLedger
+from middleware.store.redis.link import Link, Unfit
+from middleware.store.redis.specs import scope_of, show, specs_of
+from middleware.store.transfer import ObjectRecord, Record, SessionRecord, UsageRecord
+from middleware.units import parse_positive_duration
+from middleware.usage import format_usd
+
+_MAX_QUESTIONS = 16
+"""At once, since each takes a connection."""
+_CLOSING_SECONDS = 5
+_MASTER_CHECK_SECONDS = 0.5
+_LAST_DAY = 10**6
+
+log = logging.getLogger("scallion.store")
+Item = TypeVar("Item")
+
+
+class RedisStore(Store):
+    """Use it as `async with RedisStore(url) as store`. If Redis can't be reached yet, it keeps trying."""
+
+    ledger: ReplicaLedger
+    shared = True
+
+    def __init__(
+        self,
+        url: str | RedisAddress,
+        *,
+        lease: str | float = "60s",
+        refuse_when_down: bool = True,
+        clock: Clock = SYSTEM_CLOCK,
+    ) -> None:
+        address = parse_redis_url(url) if isinstance(url, str) else url
+        self._link = Link(address, f"{{{address.prefix}}}:")
+        self._courier = Courier(self._link, parse_positive_duration(lease), refuse_when_down, clock)
+        self._questions = asyncio.Semaphore(_MAX_QUESTIONS)
+        self.ledger = self._courier.ledger
+        self.owners = self
+        self.refuse_when_down = refuse_when_down
+
+    @property
+    def up(self) -> bool:  # type: ignore[override]
+        return self._courier.up
+
+    @property
+    def resets(self) -> int:  # type: ignore[override]
+        return self._courier.resets
+
+    async def __aenter__(self) -> Self:
+        courier = self._courier
+        self._tasks = [asyncio.create_task(courier.run()), asyncio.create_task(self._look_after())]
+        try:
+            await courier.tried.wait()
+            if isinstance(courier.fault, Unfit):
+                raise courier.fault
+        except BaseException:
+            await self._stop()
+            raise
+        if not courier.up:
+            log.error("the store is down, and will be used once it answers: %s", courier.fault)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        courier = self._courier
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_CLOSING_SECONDS):
+                    await self._catch_up()
+                    while courier.unsent:
+                        await asyncio.sleep(TICK_SECONDS)
+        finally:
+            await self._stop(leave=courier.up and not courier.unsent)
+        lost = Totals.sum(totals for spend in courier.unsent for totals in spend.usage.values())
+        if lost.requests:
+            cost = format_usd(lost.cost)
+            log.error("the store is down at exit, so %d calls (%s) are not booked", lost.requests, cost)
+
+    def request(self, call: ModelCall, manner: Manner) -> asyncio.Future[Hold]:
+        admission: asyncio.Future[Hold] = asyncio.get_running_loop().create_future()
+        if self._courier.up:
+            self.ledger.request(call, manner, admission)
+        else:
+            self.ledger.answer_unchecked(call, admission, self.refuse_when_down)
+        return admission
+
+    def settle(self, hold: Any) -> asyncio.Future[None] | None:
+        self.ledger.settle(hold)
+        # The caller's next call may go to another replica, and need the slot or the stored response.
+        needed = hold.plan.slots or self.ledger.batch.spend.owners
+        return self._courier.watch() if needed and self._courier.up else None
+
+    def withdraw(self, hold: Any) -> None:
+        self.ledger.withdraw(hold)
+
+    def record(self, objects: Iterable[str], team: str, provider: str) -> None:
+        if len(owners := self.ledger.batch.spend.owners) < MAX_UNSENT:
+            owners.update((name, team, provider) for name in objects)
+
+    async def of(self, objects: Collection[str]) -> set[Ownership]:
+        recent = {each for spend in self._courier.unsent for each in spend.owners if each[0] in objects}
+        return recent | {tuple(row) for row in await self._ask("owners", list(objects))}
+
+    async def standings(self, limits: Sequence[Limit], holder: str = "") -> list[Counter]:
+        await self._catch_up()
+        counters = self.ledger.counters(limits, holder)
+        specs_of(counters)
+        for some in _in_parts(counters, 100):
+            show(some, await self._ask("standings", specs_of(some)), self.ledger.clock.now())
+        return counters
+
+    async def teams(self) -> list[str]:
+        await self._catch_up()
+        month = period_of(self.ledger.today(), "month")
+        pages = [page async for some in self._scan("pages", month[0], month[-1], "team") for page in some]
+        names = sorted({page.split("\n", 2)[2] for page in pages})
+        reports = await self.month_to_date([(name, None) for name in names])
+        return [name for name, report in zip(names, reports, strict=True) if report.totals.requests]
+
+    async def month_to_date(self, payers: Sequence[Payer]) -> list[Report]:
+        await self._catch_up()
+        month = period_of(self.ledger.today(), "month")
+        held: dict[Payer, list[int]] = defaultdict(lambda: [0, 0])
+        for team, key, tokens, cost in await self._ask("held"):
+            for payer in ((team, key), (team, None)):
+                held[payer][0] += int(tokens)
+                held[payer][1] += int(cost)
+        reports = []
+        for some in _in_parts(payers, 50):
+            rows = await self._ask("totals", [scope_of(*payer) for payer in some], month.start, month.stop)
+            reports += [Report(_totals(row), *held[payer]) for payer, row in zip(some, rows, strict=True)]
+        return reports
+
+    async def ledger_id(self) -> str:
+        await self._catch_up()
+        self._require_up()
+        return self._courier.ledger_id
+
+    async def export(self) -> AsyncIterator[list[Record]]:
+        ledger_id, today = await self.ledger_id(), self.ledger.today()
+        first = earliest_kept_day(today)
+        pages = {page async for some in self._scan("pages", first, _LAST_DAY, "key") for page in some}
+        for some in _in_parts(sorted(pages), 50):
+            rows = sorted(await self._ask("rows", some))
+            yield [UsageRecord.of(tuple(entry), _totals(row)) for entry, row in rows if entry[0] >= first]
+        async for rows in self._scan("scan", "session_spend"):
+            yield [SessionRecord.of(tuple(entry), int(spent)) for entry, spent in rows if entry[2] > today]
+        async for rows in self._scan("scan", "owners"):
+            yield [
+                ObjectRecord(name, team, provider, date_of(day))
+                for name, owners in rows
+                for team, provider, day in owners
+            ]
+        if await self.ledger_id() != ledger_id:
+            raise StoreError(f"{self._link.address} lost its ledger during the export")
+
+    async def take_in(self, source: str, records: Sequence[Record]) -> None:
+        await self._catch_up()
+        for some in _in_parts(records, 200):
+            usage = [(each.entry, each.amounts) for each in some if isinstance(each, UsageRecord)]
+            sessions = [(each.entry, each.amounts) for each in some if isinstance(each, SessionRecord)]
+            owners = [
+                (each.id, each.team, each.provider, day_of(each.day))
+                for each in some
+                if isinstance(each, ObjectRecord)
+            ]
+            if not await self._ask("take_in", source, usage, sessions, owners):
+                raise StoreError(f"{self._link.address} has just lost its ledger; import again")
+
+    async def _catch_up(self) -> None:
+        """So that what is read includes what this replica has done."""
+        if self._courier.up:
+            await self._courier.watch()
+
+    def _require_up(self) -> None:
+        if not self._courier.up:
+            raise StoreError(str(self._courier.fault or "the store is not open"))
+
+    async def _ask(self, operation: str, *arguments: object) -> Any:
+        self._require_up()
+        try:
+            async with asyncio.timeout(PATIENCE * TICK_SECONDS), self._questions:
+                return msgspec.msgpack.decode(await self._courier.ask(operation, *arguments))
+        except TimeoutError:
+            raise StoreError(f"{self._link.address} doesn't answer in time") from None
+
+    async def _scan(self, operation: str, *arguments: object) -> AsyncIterator[list[Any]]:
+        cursor, found = await self._ask(operation, *arguments, "0")
+        yield found
+        while cursor != "0":
+            cursor, found = await self._ask(operation, *arguments, cursor)
+            yield found
+
+    async def _look_after(self) -> None:
+        await self._courier.tried.wait()
+        while not self._courier.up:
+            await asyncio.sleep(_MASTER_CHECK_SECONDS)
+        for risk in risks(await self._link.settings()):
+            log.warning("%s could lose the ledger: %s", self._link.address, risk)
+        while self._link.address.kind == "sentinel":
+            await asyncio.sleep(_MASTER_CHECK_SECONDS)
+            if await self._link.has_moved():
+                self._courier.interrupt()
+
+    async def _stop(self, leave: bool = False) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.wait(self._tasks)
+        with suppress(TimeoutError, StoreError):
+            async with asyncio.timeout(PATIENCE * TICK_SECONDS):
+                if leave:
+                    await self._courier.leave()
+        await self._link.close()
+
+
+def _in_parts(items: Sequence[Item], size: int) -> Iterator[Sequence[Item]]:
+    """A script holds up every replica while it runs."""
+    return (items[start : start + size] for start in range(0, len(items), size))
+
+
+def _totals(row: Sequence[float]) -> Totals:
+    return Totals(*map(int, row))
