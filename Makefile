@@ -27,6 +27,8 @@ lint: .venv/dev.ready
 
 bench: .venv/dev.ready
 	$(BIN)/python -m bench.proxy
+	$(BIN)/python -m bench.redis_cost
+	$(BIN)/python -m bench.replicas
 	$(BIN)/pytest -q bench --benchmark-columns=min,median,rounds
 
 lock: $(UV)

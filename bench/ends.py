@@ -17,7 +17,7 @@ _CHUNKS[0] = _HEAD + b"text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n" 
 _CHUNKS[-1] += b"0\r\n\r\n"
 
 
-class _Parsing(asyncio.Protocol):
+class Parsing(asyncio.Protocol):
     parser_type: type
 
     def connection_made(self, transport):
@@ -29,7 +29,7 @@ class _Parsing(asyncio.Protocol):
         self.parser.feed_data(data)
 
 
-class Provider(_Parsing):
+class Provider(Parsing):
     parser_type = httptools.HttpRequestParser
 
     def on_message_complete(self):
@@ -46,8 +46,9 @@ class Provider(_Parsing):
             asyncio.get_running_loop().call_later(work.EVENT_GAP_SECONDS, self._send_from, index + 1)
 
 
-class _Caller(_Parsing):
+class Caller(Parsing):
     parser_type = httptools.HttpResponseParser
+    reply = None
 
     async def call(self, request):
         self.reply = asyncio.get_running_loop().create_future()
@@ -58,13 +59,17 @@ class _Caller(_Parsing):
     def on_message_complete(self):
         self.reply.set_result((self.parser.get_status_code(), b"".join(self.parts)))
 
+    def connection_lost(self, error):
+        if self.reply is not None and not self.reply.done():
+            self.reply.set_result((0, b"the connection was lost"))
+
 
 async def load(port, job):
     """Every reply must be the provider's, byte for byte."""
 
     async def one_connection(delay):
         await asyncio.sleep(delay)
-        transport, caller = await asyncio.get_running_loop().create_connection(_Caller, "127.0.0.1", port)
+        transport, caller = await asyncio.get_running_loop().create_connection(Caller, "127.0.0.1", port)
         for _ in range(job.calls_each):
             if (got := await caller.call(job.request)) != (200, job.reply):
                 raise SystemExit(f"{job.name}: a wrong reply: {got}")

@@ -27,7 +27,7 @@ def _encode(value):
     return json.dumps(value, separators=(",", ":")).encode()
 
 
-def _request(size, messages=(), **fields):
+def request(size, messages=(), **fields):
     """The last message is padded to make the body exactly `size` bytes."""
     last = {"role": "user", "content": ""}
     body = {"model": "fast", "max_tokens": 200, **fields, "messages": [*messages, last]}
@@ -90,16 +90,14 @@ class Work:
 
 
 WORKS = (
-    Work("275 B request", _request(275), REPLY, connections=32, calls_each=30),
+    Work("275 B request", request(275), REPLY, connections=32, calls_each=30),
     *(
-        Work(
-            name, _request(100_000, _agent_history(text), tools=_TOOLS), REPLY, connections=32, calls_each=30
-        )
+        Work(name, request(100_000, _agent_history(text), tools=_TOOLS), REPLY, connections=32, calls_each=30)
         for name, text in (("100 KB, prose", _PROSE), ("100 KB, code", _CODE))
     ),
     Work(
         "stream event",
-        _request(275, stream=True, stream_options={"include_usage": True}),
+        request(275, stream=True, stream_options={"include_usage": True}),
         b"".join(STREAM),
         connections=200,
         calls_each=1,

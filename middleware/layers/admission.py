@@ -3,7 +3,6 @@
 Nobody lists it: a stack puts it just inside the last of the layers that bring limits.
 """
 
-import asyncio
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
@@ -111,7 +110,7 @@ class _Awaited(_Admission):
         if self._queue is not None:
             self._queue.on_room(ctx)
         # The settlement is on its way whether or not this wait is cancelled.
-        if settled is not None and not isinstance(error, asyncio.CancelledError):
+        if settled is not None and isinstance(error, Exception | None):
             await settled
 
 

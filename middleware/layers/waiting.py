@@ -76,6 +76,8 @@ class FairQueue:
         self._shares = dict(shares)
         self._teams: dict[str, _Team] = {}
         self._crowds: dict[Gate, _Crowd] = {}
+        self._freed: set[Gate] = set()
+        """Since those who are now asking were picked."""
         self._places = 0
         self._present = 0.0
         """The tag at which the last call was admitted."""
@@ -109,6 +111,8 @@ class FairQueue:
 
     def on_room(self, call: ModelCall) -> None:
         """This call has ended, and may have given something back."""
+        if self._server is not None:
+            self._freed |= _gates_of(call)
         for gate in self._crowded(call) if self._crowds else ():
             for waiter in self._crowds[gate].refused:
                 waiter.due = 0
@@ -181,6 +185,7 @@ class FairQueue:
         at_once = 1
         try:
             while True:
+                self._freed.clear()
                 picked, soonest = self._pick(at_once)
                 if not picked:
                     break
@@ -270,7 +275,8 @@ class FairQueue:
         seconds = refusal.retry_after or _POLL_SECONDS
         if self._store.shared:
             seconds = min(seconds, _POLL_SECONDS * len(self._crowds), _SLOWEST_POLL_SECONDS)
-        waiter.due = self._clock.now() + round(max(seconds, 0.001) * SECOND)
+        later = self._clock.now() + round(max(seconds, 0.001) * SECOND)
+        waiter.due = later if waiter.closes.isdisjoint(self._freed) else 0
         if not depth:
             self._tokens_are_scarce = any(limit.measure != CALLS for limit in refusal.limits)
 

@@ -64,7 +64,8 @@ class EmbeddedStore(Store):
         self.owners = FileOwners(self._database)
         self.up = path is None
         self.refuse_when_down = refuse_when_down
-        self._saved_holds: dict[Hold, int] = {}
+        self._saved_holds: dict[tuple[Hold, Usage | None], int] = {}
+        """With its prompt, since a hold that is corrected must be saved again."""
         self._hold_ids = count()
         self._closing = asyncio.Event()
         self._saving = asyncio.Lock()
@@ -180,15 +181,16 @@ class EmbeddedStore(Store):
 
     async def _write_changes(self) -> None:
         ledger, books, owners = self.ledger, self.ledger.books, self.owners
-        began = {hold: next(self._hold_ids) for hold in ledger.holds if hold not in self._saved_holds}
-        ended = {hold: number for hold, number in self._saved_holds.items() if hold not in ledger.holds}
+        live = {(hold, hold.prompt) for hold in ledger.holds}
+        began = {hold: next(self._hold_ids) for hold in live if hold not in self._saved_holds}
+        ended = {hold: number for hold, number in self._saved_holds.items() if hold not in live}
         if self.up and not (books.unsaved or ledger.unsaved_sessions or owners.unsaved or began or ended):
             return
         usage, books.unsaved = books.unsaved, {}
         sessions, ledger.unsaved_sessions = ledger.unsaved_sessions, {}
         objects, owners.unsaved = owners.unsaved, {}
         usage_rows, today = _usage_rows(usage), ledger.today()
-        open_rows = [(number, _describe(hold)) for hold, number in began.items()]
+        open_rows = [(number, _describe(hold)) for (hold, _), number in began.items()]
 
         def write(connection: sqlite3.Connection) -> None:
             _save_spend(connection, usage_rows, sessions, today)

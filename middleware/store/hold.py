@@ -17,7 +17,7 @@ _MAX_SIZE = 2**53
 
 
 class Hold:
-    __slots__ = ("call", "entry", "plan", "sizes", "taken_at", "before", "_clock", "_prompt")
+    __slots__ = ("call", "entry", "plan", "sizes", "taken_at", "before", "prompt", "_clock")
 
     def __init__(self, call: ModelCall, day: int, plan: Plan, now: int, clock: Clock) -> None:
         self.call = call
@@ -27,7 +27,7 @@ class Hold:
         self.before = None if call.usage is NO_USAGE else (call.usage, call.cost, call.estimated_cost)
         """A layer that repeats admission brings a call that was charged already."""
         self._clock = clock
-        self._prompt: Usage | None = None
+        self.prompt: Usage | None = None
         self.sizes = self._sizes() if plan.metered else []
 
     def correct(self, prompt: Usage) -> None:
@@ -37,7 +37,7 @@ class Hold:
 
     def resize(self, prompt: Usage) -> list[int]:
         """Returns the sizes that it had."""
-        self._prompt, held = prompt, self.sizes
+        self.prompt, held = prompt, self.sizes
         if self.plan.metered:
             self.sizes = self._sizes()
         return held
@@ -74,7 +74,7 @@ class Hold:
         estimate, price = self.call.estimate(), self.call.price
         output = min(estimate.most_output_tokens, MAX_EXPECTED_OUTPUT)
         usage = (
-            Usage(estimate.input_tokens, output) if self._prompt is None else self._prompt + Usage(0, output)
+            Usage(estimate.input_tokens, output) if self.prompt is None else self.prompt + Usage(0, output)
         )
         return usage, price.cost(usage) if price else 0
 
@@ -104,7 +104,7 @@ class Hold:
 
     def _parts(self, worst: bool) -> tuple[Sequence[int], Sequence[int], bool]:
         """The prompt's and the output's part of the hold by measure, and whether the output is capped."""
-        call, known = self.call, self._prompt
+        call, known = self.call, self.prompt
         estimate, price = call.estimate(), call.price
         size = estimate.input_tokens if known is None else known.prompt_tokens
         most = estimate.most_output_tokens

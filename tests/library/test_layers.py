@@ -2,12 +2,13 @@
 
 import asyncio
 import random
+from functools import partial
 
 import pytest
 from prometheus_client import CollectorRegistry
 
 from middleware import Answer, ModelCall, Price, Refusal, Rule, Stack, ToolCall, UpstreamError, Usage
-from middleware.layers import Budget, Metrics, RateLimit, Retry, Timeout
+from middleware.layers import Budget, Cache, Metrics, RateLimit, Retry, Timeout
 from middleware.store import EmbeddedStore, counter_set, counters
 from middleware.testing import Lint, ScriptedModel
 
@@ -178,3 +179,45 @@ async def test_a_context_that_is_used_again_is_admitted_and_counted_afresh(clock
     await chain(ctx)
     labels = {"team": "", "model": "m", "provider": "", "kind": "output"}
     assert registry.get_sample_value("gateway_tokens_total", labels) == ctx.usage.output_tokens == 60
+
+
+async def test_only_a_cacheable_tool_is_cached_and_each_caller_gets_its_own_result():
+    runs = []
+
+    async def tool(ctx):
+        runs.append(ctx.arguments)
+        await asyncio.sleep(0)
+        return {"rows": [1]} if "a" in ctx.arguments else ("a tuple would come back as a list",)
+
+    chain = chain_of(tool, Cache())
+
+    def call(cacheable=True, **arguments):
+        return chain(ToolCall(tool="t", cacheable=cacheable, arguments=arguments))
+
+    for result in await asyncio.gather(call(a=1, b=2), call(b=2, a=1)):
+        assert result["rows"].pop() == 1
+    assert (await call(a=1, b=2), len(runs)) == ({"rows": [1]}, 1)
+    for repeated in (partial(call, False, a=1, b=2), call, partial(call, a=object())):
+        assert await repeated() == await repeated()
+    assert len(runs) == 7
+
+
+async def test_a_cached_stream_keeps_the_contract_and_a_timeout_outside_the_cache_cuts_it_off(clock):
+    model = ScriptedModel("all is well")
+    chain, contexts = chain_of(model, Cache()), [ModelCall(stream=True) for _ in range(3)]
+    assert [*await asyncio.gather(*map(chain, contexts[:2])), await chain(contexts[2])] == [
+        Answer("all is well")
+    ] * 3
+    assert ([ctx.cache for ctx in contexts], model.calls) == (["miss", "coalesced", "hit"], 1)
+    assert all(ctx.sink.started for ctx in contexts)
+
+    chain = chain_of(lambda ctx: asyncio.Future(), Timeout(first_event=10, clock=clock), Cache())
+    calls = []
+    for _ in range(2):
+        calls.append(asyncio.create_task(chain(ModelCall())))
+        await asyncio.sleep(0)
+        clock.advance(6)
+    with pytest.raises(UpstreamError, match="No reply came"):
+        await calls[0]
+    assert not calls[1].done()
+    calls[1].cancel()

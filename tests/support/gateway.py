@@ -4,13 +4,14 @@ import asyncio
 import json
 import re
 import sys
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import aiohttp
 import anthropic
 import openai
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support import wire
@@ -194,7 +195,9 @@ async def served(*arguments, command=SCALLION, env=None, cwd=None):
             yield client
     finally:
         if process.returncode is None:
-            process.kill()
+            for each in [*psutil.Process(process.pid).children(), process]:
+                with suppress(psutil.NoSuchProcess, ProcessLookupError):
+                    each.kill()
         await process.communicate()
 
 

@@ -1,5 +1,6 @@
 """Real Redis and Valkey servers, on loopback: alone, as a cluster, and under Sentinel."""
 
+import random
 import shutil
 import signal
 import socket
@@ -13,6 +14,9 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from tests.support.outside import TOOLS, installed
+
+# Below those that the kernel gives to outgoing connections, one of which could take a stopped server's.
+_PORTS = iter(random.SystemRandom().sample(range(15_000, 32_000), 5_000))
 
 
 def on_stores(*kinds):
@@ -33,8 +37,10 @@ def program(name):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    for port in _PORTS:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("no port is free")
 
 
 def wait_for(condition, seconds=30):

@@ -261,7 +261,8 @@ class Courier:
         self._aged_at = now
 
     def _set_clock(self, redis_milliseconds: int) -> None:
-        self.ledger.clock_error = (redis_milliseconds - self._clock.wall() // _MILLISECOND) * _MILLISECOND
+        if self._clock is SYSTEM_CLOCK:
+            self.ledger.clock_error = redis_milliseconds * _MILLISECOND - self._clock.wall()
 
     def _report_loss(self, what: str) -> None:
         self.resets += 1

@@ -46,6 +46,9 @@ class Link:
         _check_files(address)
         self.address = address
         self.prefix = prefix
+        # Neither exists. While a cluster moves their slot, it answers a script that names two missing keys
+        # with TRYAGAIN, and so none runs on a node that has only half of the ledger.
+        self._keys = (2, prefix, f"{prefix}-")
         self._errors = exceptions
         options: dict[str, Any] = {
             "username": address.login[0] or None,
@@ -78,11 +81,9 @@ class Link:
     async def run(self, script: Script, *arguments: bytes | str | int) -> Any:
         try:
             try:
-                return await self._client.execute_command(
-                    "EVALSHA", script.digest, 1, self.prefix, *arguments
-                )
+                return await self._client.execute_command("EVALSHA", script.digest, *self._keys, *arguments)
             except self._errors.NoScriptError:
-                return await self._client.execute_command("EVAL", script.source, 1, self.prefix, *arguments)
+                return await self._client.execute_command("EVAL", script.source, *self._keys, *arguments)
         except Exception as error:  # redis-py also lets ssl's, and others, through
             raise self._described(error) from None
 
@@ -99,8 +100,9 @@ class Link:
         with suppress(Exception):
             cluster = self.address.kind == "cluster"
             node = {"target_nodes": self._client.get_node_from_key(self.prefix)} if cluster else {}
-            found |= await self._client.info(**node)
-            found |= await self._client.config_get("save", **node)
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                found |= await self._client.info(**node)
+                found |= await self._client.config_get("save", **node)
         return found
 
     async def has_moved(self) -> bool:

@@ -70,16 +70,21 @@ class RedisStore(Store):
 
     async def __aenter__(self) -> Self:
         courier = self._courier
-        self._tasks = [asyncio.create_task(courier.run()), asyncio.create_task(self._look_after())]
+        self._tasks = [asyncio.create_task(courier.run())]
         try:
             await courier.tried.wait()
             if isinstance(courier.fault, Unfit):
                 raise courier.fault
+            if courier.up:
+                await self._warn_of_risks()
+            else:
+                log.error("the store is down, and will be used once it answers: %s", courier.fault)
+                self._tasks.append(asyncio.create_task(self._warn_of_risks()))
         except BaseException:
             await self._stop()
             raise
-        if not courier.up:
-            log.error("the store is down, and will be used once it answers: %s", courier.fault)
+        if self._link.address.kind == "sentinel":
+            self._tasks.append(asyncio.create_task(self._follow_the_master()))
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -212,13 +217,14 @@ class RedisStore(Store):
             cursor, found = await self._ask(operation, *arguments, cursor)
             yield found
 
-    async def _look_after(self) -> None:
-        await self._courier.tried.wait()
+    async def _warn_of_risks(self) -> None:
         while not self._courier.up:
             await asyncio.sleep(_MASTER_CHECK_SECONDS)
         for risk in risks(await self._link.settings()):
             log.warning("%s could lose the ledger: %s", self._link.address, risk)
-        while self._link.address.kind == "sentinel":
+
+    async def _follow_the_master(self) -> None:
+        while True:
             await asyncio.sleep(_MASTER_CHECK_SECONDS)
             if await self._link.has_moved():
                 self._courier.interrupt()
