@@ -32,9 +32,8 @@ async def gateway_cpu(running, folder, redis):
         )
         for store, log in zip(({"store": redis.url}, {}), logs, strict=True)
     ]
-    print(
-        f"\nThe gateway's microseconds of CPU for a 275 B request\n{'':16}{'Redis':>10}{'embedded':>14}{'ratio':>8}"
-    )
+    print("\nThe gateway's microseconds of CPU for a 275 B request")
+    print(f"{'':16}{'Redis':>10}{'embedded':>14}{'ratio':>8}   its quartiles")
     jobs = [
         replace(work.WORKS[0], name=f"{count} at once", connections=count, calls_each=each, rounds=31)
         for count, each in ((128, 8), (32, 30), (1, 200))

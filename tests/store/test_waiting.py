@@ -49,7 +49,8 @@ def admitted(calls):
 
 async def drained(limit, size=10):
     """Takes all that the bucket has."""
-    assert await (call := Open(limit, size=size, team="other")).admitted is True
+    call = Open(limit, size=size, team="other")
+    assert await call.admitted is True
     return call
 
 

@@ -117,7 +117,7 @@ async def test_a_file_that_is_not_ours_or_is_newer_is_refused_and_left_alone(sta
 
 async def test_format_1_opens_whole(start, tmp_path, provider):
     with closing(sqlite3.connect(tmp_path / "scallion.db")) as connection:
-        connection.executescript((Path(__file__).parent / "store_format_1.sql").read_text())
+        connection.executescript((Path(__file__).parent / "formats/sqlite_1.sql").read_text())
     gateway = await start(team={"budget": {"tokens": "1000/month", "per": "session"}})
     usage = await gateway.usage()
     assert (usage["requests"], usage["usd"], usage["estimated_usd"]) == (2, 0.00124, 0.00102)
