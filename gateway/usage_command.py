@@ -137,7 +137,8 @@ async def _export(admin: _Admin, path: Path, team: str | None) -> None:
             with Path(folder, "ledger").open("w+b") as file:
                 await fetch(file)
                 os.fsync(file.fileno())
-                count = _count(file, path, None)
+                if not (count := _count(file, path, None)) and team is not None:
+                    raise CommandError(f"the ledger has no record of that team, so {path} was left as it is")
             os.replace(file.name, target)
         print(f"Exported {count:,} records to {path}.")
 

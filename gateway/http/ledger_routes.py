@@ -1,7 +1,5 @@
 """Exports the ledger, and imports one."""
 
-import logging
-
 from aiohttp import web
 from multidict import CIMultiDict
 
@@ -14,8 +12,6 @@ from middleware.store.base import Store
 
 MAX_IMPORT = 4 * 2**20
 """For one request. `scallion usage --import` sends a larger file in parts."""
-
-log = logging.getLogger("scallion.store")
 
 
 async def export(store: Store, team: str | None, sink: ClientSink) -> None:
@@ -38,5 +34,4 @@ async def take_in(store: Store, request: web.BaseRequest, sink: ClientSink) -> N
     except ValueError as error:
         raise invalid(f"Nothing was imported: {error}.") from None
     await store.take_in(header.ledger, records)
-    log.info("imported %d records of a ledger", len(records))
     sink.send_json({"records": len(records)})

@@ -6,13 +6,15 @@ from middleware.errors import invalid
 from middleware.store.base import Owners
 
 _MAX_REFERENCES = 10_000
+_LONGEST_ID = 1_024
+"""No provider makes a longer one, so the store isn't asked about it."""
 
 
 async def require_own(owners: Owners, reach: Reach, team: str, provider: str) -> None:
     names = {*reach.own_objects, *reach.other_objects}
     if len(names) > _MAX_REFERENCES:
         raise invalid(f"The request refers to more than {_MAX_REFERENCES:,} stored objects.")
-    known = await owners.of(names)
+    known = await owners.of({name for name in names if len(name) <= _LONGEST_ID})
     at_provider = {name for name, _, holder in known if holder == provider}
     for name in (*reach.own_objects, *at_provider):
         if (name, team, provider) not in known:

@@ -18,6 +18,7 @@ from gateway.http.sockets import bound, url_of
 
 HURRY = b"!"
 _STARTING_SECONDS = 120
+_HUNG_SECONDS = 30
 _PROBE_SECONDS, _SCRAPE_SECONDS = 1, 3
 
 
@@ -34,6 +35,8 @@ class Child:
         self.url = url
         self.serving = False
         self.snapshot: Snapshot = {}
+        self.missed = 0
+        """Scrapes in a row that it didn't answer."""
         self._http = http
 
     @classmethod
@@ -59,6 +62,9 @@ class Child:
         self.serving = await self._get("/healthz", _STARTING_SECONDS) is not None
         return self.serving
 
+    async def is_hung(self) -> bool:
+        return self.missed > 0 and await self._get("/healthz", _HUNG_SECONDS) is None
+
     async def is_ready(self) -> bool:
         return await self._get("/readyz", _PROBE_SECONDS) is not None
 
@@ -66,6 +72,7 @@ class Child:
         """If it can't be reached, the last one stands."""
         if (body := await self._get("/metrics", _SCRAPE_SECONDS)) is not None:
             self.snapshot = read_snapshot(body)
+        self.missed = 0 if body is not None else self.missed + 1
 
     def drain(self) -> None:
         with suppress(ProcessLookupError):

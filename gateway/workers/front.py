@@ -40,7 +40,7 @@ class Front:
                     sink.send_json({"status": status}, 200 if status == "ready" else 503)
                 case "/metrics":
                     await self.take_snapshots()
-                    own = own_metrics(len(self._serving()), self.restarts)
+                    own = own_metrics(sum(not child.missed for child in self._serving()), self.restarts)
                     self.totals.update([*(child.snapshot for child in self._children), own])
                     sink.send(scrape.as_text(self.totals))
                 case _:
@@ -74,7 +74,7 @@ class Front:
     async def _pass_on(self, request: web.BaseRequest, sink: ClientSink) -> None:
         body = await read_body(request, MAX_IMPORT, "the admin listener's limit")
         drop(headers := request.headers.copy(), _NOT_PASSED_ON)
-        for child in self._serving():
+        for child in sorted(self._serving(), key=lambda each: each.missed):
             url = child.url + request.rel_url.raw_path_qs
             try:
                 async with self._http.request(request.method, url, headers=headers, data=body) as response:

@@ -20,7 +20,7 @@ from gateway.workers.front import Front
 from middleware.clock import SYSTEM_CLOCK
 
 _LONGEST_PAUSE_SECONDS = 10
-_SETTLING_SECONDS = 15
+_SETTLING_SECONDS = 12
 """For a worker to exit once its calls have been cut off."""
 
 
@@ -48,14 +48,16 @@ class Supervisor:
             opened.push_async_callback(self._stop)
 
             first = [await self._spawn() for _ in range(config.workers)]
-            started = await asyncio.gather(*(child.start() for child in first))
+            starting = asyncio.gather(*(child.start() for child in first))
+            stopping = asyncio.create_task(self._orders.drain.wait())
+            await asyncio.wait((starting, stopping), return_when=asyncio.FIRST_COMPLETED)
             if not self._orders.drain.is_set():
-                if not all(started):
+                if not all(starting.result()):
                     raise WorkerError("a worker could not start")
                 for work in (*map(self._keep_one_going, first), self._keep_snapshots()):
                     opened.callback(asyncio.create_task(work).cancel)
                 announce(url, admin_url)
-            await self._orders.drain.wait()
+            await stopping
 
     async def _spawn(self) -> Child:
         self._children.append(child := await Child.spawn(self._loaded, self._traffic, self._http))
@@ -89,7 +91,16 @@ class Supervisor:
         while True:
             began = time.monotonic()
             await self._front.take_snapshots()
-            await asyncio.sleep(min(max(1, 50 * (time.monotonic() - began)), 15))
+            took = time.monotonic() - began
+            await asyncio.gather(*map(self._kill_if_hung, self._children))
+            await asyncio.sleep(min(max(1, 50 * took), 15))
+
+    async def _kill_if_hung(self, child: Child) -> None:
+        began = time.monotonic()
+        # One that is draining refuses at once, and is left to finish.
+        if await child.is_hung() and time.monotonic() - began > _LONGEST_PAUSE_SECONDS:
+            log.error("worker %d has stopped answering, and is killed", child.process.pid)
+            child.kill()
 
     async def _stop(self) -> None:
         self._front.draining = True
@@ -107,5 +118,7 @@ class Supervisor:
             child.hurry()
         await asyncio.wait((ended,), timeout=_SETTLING_SECONDS)
         for child in self._children:
-            child.kill()
+            if child.process.returncode is None:
+                log.error("worker %d has not stopped, and is killed", child.process.pid)
+                child.kill()
         await ended

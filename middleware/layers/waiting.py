@@ -6,6 +6,8 @@
 - A call that is refused closes the limits that refused it to all who come after. That is why small
   calls can't starve a large one. It closes only its narrowest, so that a team at its own limit doesn't
   hold up the org.
+- A line that waits for a limit narrower than the org's is set aside until that changes. So the work of
+  choosing the next call doesn't grow with the number of those.
 """
 
 import asyncio
@@ -13,6 +15,7 @@ import heapq
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import count, islice
 
 from middleware.clock import SECOND, Timer
 from middleware.context import ModelCall
@@ -24,9 +27,10 @@ from middleware.store.counters import Full
 from middleware.store.hold import MAX_EXPECTED_OUTPUT, Hold
 
 MAX_WAITING_BYTES = 2**30
-_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.02, 0.25
-"""For each contended limit, and at most: another replica may have made room, and can't say so."""
+_POLL_SECONDS, _MOST_POLLS_A_SECOND = 0.02, 500
+"""Another replica may have made room, and can't say so."""
 _MAX_AT_ONCE = 256
+_ROUNDS_WITHOUT_A_BREAK = 32
 
 Gate = tuple[Limit, str]
 """A limit, and whose copy of it."""
@@ -37,14 +41,22 @@ class _Team:
     share: float
     tag: float
     places: int = 0
-    lines: OrderedDict[frozenset[Gate], deque["_Waiter"]] = field(default_factory=OrderedDict)
+    lines: dict[frozenset[Gate], "_Line"] = field(default_factory=dict)
+    moving: OrderedDict["_Line", None] = field(default_factory=OrderedDict)
+    """The lines that are not set aside, in the order of their turns."""
+
+
+@dataclass(eq=False, slots=True)
+class _Line:
+    team: _Team
+    gates: frozenset[Gate]
+    waiters: deque["_Waiter"] = field(default_factory=deque)
 
 
 @dataclass(eq=False, slots=True)
 class _Waiter:
     call: ModelCall
-    team: _Team
-    gates: frozenset[Gate]
+    line: _Line
     admission: asyncio.Future[Hold]
     places: int
     refusal: Full
@@ -52,8 +64,8 @@ class _Waiter:
     crowds: set[Gate] = field(default_factory=set)
     refused_by: frozenset[Gate] = frozenset()
     closes: frozenset[Gate] = frozenset()
-    due: int = 0
-    """When to ask again, unless a call that ends makes room sooner."""
+    resting: Timer | None = None
+    """After a refusal: until it asks again, unless a call that ends makes room sooner."""
     start: float = 0
     cost: float = 0
 
@@ -64,7 +76,9 @@ class _Crowd:
 
     refusal: Full
     size: int = 0
-    refused: set[_Waiter] = field(default_factory=set)
+    closers: set[_Waiter] = field(default_factory=set)
+    behind: OrderedDict[_Line, None] = field(default_factory=OrderedDict)
+    """Lines that are set aside until the gate opens."""
 
 
 class FairQueue:
@@ -75,7 +89,9 @@ class FairQueue:
         self._size = size
         self._shares = dict(shares)
         self._teams: dict[str, _Team] = {}
+        self._moving: dict[_Team, None] = {}
         self._crowds: dict[Gate, _Crowd] = {}
+        self._opened: set[_Crowd] = set()
         self._freed: set[Gate] = set()
         """Since those who are now asking were picked."""
         self._places = 0
@@ -84,24 +100,43 @@ class FairQueue:
         self._tokens_are_scarce = False
         self._usual_tokens = 0.0
         self._server: asyncio.Task[None] | None = None
-        self._timer: Timer | None = None
 
     def waiting(self) -> dict[str, int]:
-        return {name: sum(map(len, team.lines.values())) for name, team in self._teams.items()}
+        return {
+            name: sum(len(line.waiters) for line in team.lines.values()) for name, team in self._teams.items()
+        }
 
     async def admit(self, call: ModelCall) -> Hold:
-        if self._crowds and (crowded := self._crowded(call)):
-            waiter = self._join(call, self._crowds[max(crowded, key=_depth)].refusal, crowded)
-        else:
+        try:
+            if self._crowds and (crowded := self._crowded(call)):
+                self._store.ledger.refuse_if_spent(call)
+                return await self._wait_in_line(call, self._crowds[max(crowded, key=_depth)].refusal, crowded)
             try:
                 return await self._store.granted(self._store.request(call, Manner.WILLING_TO_WAIT))
             except Full as full:
                 if full.retry_after is None:
                     raise
-                crowded = [gate for gate in _gates_of(call) if gate[0] in full.limits]
-                waiter = self._join(call, full.with_traceback(None), crowded)
+                refusal = full.with_traceback(None)
+            return await self._wait_in_line(call, refusal, _gates_of(call, refusal.limits))
+        except asyncio.CancelledError:
+            self.on_room(call)  # it may have been admitted at the last moment, and given that back
+            raise
+
+    def on_room(self, call: ModelCall) -> None:
+        """This call has ended, and may have given something back."""
+        if self._server is not None:
+            self._freed |= _gates_of(call, call.claims)
+        for gate in self._crowded(call) if self._crowds else ():
+            for waiter in self._crowds[gate].closers:
+                self._wake(waiter)
+
+    # Coming and going.
+
+    async def _wait_in_line(self, call: ModelCall, refusal: Full, crowded: Iterable[Gate]) -> Hold:
+        waiter = self._join(call, refusal, crowded)
         began, too_long = self._clock.now(), f"waited {self._wait:g} s"
-        timer = self._clock.call_later(self._wait, lambda: self._turn_away(waiter, too_long))
+        left = max(self._wait - call.waited_ns / SECOND, 0)
+        timer = self._clock.call_later(left, lambda: self._turn_away(waiter, too_long))
         try:
             return await self._store.granted(waiter.admission)
         finally:
@@ -109,35 +144,27 @@ class FairQueue:
             call.waited_ns += self._clock.now() - began
             self._leave(waiter)
 
-    def on_room(self, call: ModelCall) -> None:
-        """This call has ended, and may have given something back."""
-        if self._server is not None:
-            self._freed |= _gates_of(call)
-        for gate in self._crowded(call) if self._crowds else ():
-            for waiter in self._crowds[gate].refused:
-                waiter.due = 0
-                self._stir()
-
     def _crowded(self, call: ModelCall) -> list[Gate]:
-        return [gate for gate in _gates_of(call) if gate in self._crowds]
+        return [gate for gate in _gates_of(call, call.claims) if gate in self._crowds]
 
     def _join(self, call: ModelCall, refusal: Full, crowded: Iterable[Gate]) -> _Waiter:
         if (team := self._teams.get(call.team)) is None:
             team = self._teams[call.team] = _Team(self._shares.get(call.team, 1), self._present)
         if not team.places:
             team.tag = max(team.tag, self._present)
-        places = min(max(len(call.request.body) * self._size // MAX_WAITING_BYTES, 1), self._size)
-        admission = asyncio.get_running_loop().create_future()
-        waiter = _Waiter(call, team, _gates_of(call), admission, places, refusal)
+        gates = _gates_of(call, call.claims)
+        line = team.lines.setdefault(gates, _Line(team, gates))
+        places = min(len(call.request.body) * self._size // MAX_WAITING_BYTES + 1, self._size)
+        waiter = _Waiter(call, line, asyncio.get_running_loop().create_future(), places, refusal)
         self._crowd(waiter, crowded)
-        if not (line := team.lines.setdefault(waiter.gates, deque())):
-            self._stir()
-        line.append(waiter)
+        line.waiters.append(waiter)
+        if len(line.waiters) == 1:
+            self._move(line, first=False)
         team.places += places
         self._places += places
         # A full queue turns away the team that has most of it, so that one team can't fill it for all.
         while self._places > self._size and (lined := [each for each in self._teams.values() if each.lines]):
-            last = max(max(lined, key=_crowding).lines.values(), key=len)[-1]
+            last = next(reversed(max(lined, key=_crowding).lines.values())).waiters[-1]
             self._turn_away(last, f"found the queue of {self._size:,} full")
             self._leave(last)
         return waiter
@@ -148,24 +175,22 @@ class FairQueue:
             waiter.crowds.add(gate)
 
     def _leave(self, waiter: _Waiter) -> None:
-        waiter.team.places -= waiter.places
+        line = waiter.line
+        line.team.places -= waiter.places
         self._places -= waiter.places
         waiter.places = 0
+        self._reopen(waiter)
+        if waiter.in_line:
+            was_first = waiter is line.waiters[0]
+            line.waiters.pop() if waiter is line.waiters[-1] else line.waiters.remove(waiter)
+            waiter.in_line = False
+            if was_first:
+                self._move(line, first=True)
         while waiter.crowds:
             crowd = self._crowds[gate := waiter.crowds.pop()]
-            crowd.refused.discard(waiter)
             crowd.size -= 1
             if not crowd.size:
                 del self._crowds[gate]
-        if waiter.in_line:
-            waiter.in_line, line = False, waiter.team.lines[waiter.gates]
-            if waiter is line[-1]:
-                line.pop()
-            else:
-                line.remove(waiter)
-            if not line:
-                del waiter.team.lines[waiter.gates]
-            self._stir()
 
     def _turn_away(self, waiter: _Waiter, what: str) -> None:
         if not waiter.admission.done():
@@ -174,76 +199,145 @@ class FairQueue:
             refusal = Refusal(message, code="rate_limit_exceeded", retry_after=seconds, limit=label)
             waiter.admission.set_exception(refusal)
 
+    # Lines that move, and lines that are set aside.
+
+    def _move(self, line: _Line, first: bool) -> None:
+        """Gives the line a turn, or drops it if it is empty."""
+        team = line.team
+        if line.waiters:
+            team.moving[line] = self._moving[team] = None
+            team.moving.move_to_end(line, last=not first)
+        else:
+            self._set_aside(line)
+            for gate in line.gates & self._crowds.keys():
+                self._crowds[gate].behind.pop(line, None)
+            if team.lines.get(line.gates) is line:
+                del team.lines[line.gates]
+        self._stir()
+
+    def _set_aside(self, line: _Line) -> None:
+        line.team.moving.pop(line, None)
+        if not line.team.moving:
+            self._moving.pop(line.team, None)
+
+    def _wake(self, waiter: _Waiter) -> None:
+        if waiter.resting is not None:
+            waiter.resting.cancel()
+            waiter.resting = None
+            self._move(waiter.line, first=True)
+
+    def _reopen(self, waiter: _Waiter) -> None:
+        if waiter.resting is not None:
+            waiter.resting.cancel()
+        for gate in waiter.closes:
+            (crowd := self._crowds[gate]).closers.discard(waiter)
+            if crowd.behind:
+                self._opened.add(crowd)
+                self._stir()
+        waiter.closes, waiter.resting = frozenset(), None
+
+    def _let_on(self, count: int) -> None:
+        """Some of the lines behind each gate that has opened. It will probably close again at once."""
+        for crowd in list(self._opened):
+            lines = [] if crowd.closers else list(islice(crowd.behind, count))
+            for line in reversed(lines):
+                del crowd.behind[line]
+                self._move(line, first=True)
+            if crowd.closers or not crowd.behind:
+                self._opened.remove(crowd)
+
+    # Serving.
+
     def _stir(self) -> None:
         if self._server is None:
             self._server = asyncio.create_task(self._serve())
 
     async def _serve(self) -> None:
         """Admits all who can be. With a shared store they ask several at a time, to spare round trips."""
-        if self._timer is not None:
-            self._timer.cancel()
         at_once = 1
         try:
-            while True:
+            for rounds in count(1):
                 self._freed.clear()
-                picked, soonest = self._pick(at_once)
-                if not picked:
-                    break
+                self._let_on(at_once)
+                if not (picked := self._pick(at_once)):
+                    if not self._opened:
+                        break
+                    at_once = _MAX_AT_ONCE
                 answers = [self._store.request(waiter.call, Manner.WAITING) for waiter in picked]
                 if pending := [answer for answer in answers if not answer.done()]:
                     await asyncio.wait(pending)
-                admitted = self._hear(picked, answers)
-                at_once = min(2 * admitted + 1, _MAX_AT_ONCE) if self._store.shared else 1
+                if picked:
+                    at_once = min(2 * self._hear(picked, answers) + 1, _MAX_AT_ONCE)
+                if rounds % _ROUNDS_WITHOUT_A_BREAK == 0 or len(picked) >= _MAX_AT_ONCE:
+                    await asyncio.sleep(0)
         finally:
             self._server = None
-        if soonest is not None:
-            self._timer = self._clock.call_later(max(soonest - self._clock.now(), 0) / SECOND, self._stir)
-        elif not self._places:
+        if not self._places:
             self._teams.clear()
 
-    def _pick(self, count: int) -> tuple[list[_Waiter], int | None]:
-        """Those who ask next, and when the first of those who were refused is due to."""
+    def _pick(self, newcomers: int) -> list[_Waiter]:
+        """Those who ask next: up to this many for the first time, and any who ask again."""
         picked: list[_Waiter] = []
         closed: set[Gate] = set()
-        now, dues = self._clock.now(), []
-        order = [(team.tag, place, team) for place, team in enumerate(self._teams.values()) if team.lines]
+        order = [(team.tag, place, team) for place, team in enumerate(self._moving)]
         heapq.heapify(order)
-        while order and count:
+        while order and newcomers and len(picked) < _MAX_AT_ONCE and not any(map(_binds_all, closed)):
             _, place, team = heapq.heappop(order)
-            for gates, line in team.lines.items():
-                if gates.isdisjoint(closed):
-                    closed |= (head := line[0]).closes
-                    if head.due <= now:
-                        break
-                    dues.append(head.due)
-            else:
+            if (waiter := self._next_of(team, closed)) is not None:
+                self._take_out(waiter)
+                picked.append(waiter)
+                if not waiter.closes:
+                    newcomers -= 1
+                heapq.heappush(order, (team.tag, place, team))
+        return picked
+
+    def _next_of(self, team: _Team, closed: set[Gate]) -> _Waiter | None:
+        """`closed` are the org's gates that someone earlier in the order waits at. It is added to."""
+        found, aside = None, []
+        for line in team.moving:
+            head = line.waiters[0]
+            if not line.gates.isdisjoint(closed):
                 continue
-            self._take_out(head)
-            picked.append(head)
-            count -= not head.closes
-            heapq.heappush(order, (team.tag, place, team))
-        return picked, min(dues, default=None)
+            if (crowd := self._closed_by_another(head)) is not None:
+                crowd.behind[line] = None
+                aside.append(line)
+                continue
+            closed.update(gate for gate in head.closes if not _depth(gate))
+            if head.resting is None:
+                found = head
+            if found or any(map(_binds_all, closed)):
+                break
+        for line in aside:
+            self._set_aside(line)
+        return found
+
+    def _closed_by_another(self, waiter: _Waiter) -> _Crowd | None:
+        for gate in waiter.line.gates:
+            crowd = self._crowds.get(gate)
+            if crowd is not None and _depth(gate) and crowd.closers and waiter not in crowd.closers:
+                return crowd
+        return None
 
     def _take_out(self, waiter: _Waiter) -> None:
-        team = waiter.team
-        (line := team.lines.pop(waiter.gates)).popleft()
-        if line:
-            team.lines[waiter.gates] = line
+        team = waiter.line.team
+        waiter.line.waiters.popleft()
+        self._move(waiter.line, first=False)
         waiter.in_line, waiter.start = False, max(team.tag, self._present)
         waiter.cost = waiter.start - team.tag + self._size_of(waiter.call) / team.share
         team.tag += waiter.cost
 
     def _hear(self, picked: list[_Waiter], answers: list[asyncio.Future[Hold]]) -> int:
-        """Returns how many were admitted."""
-        admitted, refused = 0, []
+        """Returns how many of them it was worth asking for together."""
+        worth, refused = 0, []
         closed: set[Gate] = set()
         for waiter, answer in zip(picked, answers, strict=True):
             error, admission = answer.exception(), waiter.admission
+            self._reopen(waiter)
             if error is None and not admission.done():
-                admitted, self._present = admitted + 1, max(self._present, waiter.start)
+                worth, self._present = worth + self._store.shared, max(self._present, waiter.start)
                 admission.set_result(answer.result())
                 continue
-            waiter.team.tag -= waiter.cost
+            waiter.line.team.tag -= waiter.cost
             if error is None:
                 self._store.withdraw(answer.result())
                 self.on_room(waiter.call)
@@ -253,30 +347,41 @@ class FairQueue:
                 admission.set_exception(error)
             else:
                 refused.append(waiter)
-                if waiter.gates.isdisjoint(closed):  # or else it waits behind the one before it
+                # Or else it waits behind the one before it.
+                if waiter.line.gates.isdisjoint(closed) and self._closed_by_another(waiter) is None:
                     self._hold_up(waiter, error)
                     closed |= waiter.closes
+                    worth += all(map(_depth, waiter.closes))
         for waiter in reversed(refused):
-            waiter.in_line = True
-            waiter.team.lines.setdefault(waiter.gates, deque()).appendleft(waiter)
-            waiter.team.lines.move_to_end(waiter.gates, last=False)
-        return admitted
+            self._put_back(waiter)
+        return worth
+
+    def _put_back(self, waiter: _Waiter) -> None:
+        line = waiter.line = waiter.line.team.lines.setdefault(waiter.line.gates, waiter.line)
+        line.waiters.appendleft(waiter)
+        waiter.in_line = True
+        self._move(line, first=True)
+        if not waiter.closes.isdisjoint(self._freed):
+            self._wake(waiter)
+        elif waiter.closes and all(map(_depth, waiter.closes)):
+            self._set_aside(line)
 
     def _hold_up(self, waiter: _Waiter, refusal: Full) -> None:
         # Those that refused it before stay closed, or it could be passed from one to another for ever.
-        waiter.refused_by |= {gate for gate in waiter.gates if gate[0] in refusal.limits}
+        waiter.refused_by |= _gates_of(waiter.call, refusal.limits)
         depth = max(limit.depth for limit in refusal.limits)
         waiter.closes = frozenset(gate for gate in waiter.refused_by if _depth(gate) >= depth)
         waiter.refusal = refusal
         self._crowd(waiter, waiter.closes)
         for gate in waiter.closes:
             self._crowds[gate].refusal = refusal
-            self._crowds[gate].refused.add(waiter)
+            self._crowds[gate].closers.add(waiter)
         seconds = refusal.retry_after or _POLL_SECONDS
-        if self._store.shared:
-            seconds = min(seconds, _POLL_SECONDS * len(self._crowds), _SLOWEST_POLL_SECONDS)
-        later = self._clock.now() + round(max(seconds, 0.001) * SECOND)
-        waiter.due = later if waiter.closes.isdisjoint(self._freed) else 0
+        poll = max(len(self._crowds) / _MOST_POLLS_A_SECOND if depth else 0, _POLL_SECONDS)
+        if any(limit.kind != "rate" for limit in refusal.limits):
+            seconds = max(seconds, poll)  # it was only a guess
+        seconds = min(seconds, poll) if self._store.shared else seconds
+        waiter.resting = self._clock.call_later(max(seconds, 0.001), lambda: self._wake(waiter))
         if not depth:
             self._tokens_are_scarce = any(limit.measure != CALLS for limit in refusal.limits)
 
@@ -290,12 +395,16 @@ class FairQueue:
         return tokens / self._usual_tokens
 
 
-def _gates_of(call: ModelCall) -> frozenset[Gate]:
-    return frozenset((limit, holder_of(call) if limit.rule.per else "") for limit in call.claims)
+def _gates_of(call: ModelCall, limits: Iterable[Limit]) -> frozenset[Gate]:
+    return frozenset((limit, holder_of(call) if limit.rule.per else "") for limit in limits)
 
 
 def _depth(gate: Gate) -> int:
     return gate[0].depth
+
+
+def _binds_all(gate: Gate) -> bool:
+    return not gate[0].rule.models
 
 
 def _crowding(team: _Team) -> float:

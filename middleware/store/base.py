@@ -97,7 +97,7 @@ class Store(ABC):
 
     @abstractmethod
     async def take_in(self, source: str, records: Sequence[Record]) -> None:
-        """Adds what another ledger counted, less what was taken from it before. So it can be repeated."""
+        """Adds what the ledger `source` has and this one lacks. So it can be repeated."""
 
     async def granted(self, admission: asyncio.Future[Hold]) -> Hold:
         try:

@@ -7,6 +7,7 @@ from middleware.clock import DAY, Clock
 from middleware.context import ModelCall
 from middleware.rules import CALLS, Limit
 from middleware.store.counters import Account, Bucket, Counter, Slots, TokenBucket
+from middleware.store.hold import Hold
 from middleware.store.periods import period_of
 from middleware.store.plan import Plan
 
@@ -33,6 +34,15 @@ class CounterSet:
     def rates(self, call: ModelCall) -> list[list[Bucket]]:
         """The buckets that can refuse this call, by unit."""
         return (self._plans.get(call.claims) or self._plan(call)).rates
+
+    def refuse_if_spent(self, call: ModelCall) -> None:
+        """As far as this process knows, and taking nothing."""
+        day, now = self.today(), self.clock.now()
+        if (plan := self._plans.get(call.claims) or self._plan(call)).accounts:
+            sizes = plan.by_counter(Hold(call, day, plan, now, self.clock).sizes)
+            for account in plan.accounts:
+                if account.spent + sizes[account] > account.amount and not account.limit.rule.shadow:
+                    raise account.refusal(sizes[account], now)
 
     def today(self) -> int:
         day = (self.clock.wall() + self.clock_error) // DAY

@@ -38,9 +38,7 @@ _MIGRATIONS = {
     1: """
     CREATE TABLE ledger (id TEXT);
     INSERT INTO ledger VALUES (lower(hex(randomblob(16))));
-    CREATE TABLE imports (
-        day INTEGER, source TEXT, entry BLOB, amounts BLOB, PRIMARY KEY (day, source, entry)
-    ) WITHOUT ROWID;
+    CREATE TABLE imports (day INTEGER, entry BLOB, shares BLOB, PRIMARY KEY (day, entry)) WITHOUT ROWID;
     """,
 }
 """From each format to the next."""

@@ -1,12 +1,12 @@
 """A ledger as a file of JSON lines, for backups and for moving between stores. It is a stored format."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import date
 from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from middleware.store.books import Entry, Totals
 from middleware.store.counters import SessionEntry
@@ -18,13 +18,16 @@ _Count = Annotated[int, Meta(ge=0, le=2**60)]
 _Text = Annotated[str, Meta(max_length=65_536)]
 _Name = Annotated[str, Meta(max_length=256, pattern=r"\A[^\n]*\Z")]
 
+Shares = dict[str, list[int]]
+"""A row's amounts, by the ledger that first counted them. However ledgers are merged, each counts once."""
+
 
 class Header(Struct, tag="scallion-ledger"):
     version: int
     ledger: _Name
 
 
-class UsageRecord(Struct, tag="usage"):
+class UsageRecord(Struct, tag="usage", omit_defaults=True):
     day: date
     team: _Name
     key: _Name
@@ -36,10 +39,11 @@ class UsageRecord(Struct, tag="usage"):
     cache_write_tokens: _Count
     nano_usd: _Count
     estimated_nano_usd: _Count
+    imported: dict[_Name, Annotated[list[_Count], Meta(min_length=7, max_length=7)]] = {}
 
     @classmethod
-    def of(cls, entry: Entry, totals: Totals) -> "UsageRecord":
-        return cls(date_of(entry[0]), *entry[1:], *astuple(totals))
+    def of(cls, entry: Entry, totals: Totals, imported: Shares) -> "UsageRecord":
+        return replace(cls(date_of(entry[0]), *entry[1:], *astuple(totals)), imported=imported)
 
     @property
     def entry(self) -> Entry:
@@ -47,18 +51,19 @@ class UsageRecord(Struct, tag="usage"):
 
     @property
     def amounts(self) -> tuple[int, ...]:
-        return astuple(self)[4:]
+        return astuple(self)[4:-1]
 
 
-class SessionRecord(Struct, tag="session"):
+class SessionRecord(Struct, tag="session", omit_defaults=True):
     budget: _Text
     holder: _Text
     resets: date
     spent: _Count
+    imported: dict[_Name, Annotated[list[_Count], Meta(min_length=1, max_length=1)]] = {}
 
     @classmethod
-    def of(cls, entry: SessionEntry, spent: int) -> "SessionRecord":
-        return cls(entry[0], entry[1], date_of(entry[2]), spent)
+    def of(cls, entry: SessionEntry, spent: int, imported: Shares) -> "SessionRecord":
+        return cls(entry[0], entry[1], date_of(entry[2]), spent, imported)
 
     @property
     def entry(self) -> SessionEntry:
@@ -91,6 +96,12 @@ Record = UsageRecord | SessionRecord | ObjectRecord
 
 _line = msgspec.json.Decoder(UsageRecord | SessionRecord | ObjectRecord | End)
 encode_lines = msgspec.json.Encoder().encode_lines
+
+
+def shares_of(amounts: Sequence[int], imported: Shares, ledger: str) -> Shares:
+    """What a ledger didn't import, it counted itself."""
+    own = [max(amount - sum(each[at] for each in imported.values()), 0) for at, amount in enumerate(amounts)]
+    return {**imported, ledger: own}
 
 
 def belongs_to(record: Record, team: str) -> bool:

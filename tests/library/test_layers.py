@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 from prometheus_client import CollectorRegistry
 
-from middleware import Answer, ModelCall, Price, Refusal, Rule, Stack, ToolCall, UpstreamError, Usage
+from middleware import Answer, ModelCall, Price, Refusal, Rule, Sink, Stack, ToolCall, UpstreamError, Usage
 from middleware.layers import Budget, Cache, Metrics, RateLimit, Retry, Timeout
 from middleware.store import EmbeddedStore, counter_set, counters
 from middleware.testing import Lint, ScriptedModel
@@ -221,3 +221,21 @@ async def test_a_cached_stream_keeps_the_contract_and_a_timeout_outside_the_cach
         await calls[0]
     assert not calls[1].done()
     calls[1].cancel()
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_a_result_that_is_not_reusable_reaches_only_its_own_caller(streamed):
+    class Kept(Sink):
+        def write(self, event):
+            self.events = [*getattr(self, "events", ()), event]
+
+    async def private(ctx):
+        await asyncio.sleep(0)
+        ctx.reusable = False
+        return await ScriptedModel(ctx.team)(ctx)
+
+    chain = chain_of(private, Cache(shared=True))
+    for _ in range(2):
+        contexts = [ModelCall(team=team, stream=streamed, sink=Kept()) for team in "abcd"]
+        assert await asyncio.gather(*map(chain, contexts)) == [Answer(team) for team in "abcd"]
+        assert not streamed or [ctx.sink.events for ctx in contexts] == [[team] for team in "abcd"]

@@ -226,6 +226,18 @@ async def test_one_keys_refusal_is_not_anothers(start, provider, clock):
     assert [(await call).status for call in calls] == [429, 200]
 
 
+async def test_time_behind_a_first_caller_counts_towards_the_wait(start, clock):
+    gateway = await start(
+        stack=["metrics", "cache", {"rate_limit": {"wait": "1s"}}], team={"limits": {"requests": "1/day"}}
+    )
+    await gateway.call(prompt="spends the limit")
+    calls = asyncio.gather(*(gateway.call() for _ in range(5)))
+    await in_flight(gateway, 5)
+    clock.advance(1)
+    await until(lambda: clock.advance(0) or calls.done())
+    assert [got.status for got in await calls] == [429] * 5
+
+
 async def test_a_stream_too_long_to_keep_still_reaches_everyone_whole(start, provider):
     gateway, gate = await start(stack=stack(max_entry="100kB")), asyncio.Event()
     events = wire.events("messages", words=["x" * 50_000] * 400)
@@ -263,8 +275,9 @@ async def test_cache_growth_never_evicts_the_ledger(start, provider, tmp_path):
         gateway = await start(store=redis.url, stack=stack())
         provider.otherwise = answer(words=[os.urandom(100_000).hex()])
         for number in range(80):
-            assert await results(gateway, prompt=str(number)) == ["miss", "hit"]
+            await gateway.call(prompt=str(number))
         assert (redis.client.info()["evicted_keys"], (await gateway.usage())["requests"]) == (0, 80)
+        assert 5 < len(redis.client.keys("*:" + "?" * 64)) < 30
         await start.stop()
 
 

@@ -8,9 +8,9 @@ from functools import partial
 import pytest
 import trustme
 
-from middleware import Rule
+from middleware import Rule, Usage
 from middleware.layers import Budget, RateLimit
-from middleware.store import RedisStore, StoreError
+from middleware.store import RedisCache, RedisStore, StoreError
 from tests.support import servers, wire
 from tests.support.cable import Cable
 from tests.support.calls import Open
@@ -145,7 +145,7 @@ async def test_spend_that_redis_acknowledged_and_then_lost_is_sent_again(start, 
     await gateway.statuses(3)
     redis.kill()
     redis.start()
-    await until(lambda: gateway.statuses(1))
+    assert await gateway.statuses(1) in ([200], [503])
     await store_is(gateway, 1)
     served_since = await gateway.metric("gateway_requests_total", status="200")
     assert (await remaining(gateway))[1:] == [50, 10**6 - 30 * served_since]
@@ -172,6 +172,7 @@ async def test_a_sentinel_failover_loses_no_spend_and_leaks_no_hold(write_config
             provider.will(answer(after=gate))
             in_flight = asyncio.create_task(gateway.call())
             await until(lambda: provider.seen)
+            await until(replica.client.dbsize)  # a new replica is sent nothing in its first second
             assert await gateway.statuses(5) == [200] * 5
             master.kill() if how == "killed" else sentinel.do("SENTINEL", "FAILOVER", "main")
 
@@ -204,7 +205,7 @@ async def test_the_ledger_follows_its_slot_to_another_node(start, tmp_path):
         keys = old.do("CLUSTER", "GETKEYSINSLOT", slot, 100)
         for some in (keys[:3], keys[3:]):
             old.do("MIGRATE", "127.0.0.1", new.port, "", 0, 5000, "KEYS", *some)
-            assert (await gateway.call()).status in (200, 503)
+            assert await gateway.statuses(1) == [503]
         for node in (new, *nodes):
             node.do("CLUSTER", "SETSLOT", slot, "NODE", new_id)
         await store_is(gateway, 1)
@@ -306,3 +307,49 @@ async def test_a_stream_that_outlasts_the_lease_keeps_its_hold(write_config, pro
         gate.set()
         assert (await call).body == b"".join(wire.events("chat", with_usage=False))
         assert (await other.usage())["estimated_usd"] == 0
+
+
+@on_redis
+async def test_spend_is_in_redis_before_its_hold_is_gone_however_many_end_together(store_url):
+    async with RedisStore(store_url) as store:
+        budget = Budget(store, [Rule(tokens="100/day", per="session", enforce="strict")])
+        first = [Open(budget, size=100, session=str(number)) for number in range(700)]
+        assert [await call.admitted for call in first] == [True] * 700
+        ending = asyncio.gather(*(call.end() for call in first))
+        await asyncio.sleep(0)
+        second = [Open(budget, size=100, session=str(number)) for number in range(700)]
+        assert True not in [await call.admitted for call in second]
+        await ending
+
+
+@on_redis
+async def test_a_long_outage_is_caught_up_on_in_small_batches(store_url):
+    async with Cable(store_url).running() as cable, RedisStore(cable.url, refuse_when_down=False) as store:
+        limit = RateLimit(store, [Rule(requests="5/day", per="session")])
+        cable.cut()
+        await until(lambda: not store.up)
+        for number in range(3000):
+            await Open(limit, session=str(number), key=str(number)).end()
+        before = len(cable.batches)
+        cable.mend()
+        await until(lambda: store.up)
+        assert len(cable.batches) - before >= 6
+        assert (await store.month_to_date([("a", None)]))[0].totals.requests == 3000
+        assert (await store.standings(limit.limits.all, "a session 2999"))[0].remaining(
+            store.ledger.clock.now()
+        ) == 4
+
+
+async def test_a_burst_of_large_entries_is_mostly_skipped(redis):
+    async with RedisCache(redis.url) as entries:
+        await asyncio.gather(*(entries.put(f"{number:064}", bytes(4 * 2**20), 60) for number in range(40)))
+    assert 1 <= len(redis.client.keys("*:" + "?" * 64)) <= 4
+
+
+@on_redis
+async def test_values_that_no_encoder_takes_do_not_stop_the_store(store_url):
+    async with RedisStore(store_url) as store:
+        budget = Budget(store, [Rule(tokens="1k/day", per="session")])
+        await Open(budget, model="\ud83d", session="\ud83d").end(Usage(2**70, 1))
+        await Open(budget, team="b").end()
+        assert (await store.month_to_date([("b", None)]))[0].totals.input_tokens == 10

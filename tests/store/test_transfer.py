@@ -97,6 +97,19 @@ async def test_an_import_adds_what_is_new_and_only_that(start, redis_url, source
 
 
 @on_both_stores
+async def test_ledgers_merge_in_any_order_and_back_again(start, redis_url):
+    stores = [{}, {"store": "sqlite:///other.db"}, {"store": f"{redis_url}?prefix={secrets.token_hex()}"}]
+    exports = []
+    for count, store in enumerate([*stores, *stores], start=1):
+        gateway = await start(team=BUDGETS, **store)
+        await gateway.call(headers=SESSION)
+        for export in reversed(exports):
+            await imported(gateway, export.body)
+        assert ((await gateway.usage())["requests"], await spent(gateway)) == (count, [30 * count] * 2)
+        exports.append(await exported(gateway))
+
+
+@on_both_stores
 async def test_a_ledger_of_many_pages_comes_back_whole(start):
     gateway = await start()
     rows = [
@@ -117,7 +130,9 @@ async def test_a_ledger_of_many_pages_comes_back_whole(start):
         {"type": "end", "records": 2500},
     ]
     assert (await imported(gateway, "\r\n".join(map(json.dumps, lines)).encode())).json == {"records": 2500}
-    assert sorted(records(await exported(gateway)), key=lambda row: row["requests"]) == rows
+    back = sorted(records(await exported(gateway)), key=lambda row: row["requests"])
+    assert [row.pop("imported") for row in back] == [{"x": list(row.values())[5:]} for row in rows]
+    assert back == rows
 
 
 async def test_a_bad_file_imports_nothing_and_only_an_admin_may_try(start):
@@ -170,6 +185,8 @@ async def test_the_command_moves_a_ledger_from_the_embedded_store_to_workers_on_
         table = (await scallion(*usage, env=with_key))[1].splitlines()
         assert table[1].split() == ["a", "3", "30", "60", "0", "0", "0.000660"]
         again = (await scallion(*usage, "--export", "-", env=with_key))[1]
-        assert again.splitlines()[1:] == file.read_text().splitlines()[1:]
+        assert again.splitlines()[1].startswith(file.read_text().splitlines()[1].rstrip("}"))
+        assert (await scallion(*usage, "--export", file, "--team", "typo", env=with_key))[0] == 1
+        assert len(file.read_text().splitlines()) == 3
         code, said = await scallion(*usage, env={"SCALLION_ADMIN_KEY": "wrong"})
         assert (code, "with an admin key" in said) == (1, True)

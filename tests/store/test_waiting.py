@@ -1,6 +1,7 @@
 """Calls that queue for a limit: in fair order, within a bound, and taking nothing if they leave."""
 
 import asyncio
+import random
 from collections import Counter
 from contextlib import AsyncExitStack
 
@@ -8,6 +9,7 @@ import pytest
 
 from middleware import Rule, Usage
 from middleware.layers import Budget, RateLimit
+from middleware.layers.waiting import FairQueue
 from middleware.store import EmbeddedStore, RedisStore
 from tests.support.calls import Open
 from tests.support.gateway import KEY, OTHER_KEY, until
@@ -158,7 +160,8 @@ async def test_a_team_at_its_own_limit_holds_up_nobody_else(store, clock):
 @on_both_stores
 async def test_a_waiter_who_leaves_takes_nothing_at_whatever_moment(store, clock):
     limit = RateLimit(store, [Rule(concurrency=1, requests="100/day", tokens="1000/day")], wait="1h")
-    ran = 0
+    ran, withdrawn, withdraw = 0, [], store.ledger.withdraw
+    store.ledger.withdraw = lambda hold: withdrawn.append(withdraw(hold))
     for steps in range(25):
         first = Open(limit)
         await first.admitted
@@ -173,7 +176,7 @@ async def test_a_waiter_who_leaves_takes_nothing_at_whatever_moment(store, clock
         await quiet(store)
         left = [each.remaining(clock.now()) for each in await store.standings(limit.limits.all)]
         assert left == [100 - (steps + 1) - ran, 1, 1000 - 10 * (steps + 1)]
-    assert ran < 25
+    assert withdrawn  # some left between their admission and their waking
     assert not any(limit.waiting().values())
 
 
@@ -233,3 +236,65 @@ async def test_through_the_gateway_a_call_waits_its_turn_or_until_its_wait_is_up
     assert (refused.code, refused.headers["x-gateway-limit"]) == ("rate_limit_exceeded", "org:requests/min")
     assert ("waited 30 s" in refused.message, len(provider.seen)) == (True, 4)
     assert await gateway.metric("gateway_overhead_seconds_sum") == 0
+
+
+@on_both_stores
+async def test_a_spent_budget_is_refused_at_once_even_behind_a_crowd(store):
+    layers = (
+        RateLimit(store, [Rule(concurrency=1)], wait="1h"),
+        Budget(store, [Rule(team="b", tokens="5/day")]),
+    )
+    calls = [Open(*layers), Open(*layers)]
+    await quiet(store)
+    assert (await Open(*layers, team="b").admitted).code == "insufficient_quota"
+    assert admitted(calls) == calls[:1]
+
+
+@pytest.mark.parametrize("rule", [{"per": "session"}, {"team": "a"}, {}])
+async def test_the_work_of_serving_grows_with_the_lines_and_not_with_their_square(store, rule, monkeypatch):
+    looks, look = [], FairQueue._closed_by_another
+    monkeypatch.setattr(FairQueue, "_closed_by_another", lambda *given: looks.append(1) or look(*given))
+    limit = RateLimit(store, [Rule(concurrency=1, **rule), Rule(per="session", requests="9/s")], wait="1h")
+    calls = [Open(limit, session=str(number // 2)) for number in range(600)]
+    for _ in calls:
+        call = (await asyncio.wait([each.admitted for each in calls], return_when="FIRST_COMPLETED"))[0].pop()
+        await (first := next(each for each in calls if each.admitted is call)).end()
+        calls = [each for each in calls if each is not first]
+    assert not calls
+    assert len(looks) < 10 * 600
+
+
+@on_both_stores
+@pytest.mark.parametrize("seed", range(5))
+async def test_whoever_stays_is_served_and_the_queue_ends_empty(store, clock, seed):
+    chance = random.Random(seed)
+    rules = [
+        Rule(concurrency=6, tokens="900/s"),
+        Rule(models=["big"], concurrency=2),
+        Rule(team="a", tokens="500/s"),
+    ]
+    rules += [Rule(team="b", key="k", concurrency=1), Rule(per="session", concurrency=2, requests="4/s")]
+    limit, calls = RateLimit(store, rules, wait="300d"), []
+    for step in range(3000):
+        if step < 250:
+            names = {
+                "team": "abc",
+                "key": "kj",
+                "model": ("m", "big"),
+                "session": "stu",
+                "size": (10, 200, 700),
+            }
+            calls.append(Open(limit, **{name: chance.choice(among) for name, among in names.items()}))
+        if step < 250 and chance.random() < 0.15:
+            calls.pop(chance.randrange(len(calls))).task.cancel()
+        for call in admitted(calls):
+            if chance.random() < 0.5:
+                calls.remove(call)
+                await call.end()
+        clock.advance(chance.choice((0, 0.01, 0.3)))
+        await (quiet(store) if step > 250 else asyncio.sleep(0))
+        if step > 250 and not calls:
+            break
+    await quiet(store)
+    queue = limit._queue
+    assert (calls, queue._crowds, queue._moving, queue._opened, queue._places) == ([], {}, {}, set(), 0)

@@ -4,6 +4,7 @@ import asyncio
 from copy import copy
 from typing import Any
 
+from middleware.context import Context
 from middleware.reply import Reply
 from middleware.sink import Sink
 
@@ -20,7 +21,11 @@ class Allowance:
 class Flight(Sink):
     task: asyncio.Task[Any]
 
-    def __init__(self, max_size: int, allowance: Allowance) -> None:
+    def __init__(self, leader: Context, max_size: int, allowance: Allowance) -> None:
+        self.leader = leader
+        self.shared = False
+        """Whether a stream has begun that all its riders may see."""
+        self._leaders_sink = leader.sink
         self.head: Reply | None = None
         self.events: list[Any] | None = []
         """None once they are too many to keep. Then nobody else can join."""
@@ -30,13 +35,13 @@ class Flight(Sink):
         self.tokens = self.cost = 0
         self._seats: dict[asyncio.Future[None], Sink] = {}
         self._closing_at: int | None = None
-        self._size = 0
+        self._size = self._taken = 0
         self._max_size = max_size
         self._allowance = allowance
 
     @property
     def joinable(self) -> bool:
-        return self.events is not None and not self.abandoned
+        return self.events is not None and not self.abandoned and self.leader.reusable
 
     @property
     def blocked(self) -> bool:
@@ -60,6 +65,8 @@ class Flight(Sink):
             sink.end()
         if self.task.done():
             return
+        if sink.blocked:
+            self._take(self._size)
         seat = asyncio.get_running_loop().create_future()
         self._seats[seat] = sink
         why = None
@@ -78,12 +85,13 @@ class Flight(Sink):
             self.abandoned = True
 
     def start(self, head: Reply) -> None:
-        self._started, self.head = True, copy_of(head)
+        self._begin()
+        self.head = copy_of(head)
         for seat, sink in tuple(self._seats.items()):
             self._tell(seat, sink.start, copy_of(head))
 
     def write(self, event: Any) -> None:
-        self._started = True
+        self._begin()
         if self.events is not None:
             self._record(self.events, event)
         for seat, sink in tuple(self._seats.items()):
@@ -111,6 +119,13 @@ class Flight(Sink):
                 if not seat.done():
                     self._tell(seat, draining.result)
 
+    def _begin(self) -> None:
+        if not self._started:
+            self._started, self.shared = True, self.leader.reusable
+            for seat, sink in self._seats.items():
+                if not (self.shared or sink is self._leaders_sink or seat.done()):
+                    seat.set_result(None)
+
     def _tell(self, seat: asyncio.Future[None], method: Any, *arguments: Any) -> None:
         if seat.done():
             return
@@ -124,8 +139,13 @@ class Flight(Sink):
     def _record(self, events: list[Any], event: Any) -> None:
         size = _EVENT_OVERHEAD + (len(event) if isinstance(event, bytes | str) else len(repr(event)))
         self._size += size
-        self._allowance.left -= size
         events.append(event)
+        self._take(size * (1 + sum(sink.blocked for sink in self._seats.values())))
+
+    def _take(self, size: int) -> None:
+        """For the recording, or for a slow rider's copy of it."""
+        self._taken += size
+        self._allowance.left -= size
         if self._size > self._max_size or self._allowance.left < 0:
             self.events = None
             self._give_back()
@@ -139,8 +159,8 @@ class Flight(Sink):
                 seat.set_result(None)
 
     def _give_back(self) -> None:
-        self._allowance.left += self._size
-        self._size = 0
+        self._allowance.left += self._taken
+        self._taken = 0
 
 
 def copy_of(reply: Reply) -> Reply:

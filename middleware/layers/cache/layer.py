@@ -69,10 +69,12 @@ class Cache(Layer):
                 return await self._replay(ctx, entry)
             if (flight := self._flight_of(key)) is None:
                 break
-            ctx.cache = "coalesced"
+            ctx.cache, joined_at = "coalesced", self._clock.now()
             await flight.ride(ctx.sink)
             if _holds_for_all(flight):
                 return _result_for_another(ctx, flight)
+            if isinstance(ctx, ModelCall):
+                ctx.waited_ns += self._clock.now() - joined_at  # it counts towards a limit's `wait`
             ctx.cache = "miss"
         return await self._lead(ctx, next, key)
 
@@ -102,7 +104,7 @@ class Cache(Layer):
 
     async def _lead(self, ctx: Context, next: Next, key: str) -> Any:
         sink = ctx.sink
-        flight = self._flights[key] = ctx.sink = Flight(self._max_entry, self._allowance)
+        flight = self._flights[key] = ctx.sink = Flight(ctx, self._max_entry, self._allowance)
         flight.launch(asyncio.create_task(self._fly(ctx, next, key, flight)))
         try:
             await flight.ride(sink)
@@ -144,9 +146,13 @@ def _spent(ctx: Context) -> tuple[int, int]:
 
 
 def _holds_for_all(flight: Flight) -> bool:
-    """A refusal may be for the leader's own limits, so another caller tries for itself if it still can."""
+    """A refusal may be for the leader's own limits, and a reply for it alone. If so, each asks anew."""
+    if flight.started:
+        return flight.shared
     task = flight.task
-    return flight.started or (not task.cancelled() and isinstance(task.exception(), UpstreamError | None))
+    return (
+        flight.leader.reusable and not task.cancelled() and isinstance(task.exception(), UpstreamError | None)
+    )
 
 
 def _result_for_another(ctx: Context, flight: Flight) -> Any:

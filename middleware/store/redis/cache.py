@@ -13,10 +13,11 @@ from middleware.store.redis.address import RedisAddress, parse_redis_url
 from middleware.store.redis.link import Link, Unfit, script_of
 from middleware.units import parse_size
 
-_DEADLINE_SECONDS = 0.3
-"""Short enough that a call still has its answer within a second if the ledger is silent too."""
+_PATIENCE = 4
+"""In ticks: few enough that a call still has its answer within a second if the ledger is silent too."""
 _PAUSE_SECONDS = 1
-_MAX_AT_ONCE = 32
+_BYTES_A_SECOND = 8 * 2**20
+"""That one process writes. A burst of large entries would stall a Redis that logs each to its disk."""
 
 log = logging.getLogger("scallion.store")
 Result = TypeVar("Result")
@@ -29,9 +30,10 @@ class RedisCache:
         address = parse_redis_url(url) if isinstance(url, str) else url
         self.size = parse_size(size)
         self._link = Link(address, f"{{{address.prefix}:cache}}:")
-        self._connections = asyncio.Semaphore(_MAX_AT_ONCE)
         self._paused_until = 0.0
         self._heard_at = 0.0
+        self._paid_up_at = 0.0
+        """When what has been written so far comes within the pace."""
 
     async def __aenter__(self) -> Self:
         try:
@@ -53,6 +55,9 @@ class RedisCache:
         return await self._unless_failing(lambda: self._link.get(key))
 
     async def put(self, key: str, entry: bytes, seconds: float) -> None:
+        if self._paid_up_at - (now := time.monotonic()) > 1:
+            return
+        self._paid_up_at = max(self._paid_up_at, now) + len(entry) / _BYTES_A_SECOND
         arguments = (key, entry, math.ceil(seconds * 1000), len(entry) + ENTRY_OVERHEAD, self.size)
         await self._unless_failing(lambda: self._link.run(script_of("cache"), *arguments))
 
@@ -60,13 +65,12 @@ class RedisCache:
         if (began := time.monotonic()) < self._paused_until:
             return None
         try:
-            async with asyncio.timeout(_DEADLINE_SECONDS), self._connections:
-                result = await work()
-        except (StoreError, TimeoutError) as error:
+            result = await self._link.in_time(work, _PATIENCE)
+        except StoreError as error:
             # If others were answered meanwhile, it is only this one that was slow.
             if self._heard_at < began and (now := time.monotonic()) >= self._paused_until:
                 if self._paused_until <= self._heard_at:
-                    log.warning("the cache is passed over until it answers: %s", str(error) or "timed out")
+                    log.warning("the cache is passed over until it answers: %s", error)
                 self._paused_until = now + _PAUSE_SECONDS
             return None
         self._heard_at = time.monotonic()

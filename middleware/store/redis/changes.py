@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import islice
 from operator import add, sub
+from typing import Any
 
 from msgspec import Struct, field
 
@@ -15,7 +16,7 @@ from middleware.usage import Usage
 
 MAX_UNSENT = 200_000
 """Of each kind. Beyond it, usage loses its model's name, and the other kinds are dropped."""
-_MOST_A_BATCH = 500
+MOST_A_PART = 500
 """Of each kind, so that catching up doesn't hold Redis from the other replicas."""
 
 Expected = tuple[int, ...]
@@ -30,8 +31,8 @@ class Spend(Struct, array_like=True):
     sessions: dict[SessionEntry, int] = field(default_factory=dict)
     owners: set[Ownership] = field(default_factory=set)
 
-    def __bool__(self) -> bool:
-        return bool(self.usage or self.sessions or self.owners)
+    def __len__(self) -> int:
+        return len(self.usage) + len(self.sessions) + len(self.owners)
 
     def record(self, entry: Entry, usage: Usage, cost: int, estimated_cost: int) -> None:
         if (totals := self.usage.get(entry)) is None:
@@ -50,16 +51,9 @@ class Spend(Struct, array_like=True):
             self.record_session(session, amount)
         self.owners |= other.owners
 
-    def split(self) -> tuple["Spend", "Spend"]:
-        """One batch's worth, and the rest."""
-        if len(self.usage) + len(self.sessions) + len(self.owners) <= _MOST_A_BATCH:
-            return self, Spend()
-        first = Spend(
-            {entry: self.usage.pop(entry) for entry in list(islice(self.usage, _MOST_A_BATCH))},
-            {entry: self.sessions.pop(entry) for entry in list(islice(self.sessions, _MOST_A_BATCH))},
-            {self.owners.pop() for _ in range(min(len(self.owners), _MOST_A_BATCH))},
-        )
-        return first, self
+    def take_part(self) -> "Spend":
+        owners = {self.owners.pop() for _ in range(min(len(self.owners), MOST_A_PART))}
+        return Spend(_take_part(self.usage), _take_part(self.sessions), owners)
 
 
 class Holdings(Struct, array_like=True):
@@ -102,6 +96,12 @@ class Rates(Struct, array_like=True):
         for bucket, amount in other.takes.items():
             self.takes[bucket] += amount
 
+    def __len__(self) -> int:
+        return len(self.refunds) + len(self.takes)
+
+    def take_part(self) -> "Rates":
+        return Rates(_take_part(self.refunds), _take_part(self.takes))
+
     def age(self, milliseconds: int) -> None:
         """Buckets refill during an outage, and what it let through must not become a second outage."""
         for bucket, amount in list(self.takes.items()):
@@ -110,3 +110,7 @@ class Rates(Struct, array_like=True):
             )
             if left <= 0:
                 del self.takes[bucket]
+
+
+def _take_part(sums: dict[Any, Any]) -> dict[Any, Any]:
+    return {key: sums.pop(key) for key in list(islice(sums, MOST_A_PART))}

@@ -19,13 +19,11 @@ from middleware.store.base import StoreError
 from middleware.store.periods import earliest_kept_day
 from middleware.store.redis.changes import Holdings, Spend
 from middleware.store.redis.ledger import Batch, ReplicaLedger, Verdicts
-from middleware.store.redis.link import LEDGER, Link, script_of
+from middleware.store.redis.link import LEDGER, PATIENCE, TICK_SECONDS, Link, script_of
+from middleware.store.redis.specs import pack
 
-# Waits are counted in ticks, not read off a clock, so that a stall of our own loop isn't blamed on Redis.
-TICK_SECONDS = 0.05
-PATIENCE = 12
-"""How long a call waits for its verdict before the store counts as down."""
-_WATCHER_PATIENCE = 4
+# In ticks.
+_WATCHER_PATIENCE = 3
 _REJOIN_PATIENCE = 100
 _HEARTBEAT = 10
 _RETRY_SECONDS = 0.2
@@ -33,7 +31,6 @@ _JOURNAL_SECONDS, _JOURNAL_BATCHES = 60, 50_000
 _MILLISECOND = SECOND // 1000
 
 log = logging.getLogger("scallion.store")
-_pack = msgspec.msgpack.Encoder().encode
 _verdicts = msgspec.msgpack.Decoder(Verdicts | bool)
 
 
@@ -78,7 +75,7 @@ class Courier:
 
     async def ask(self, operation: str, *arguments: object) -> bytes:
         now = "" if self._clock is SYSTEM_CLOCK else self._clock.wall() // _MILLISECOND
-        answer: bytes = await self._link.run(self._script, operation, now, _pack(arguments))
+        answer: bytes = await self._link.run(self._script, operation, now, pack(arguments))
         return answer
 
     def watch(self) -> asyncio.Future[None]:
@@ -124,10 +121,13 @@ class Courier:
         try:
             async with asyncio.timeout(None) as self._deadline:
                 await self._join()
-                await self._exchange(restate=True)
+                while (part := self.ledger.part_of_backlog()) is not None:
+                    await self._exchange(part)
+                self.ledger.restate()
+                await self._exchange(self.ledger.next_batch(), restate=True)
                 while not self.up:
                     began = self._ticks
-                    await self._exchange()
+                    await self._exchange(self.ledger.next_batch())
                     if self._ticks - began > PATIENCE // 2:
                         await asyncio.sleep(_RETRY_SECONDS)
                         self.fault = self.fault or StoreError(f"{self._link.address} is too slow")
@@ -137,7 +137,7 @@ class Courier:
                 served = True
                 while True:
                     await self._wanted.wait()
-                    await self._exchange()
+                    await self._exchange(self.ledger.next_batch())
         except TimeoutError:
             self.fault = StoreError(f"{self._link.address} doesn't answer in time")
         except Exception as error:
@@ -156,7 +156,7 @@ class Courier:
             (number, batch), self._sent = self._sent, None
             if number == joined.applied:
                 self._acknowledge(
-                    number, batch, _pack(batch.spend), msgspec.convert(joined.verdicts, Verdicts)
+                    number, batch, pack(batch.spend), msgspec.convert(joined.verdicts, Verdicts)
                 )
             else:
                 self.ledger.take_back(batch)
@@ -173,10 +173,9 @@ class Courier:
         self._unjournalled = min(self._unjournalled, joined.applied)
         while self._journal and self._journal[-1][0] > joined.applied:
             self.ledger.batch.spend.merge(msgspec.msgpack.decode(self._journal.pop()[2], type=Spend))
-        self.ledger.restate()
 
-    async def _exchange(self, restate: bool = False) -> None:
-        number, batch = self._sent = next(self._numbers), self.ledger.next_batch()
+    async def _exchange(self, batch: Batch, restate: bool = False) -> None:
+        self._sent = (number := next(self._numbers)), batch
         if self._sent_at is None:
             self._sent_at = self._wanted_at if self.up and self._wanted_at is not None else self._ticks
         self._wanted.clear()
@@ -184,7 +183,7 @@ class Courier:
         sweep: int | bool = False
         if self._sweep_due and self.up and self._clock.now() >= self._sweep_from:
             sweep, self._sweep_due = earliest_kept_day(self.ledger.today()), False
-        spend = _pack(batch.spend)
+        spend = pack(batch.spend)
         head = (self._replica, number, self._lease, restate, sweep)
         answer = await self.ask(
             "exchange", *head, msgspec.Raw(spend), batch.holdings, batch.rates, *batch.admissions()
@@ -195,8 +194,6 @@ class Courier:
         if sweep:
             self._set_clock(verdicts.now)
         self._acknowledge(number, batch, spend, verdicts)
-        if self.ledger.batch.spend:
-            self._want()
 
     def _acknowledge(self, number: int, batch: Batch, spend: bytes, verdicts: Verdicts) -> None:
         if batch.spend:
@@ -232,8 +229,9 @@ class Courier:
     def _come_up(self) -> None:
         if self.tried.is_set():
             log.warning("%s is back, and the usage from its absence is being settled", self._link.address)
-            # The other replicas' leases ran on while none could renew them.
-            self._sweep_from = self._clock.now() + min(self._lease * _MILLISECOND, 5 * SECOND)
+        # The other replicas' leases may have run on while none could renew them.
+        grace = 3 * SECOND if self.tried.is_set() else SECOND
+        self._sweep_from = self._clock.now() + min(self._lease * _MILLISECOND, grace)
         self.up, self.fault = True, None
         self.tried.set()
 

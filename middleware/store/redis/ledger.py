@@ -11,7 +11,7 @@ from middleware.store.books import Entry, measures
 from middleware.store.counter_set import CounterSet
 from middleware.store.hold import Hold
 from middleware.store.plan import Plan
-from middleware.store.redis.changes import Expected, Holdings, Rates, Spend
+from middleware.store.redis.changes import MOST_A_PART, Expected, Holdings, Rates, Spend
 from middleware.store.redis.specs import show, spec_of
 from middleware.usage import Usage
 
@@ -49,8 +49,8 @@ class LeasedHold(Hold):
 
 
 class Batch:
-    def __init__(self, spend: Spend) -> None:
-        self.spend = spend
+    def __init__(self) -> None:
+        self.spend = Spend()
         self.holdings = Holdings()
         self.rates = Rates()
         self.calls: list[tuple[LeasedHold, Manner, asyncio.Future[Hold]]] = []
@@ -78,7 +78,7 @@ class Batch:
 class ReplicaLedger(CounterSet):
     def __init__(self, clock: Clock, on_change: Callable[[], None]) -> None:
         super().__init__(clock)
-        self.batch = Batch(Spend())
+        self.batch = Batch()
         self._holds: dict[LeasedHold, None] = {}
         self._on_change = on_change
 
@@ -140,10 +140,17 @@ class ReplicaLedger(CounterSet):
                 self.batch.rates.resize(bucket, 1, 0, hold.taken_at)
 
     def next_batch(self) -> Batch:
-        batch = self.batch
-        batch.spend, rest = batch.spend.split()
-        self.batch = Batch(rest)
+        """Whole, since spend must reach Redis no later than the release of the holds that covered it."""
+        batch, self.batch = self.batch, Batch()
         return batch
+
+    def part_of_backlog(self) -> Batch | None:
+        """After an outage: some of the spend and the rates, unless what is left is small."""
+        if len(self.batch.spend) + len(self.batch.rates) <= MOST_A_PART:
+            return None
+        part = Batch()
+        part.spend, part.rates = self.batch.spend.take_part(), self.batch.rates.take_part()
+        return part
 
     def take_back(self, batch: Batch) -> None:
         """It never ran. Its holdings are left out, since they are about to be restated."""

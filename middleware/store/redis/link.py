@@ -3,21 +3,28 @@
 import asyncio
 import hashlib
 import ssl
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import cache
 from importlib.resources import files
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from middleware.store.base import StoreError
 from middleware.store.redis.address import RedisAddress
 
 FORMAT_VERSION = 1
 LEDGER = ("state", "buckets", "books", "leases", "admission", "operations")
+TICK_SECONDS = 0.05
+"""Waits are counted in these and not by a clock, so that our own loop's stall isn't blamed on Redis."""
+PATIENCE = 12
+"""Ticks without an answer, after which Redis counts as down."""
 _CONNECT_SECONDS = 2
 _SENTINEL_SECONDS = 0.5
 _CLUSTER_SECONDS = 2
 """After which a node that doesn't answer is passed over. Callers have shorter deadlines of their own."""
-_MAX_CONNECTIONS = 2_000
+_MAX_AT_ONCE = 32
+
+Result = TypeVar("Result")
 
 
 class Unfit(StoreError):
@@ -50,6 +57,8 @@ class Link:
         # with TRYAGAIN, and so none runs on a node that has only half of the ledger.
         self._keys = (2, prefix, f"{prefix}-")
         self._errors = exceptions
+        self._connections = asyncio.Semaphore(_MAX_AT_ONCE)
+        self._answers = 0
         options: dict[str, Any] = {
             "username": address.login[0] or None,
             "password": address.login[1] or None,
@@ -57,7 +66,7 @@ class Link:
             "retry": Retry(NoBackoff(), 0),
             "socket_connect_timeout": _CONNECT_SECONDS,
             "socket_timeout": None,
-            "max_connections": _MAX_CONNECTIONS,
+            "max_connections": 4 * _MAX_AT_ONCE,
         }
         tls: dict[str, Any] = {name: str(path) for name, path in address.tls_files.items()}
         tls["ssl"] = address.tls
@@ -86,6 +95,33 @@ class Link:
                 return await self._client.execute_command("EVAL", script.source, *self._keys, *arguments)
         except Exception as error:  # redis-py also lets ssl's, and others, through
             raise self._described(error) from None
+
+    async def in_time(self, work: Callable[[], Awaitable[Result]], patience: int = PATIENCE) -> Result:
+        """Waiting for a connection doesn't count while others are answered, unless that lasts too."""
+        loop, answers = asyncio.get_running_loop(), self._answers
+        silent, waited, sent = 0, 0, False
+        timer: asyncio.TimerHandle
+
+        def tick() -> None:
+            nonlocal timer, answers, silent, waited
+            silent = silent + 1 if sent or self._answers == answers else 0
+            waited, answers = waited + 1, self._answers
+            if silent < patience and waited < 10 * patience:
+                timer = loop.call_later(TICK_SECONDS, tick)
+            else:
+                deadline.reschedule(0)
+
+        timer = loop.call_later(TICK_SECONDS, tick)
+        try:
+            async with asyncio.timeout(None) as deadline, self._connections:
+                sent = True
+                result = await work()
+        except TimeoutError:
+            raise StoreError(f"{self.address} doesn't answer in time") from None
+        finally:
+            timer.cancel()
+        self._answers += 1
+        return result
 
     async def get(self, key: str) -> bytes | None:
         try:
@@ -142,6 +178,12 @@ class Link:
             return Unfit(f"{self.address} has format {text.split()[1]}; this release reads {FORMAT_VERSION}")
         if isinstance(error, self._errors.MovedError) and self.address.kind != "cluster":
             return Unfit(f"{self.address} is part of a cluster: use redis+cluster://")
+        if type(error).__name__ == "MasterNotFoundError":
+            return StoreError(
+                f"{self.address}: no Sentinel there knows a live master `{self.address.service}`"
+            )
+        if self.address.tls and text.startswith("Timeout connecting"):
+            text += "; does that port speak TLS?"
         for_good = (ssl.SSLCertVerificationError, self._errors.NoPermissionError)
         lasting = any(isinstance(each, for_good) for each in causes) or any(
             words in text for words in ("DB index is out of range", "Cluster mode is not enabled")

@@ -12,6 +12,8 @@ from middleware.store.plan import Plan
 from middleware.units import SECONDS_IN
 
 _SLOTS, _CALLS, _TOKENS, _ACCOUNT, _SESSION_ACCOUNT = range(5)
+_LARGEST = 2**62
+_encode = msgspec.msgpack.Encoder().encode
 
 
 class BucketSpec(NamedTuple):
@@ -28,12 +30,32 @@ class PlanSpec:
 
     def __init__(self, plan: Plan) -> None:
         self.counters: list[Counter] = [*plan.slots, *plan.calls, *plan.metered]
-        self.packed = msgspec.Raw(msgspec.msgpack.encode(specs_of(self.counters)))
+        self.packed = msgspec.Raw(pack(specs_of(self.counters)))
         self.slots: list[str] = [counter.spec[1] for counter in plan.slots]
         self.calls = [_bucket_spec(counter.spec) for counter in plan.calls]
         self.tokens = [_bucket_spec(counter.spec) for counter in plan.tokens]
         self.accounts: list[str] = [counter.spec[1] for counter in plan.accounts]
         self.sessions = {account.session_entry(): account.measure for account in plan.session_accounts()}
+
+
+def pack(value: Any) -> bytes:
+    """A layer can put anything in a context, and a batch that can't be sent would stop all after it."""
+    try:
+        return _encode(value)
+    except (OverflowError, UnicodeEncodeError):
+        return _encode(_tamed(value))
+
+
+def _tamed(value: Any) -> Any:
+    if isinstance(value, msgspec.Struct):
+        return _tamed(msgspec.structs.astuple(value))
+    if isinstance(value, dict):
+        return {_tamed(key): _tamed(item) for key, item in value.items()}
+    if isinstance(value, tuple | list | set):
+        return tuple(map(_tamed, value))
+    if isinstance(value, str):
+        return value.encode(errors="backslashreplace").decode()
+    return max(min(value, _LARGEST), -_LARGEST) if type(value) is int else value
 
 
 def spec_of(plan: Plan) -> PlanSpec:

@@ -19,17 +19,15 @@ from middleware.store.hold import Hold
 from middleware.store.periods import date_of, day_of, earliest_kept_day, period_of
 from middleware.store.redis.address import RedisAddress, parse_redis_url
 from middleware.store.redis.changes import MAX_UNSENT
-from middleware.store.redis.courier import PATIENCE, TICK_SECONDS, Courier
+from middleware.store.redis.courier import Courier
 from middleware.store.redis.durability import risks
 from middleware.store.redis.ledger import ReplicaLedger
-from middleware.store.redis.link import Link, Unfit
+from middleware.store.redis.link import PATIENCE, TICK_SECONDS, Link, Unfit
 from middleware.store.redis.specs import scope_of, show, specs_of
-from middleware.store.transfer import ObjectRecord, Record, SessionRecord, UsageRecord
+from middleware.store.transfer import ObjectRecord, Record, SessionRecord, UsageRecord, shares_of
 from middleware.units import parse_positive_duration
 from middleware.usage import format_usd
 
-_MAX_QUESTIONS = 16
-"""At once, since each takes a connection."""
 _CLOSING_SECONDS = 5
 _MASTER_CHECK_SECONDS = 0.5
 _LAST_DAY = 10**6
@@ -55,7 +53,6 @@ class RedisStore(Store):
         address = parse_redis_url(url) if isinstance(url, str) else url
         self._link = Link(address, f"{{{address.prefix}}}:")
         self._courier = Courier(self._link, parse_positive_duration(lease), refuse_when_down, clock)
-        self._questions = asyncio.Semaphore(_MAX_QUESTIONS)
         self.ledger = self._courier.ledger
         self.owners = self
         self.refuse_when_down = refuse_when_down
@@ -125,7 +122,9 @@ class RedisStore(Store):
 
     async def of(self, objects: Collection[str]) -> set[Ownership]:
         recent = {each for spend in self._courier.unsent for each in spend.owners if each[0] in objects}
-        return recent | {tuple(row) for row in await self._ask("owners", list(objects))}
+        for some in _in_parts(list(objects), 500):
+            recent.update(map(tuple, await self._ask("owners", some)))
+        return recent
 
     async def standings(self, limits: Sequence[Limit], holder: str = "") -> list[Counter]:
         await self._catch_up()
@@ -167,10 +166,17 @@ class RedisStore(Store):
         first = earliest_kept_day(today)
         pages = {page async for some in self._scan("pages", first, _LAST_DAY, "key") for page in some}
         for some in _in_parts(sorted(pages), 50):
-            rows = sorted(await self._ask("rows", some))
-            yield [UsageRecord.of(tuple(entry), _totals(row)) for entry, row in rows if entry[0] >= first]
+            yield [
+                UsageRecord.of(tuple(entry), _totals(totals), imported or {})
+                for entry, totals, imported in sorted(await self._ask("rows", some))
+                if entry[0] >= first
+            ]
         async for rows in self._scan("scan", "session_spend"):
-            yield [SessionRecord.of(tuple(entry), int(spent)) for entry, spent in rows if entry[2] > today]
+            yield [
+                SessionRecord.of(tuple(entry), int(spent), imported or {})
+                for entry, spent, imported in rows
+                if entry[2] > today
+            ]
         async for rows in self._scan("scan", "owners"):
             yield [
                 ObjectRecord(name, team, provider, date_of(day))
@@ -183,14 +189,20 @@ class RedisStore(Store):
     async def take_in(self, source: str, records: Sequence[Record]) -> None:
         await self._catch_up()
         for some in _in_parts(records, 200):
-            usage = [(each.entry, each.amounts) for each in some if isinstance(each, UsageRecord)]
-            sessions = [(each.entry, each.amounts) for each in some if isinstance(each, SessionRecord)]
+            usage, sessions = (
+                [
+                    (each.entry, shares_of(each.amounts, each.imported, source))
+                    for each in some
+                    if isinstance(each, kind)
+                ]
+                for kind in (UsageRecord, SessionRecord)
+            )
             owners = [
                 (each.id, each.team, each.provider, day_of(each.day))
                 for each in some
                 if isinstance(each, ObjectRecord)
             ]
-            if not await self._ask("take_in", source, usage, sessions, owners):
+            if not await self._ask("take_in", usage, sessions, owners):
                 raise StoreError(f"{self._link.address} has just lost its ledger; import again")
 
     async def _catch_up(self) -> None:
@@ -204,11 +216,9 @@ class RedisStore(Store):
 
     async def _ask(self, operation: str, *arguments: object) -> Any:
         self._require_up()
-        try:
-            async with asyncio.timeout(PATIENCE * TICK_SECONDS), self._questions:
-                return msgspec.msgpack.decode(await self._courier.ask(operation, *arguments))
-        except TimeoutError:
-            raise StoreError(f"{self._link.address} doesn't answer in time") from None
+        return msgspec.msgpack.decode(
+            await self._link.in_time(lambda: self._courier.ask(operation, *arguments))
+        )
 
     async def _scan(self, operation: str, *arguments: object) -> AsyncIterator[list[Any]]:
         cursor, found = await self._ask(operation, *arguments, "0")

@@ -99,8 +99,9 @@ local function admit(replica, plan, entry, sizes, expected, manner)
     end
   end
   if depth then
+    if manner ~= WAITING then return full end
     -- A call that its own team's limit holds up has no claim yet on the org's.
-    for i = 1, manner == WAITING and #plan or 0 do
+    for i = 1, #plan do
       local counter, size = plan[i], sizes[i - single] or 1
       local can_fit = counter.bucket or counter.spent + size <= counter.amount
       if is_full[i] and can_fit and counter.depth == depth and not counter.shadow then

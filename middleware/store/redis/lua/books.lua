@@ -84,9 +84,9 @@ local function booked_name(entry)
   return model
 end
 
-local function book(entry, totals, sign)
+local function book(entry, totals, sign, name)
   local day, model = entry[1], entry[4]
-  local field = day .. ' ' .. booked_name(entry)
+  local field = day .. ' ' .. (name or booked_name(entry))
   for _, scope in ipairs({ 'org', 'team\n' .. entry[2], key_scope(entry) }) do
     local page = page_of(day, scope)
     if not get(page, field) then redis.call('ZADD', prefix .. 'pages', floor(day / PAGE_DAYS), page) end

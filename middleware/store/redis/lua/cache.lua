@@ -23,8 +23,8 @@ end
 
 drop(key)
 for _, old in ipairs(redis.call('ZRANGEBYSCORE', expiries, '-inf', now, 'LIMIT', 0, 100)) do drop(old) end
-for _ = 1, size <= room and 2000 or 0 do
-  if used + size <= room then break end
+for _ = 1, 2000 do
+  if used + size <= room or size > room then break end
   local soonest = redis.call('ZRANGE', expiries, 0, 0)[1]
   if soonest then drop(soonest) else used = 0 end
 end

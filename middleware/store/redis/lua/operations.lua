@@ -130,7 +130,8 @@ function operations.rows(pages)
     local team, key = page:match('^[^\n]*\nkey\n([^\n]*)\n(.*)$')
     for field, totals in pairs(team and get_all(page) or {}) do
       local day, model = field:match('^(%d+) (.*)$')
-      if day then rows[#rows + 1] = { { tonumber(day), team, key, model }, totals } end
+      local entry = day and { tonumber(day), team, key, model }
+      if entry then rows[#rows + 1] = { entry, totals, get('imports', pack(entry)) } end
     end
   end
   return rows
@@ -139,38 +140,47 @@ end
 function operations.scan(hash, cursor)
   local found, rows = redis.call('HSCAN', prefix .. hash, cursor, 'COUNT', 1000), {}
   for i = 1, #found[2], 2 do
-    local field = found[2][i]
-    rows[#rows + 1] = { hash == 'owners' and field or decode(field), decode(found[2][i + 1]) }
+    local field, value = found[2][i], decode(found[2][i + 1])
+    rows[#rows + 1] = hash == 'owners' and { field, value } or { decode(field), value, get('imports', field) }
   end
   return { found[1], rows }
 end
 
--- What is new in `amounts`: beyond what came from this source before, or beyond `present` if it is our own.
-local function unseen(source, entry, amounts, present)
-  local own, field = source == ledger().id, source .. pack(entry)
-  local counted, added, most = present, {}, {}
-  if not own then counted = get('imports', field) end
-  for i, amount in ipairs(amounts) do
-    local before = counted and counted[i] or 0
-    added[i], most[i] = max(amount - before, 0), max(amount, before)
+-- What is new in a row from another ledger. `shares` are its amounts by the ledger that first counted them.
+local function unseen(entry, shares, present)
+  local own, field = ledger().id, pack(entry)
+  local imported, counted_here, added = get('imports', field) or {}, {}, {}
+  for i, amount in ipairs(present or {}) do
+    for _, amounts in pairs(imported) do amount = amount - amounts[i] end
+    counted_here[i] = max(amount, 0)
   end
-  if not own then
+  imported[own] = counted_here
+  for origin, amounts in pairs(shares) do
+    local counted = imported[origin] or {}
+    for i, amount in ipairs(amounts) do
+      local before = counted[i] or 0
+      added[i], counted[i] = (added[i] or 0) + max(amount - before, 0), max(amount, before)
+    end
+    imported[origin] = counted
+  end
+  imported[own] = nil
+  if next(imported) then
     touch('imports', field)
-    put('imports', field, most)
+    put('imports', field, imported)
   end
   return added
 end
 
-function operations.take_in(source, usage, sessions, owners)
+function operations.take_in(usage, sessions, owners)
   if not ledger() then return false end
   for _, row in ipairs(usage) do
     local entry = row[1]
     local present = get(page_of(entry[1], key_scope(entry)), entry[1] .. ' ' .. entry[4])
-    book(entry, unseen(source, entry, row[2], present), 1)
+    book(entry, unseen(entry, row[2], present), 1, entry[4])
   end
   for _, row in ipairs(sessions) do
     local session = pack(row[1])
-    book_session(session, unseen(source, row[1], row[2], { get('session_spend', session) or 0 })[1])
+    book_session(session, unseen(row[1], row[2], { get('session_spend', session) or 0 })[1])
   end
   for _, row in ipairs(owners) do record_owner(row[1], row[2], row[3], row[4] * DAY) end
   return true
