@@ -26,9 +26,11 @@ lint: .venv/dev.ready
 	$(BIN)/lint-imports
 
 bench: .venv/dev.ready
+	$(SYNC) --group bench
 	$(BIN)/python -m bench.proxy
 	$(BIN)/python -m bench.redis_cost
 	$(BIN)/python -m bench.replicas
+	$(BIN)/python -m bench.turns
 	$(BIN)/pytest -q bench --benchmark-columns=min,median,rounds
 
 lock: $(UV)

@@ -4,16 +4,20 @@ import asyncio
 import ssl
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from pathlib import Path
 from socket import socket
 from typing import BinaryIO
 
 from prometheus_client import CollectorRegistry, ProcessCollector
 
+from gateway.agents.build import build_agents
+from gateway.agents.models import TeamModels
 from gateway.config import Loaded
 from gateway.config.checks import digest, digests, has_layer
 from gateway.http.access_log import AccessLog
 from gateway.http.admin import Admin
+from gateway.http.agent_routes import AgentRoutes
 from gateway.http.auth import Caller
 from gateway.http.client_sink import Limits
 from gateway.http.listener import Handler, Listener
@@ -22,14 +26,22 @@ from gateway.http.sockets import Sockets, bound, url_of
 from gateway.http.traffic import Traffic
 from gateway.monitor import Monitor
 from gateway.stacks import Stacks
+from gateway.tools.toolbox import Toolbox
 from gateway.upstream.provider import Provider
 from gateway.upstream.router import Router
 from gateway.upstream.terminal import ModelTerminal
+from middleware.agents import Agent
+from middleware.agents.runner import Runner
 from middleware.clock import SYSTEM_CLOCK, Clock
 from middleware.layers.admission import Claims
+from middleware.patterns import matches_any
 from middleware.rules import USD
 from middleware.store import EmbeddedStore, MemoryCache, RedisCache, RedisStore, StoreError
 from middleware.store.base import Store
+from middleware.store.redis.sessions import RedisSessions
+from middleware.store.sessions import Sessions
+from middleware.store.sqlite import Database
+from middleware.store.sqlite_sessions import SqliteSessions
 
 
 class Gateway:
@@ -51,6 +63,7 @@ class Gateway:
         try:
             self.store = store = _store(loaded, clock) if keep_spend else EmbeddedStore(clock=clock)
             self._cache = _cache(loaded)
+            self._sessions_file, sessions = _sessions(loaded, store, clock)
         except StoreError as error:
             loaded.faults.add(("store",), str(error))
             loaded.faults.raise_any()
@@ -61,19 +74,32 @@ class Gateway:
         self._router = router = Router(config.models, providers, clock)
         callers: dict[bytes, Caller] = {}
         for team_name, team in config.teams.items():
+            agents = [name for name in config.agents if matches_any(team.agents, name)]
             for key_name, key in team.keys.items():
                 allowed = [patterns for patterns in (team.models, key.models) if patterns is not None]
-                callers |= dict.fromkeys(
-                    digests(key), Caller(team_name, key_name, allowed, stacks.chains[team_name])
-                )
+                caller = Caller(team_name, key_name, allowed, stacks.chains[team_name], agents)
+                callers |= dict.fromkeys(digests(key), caller)
         self._require_prices(loaded, list(callers.values()))
+
+        self.agents: dict[str, Agent] = {}
+        self._toolbox = Toolbox(loaded, self.agents, scrub := partial(_scrub, loaded.secrets()))
+        self.runner = Runner(
+            TeamModels(router, stacks.chains),
+            sessions,
+            clock,
+            scrub=scrub,
+            registry=registry if stacks.metrics else None,
+            tool_layers=stacks.tool_layers,
+        )
+        build_agents(loaded, stacks, self._toolbox, self.runner, self.agents)
         loaded.faults.raise_any()
 
         self._access_log = AccessLog(log_to, config.workers > 1) if log_to and config.access_log else None
         self._monitor = Monitor(store, stacks.rate_limit, stacks.budget.limits.all, self._access_log)
         registry.register(self._monitor)
         ProcessCollector(registry=registry)
-        side = SideRoutes(router, store, (stacks.rate_limit.limits, stacks.budget.limits), stacks.timeout)
+        indexes = (stacks.rate_limit.limits, stacks.rate_limit.tool_limits, stacks.budget.limits)
+        side = SideRoutes(router, store, indexes, stacks.timeout)
         limits = Limits(store.ledger, Claims((stacks.rate_limit, stacks.budget)).on)
         self._traffic = Traffic(
             callers,
@@ -81,6 +107,7 @@ class Gateway:
             store.owners,
             limits,
             side,
+            AgentRoutes(self.agents, self.runner, config.max_body),
             stacks.metrics,
             self._access_log,
             config.max_body,
@@ -92,8 +119,8 @@ class Gateway:
         self._admin = Admin(roles, config.teams, store, registry, self._monitor.refresh)
 
     @asynccontextmanager
-    async def running(self, sockets: Sockets | None = None) -> AsyncIterator[None]:
-        """A worker is given its sockets."""
+    async def opened(self) -> AsyncIterator[None]:
+        """All but the listeners."""
         async with AsyncExitStack() as opened:
             await opened.enter_async_context(self.store)
             if isinstance(self._cache, RedisCache):
@@ -103,6 +130,16 @@ class Gateway:
             for provider in self._router.providers.values():
                 opened.callback(provider.pool.close_idle, only_expired=False)
             opened.callback(asyncio.create_task(self._keep_house()).cancel)
+            if self._sessions_file is not None:
+                opened.push_async_callback(self._sessions_file.close)
+            await opened.enter_async_context(self.runner.sessions)
+            await opened.enter_async_context(self._toolbox)
+            yield
+
+    @asynccontextmanager
+    async def running(self, sockets: Sockets | None = None) -> AsyncIterator[None]:
+        """A worker is given its sockets."""
+        async with self.opened(), AsyncExitStack() as opened:
             traffic, admin = sockets or opened.enter_context(
                 bound(self.config.listen, self.config.admin.listen)
             )
@@ -135,13 +172,14 @@ class Gateway:
         spelled = {
             name for caller in callers for names in caller.allowed for name in names if "*" not in name
         }
-        for name in spelled.union(self._router.exact_names):
+        agents = loaded.config.agents
+        for name in spelled.union(self._router.exact_names, (agent.model for agent in agents.values())):
             if any(route.price("") for _, route in self._router.routes(name)):
                 continue
             budgets = (
                 limit
                 for caller in callers
-                if caller.may_use(name)
+                if caller.may_use(name) or any(agents[each].model == name for each in caller.agents)
                 for limit in self.stacks.budget.limits.on_key(caller.team, caller.key)
                 if limit.measure == USD and not limit.rule.shadow and limit.covers(name)
             )
@@ -162,10 +200,28 @@ def _store(loaded: Loaded, clock: Clock) -> Store:
 
 def _cache(loaded: Loaded) -> MemoryCache | RedisCache:
     config, where = loaded.config, loaded.config.store.cache or loaded.config.store.ledger
-    stacks = (config.stack, *(team.stack for team in config.teams.values()))
+    stacks = [config.stack, config.tool_stack, *(team.stack for team in config.teams.values())]
+    stacks += [stack for agent in config.agents.values() for stack in (agent.stack.model, agent.stack.tool)]
     if isinstance(where, Path) or not any(has_layer(stack, "cache") for stack in stacks):
         return MemoryCache(config.cache_size)
     return RedisCache(where.relative_to(loaded.folder), config.cache_size)
+
+
+def _sessions(loaded: Loaded, ledger: Store, clock: Clock) -> tuple[Database | None, Sessions]:
+    """With their file, if it is not the ledger's."""
+    config = loaded.config
+    where, retention = config.store.sessions or config.store.ledger, config.session_retention
+    if not isinstance(where, Path):
+        return None, RedisSessions(where.relative_to(loaded.folder), retention, config.lease, clock)
+    if isinstance(ledger, EmbeddedStore) and where == config.store.ledger:
+        return None, SqliteSessions(ledger.database, retention, clock)
+    return (file := Database(loaded.folder / where)), SqliteSessions(file, retention, clock)
+
+
+def _scrub(secrets: Sequence[str], text: str) -> str:
+    for secret in secrets:
+        text = text.replace(secret, "[redacted]")
+    return text
 
 
 def _providers(loaded: Loaded) -> dict[str, Provider]:

@@ -11,8 +11,9 @@ from typing import BinaryIO
 
 import uvloop
 
-from gateway import demo, process, usage_command
+from gateway import chat_command, demo, process, usage_command
 from gateway.app import Gateway
+from gateway.client import CommandError
 from gateway.config import ConfigError, Loaded, load
 from gateway.config.starter import starter_config
 from gateway.http.sockets import ListenError
@@ -29,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except ConfigError as error:
         print(error, file=sys.stderr)
         return 2
-    except (ListenError, StoreError, WorkerError, usage_command.CommandError) as error:
+    except (ListenError, StoreError, WorkerError, CommandError) as error:
         print(f"scallion: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
@@ -50,6 +51,7 @@ def _parser() -> argparse.ArgumentParser:
         ("check", _check, "validate a config"),
         ("explain", _explain, "print each stack, and the source compiled from it"),
         ("usage", usage_command.run, "show a running gateway's usage, or export or import its ledger"),
+        ("chat", chat_command.run, "talk to an agent of a running gateway"),
     ):
         command = commands.add_parser(name, help=does, description=f"{does.capitalize()}.")
         command.set_defaults(run=run)
@@ -67,6 +69,8 @@ def _parser() -> argparse.ArgumentParser:
             )
         if name == "usage":
             usage_command.add_arguments(command)
+        elif name == "chat":
+            chat_command.add_arguments(command)
     return parser
 
 
@@ -130,6 +134,10 @@ def _check(arguments: argparse.Namespace) -> None:
 
 
 def _explain(arguments: argparse.Namespace) -> None:
-    for team, (names, stack) in _build(load(arguments.config)).stacks.stacks.items():
+    gateway = _build(load(arguments.config))
+    for team, (names, stack) in gateway.stacks.stacks.items():
         whose = f"Team {team}" if team else "Every team without a stack of its own"
         print(f"# {whose}, outermost first: {', '.join(names)}\n\n{stack.source()}")
+    for name, agent in gateway.agents.items():
+        for scope, stack in gateway.runner.compile(agent).stacks.items():
+            print(f"# Agent {name}, each {'turn' if scope == 'turn' else 'tool call'}\n\n{stack.source()}")

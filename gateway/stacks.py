@@ -15,8 +15,9 @@ from gateway.config.schema import Config, LayerEntry
 from middleware import Layer, Rule, Stack, StackError
 from middleware.clock import Clock
 from middleware.layer import Next, Onion, name_of
-from middleware.layers import Budget, Cache, Metrics, RateLimit, Retry, Timeout
+from middleware.layers import Budget, Cache, Metrics, RateLimit, Retry, Timeout, Tracing
 from middleware.layers.admission import admission
+from middleware.layers.tool_limit import ToolLimit
 from middleware.store.base import Store
 from middleware.store.cache import Entries
 from middleware.testing import Lint
@@ -59,14 +60,11 @@ class Stacks:
                 side = self._inner
             else:
                 side += self._make(entry, ("stack", index))
-        own = {
-            name: [
-                layer
-                for i, entry in enumerate(team.stack)
-                for layer in self._make(entry, ("teams", name, "stack", i))
-            ]
-            for name, team in config.teams.items()
-        }
+        own = {name: self.layers(team.stack, ("teams", name, "stack")) for name, team in config.teams.items()}
+        self.tool_layers: list[Onion] = (
+            [ToolLimit(self.rate_limit)] if self.rate_limit.tool_limits.all else []
+        )
+        self.tool_layers += self.layers(config.tool_stack, ("tool_stack",))
         loaded.faults.raise_any()
 
         self.stacks: dict[str, tuple[list[str], Stack]] = {}
@@ -79,6 +77,15 @@ class Stacks:
         }
         org_layers = self._outer + self._inner
         self.timeout = next((each for each in org_layers if isinstance(each, Timeout)), Timeout(clock=clock))
+
+    def layers(self, entries: list[LayerEntry], place: Place) -> list[Onion]:
+        """Of any stack but the org's, which alone brings metrics and limits."""
+        own = [
+            (index, entry)
+            for index, entry in enumerate(entries)
+            if entry.name not in ("metrics", "rate_limit")
+        ]
+        return [layer for index, entry in own for layer in self._make(entry, (*place, index))]
 
     def _compile(self, team: str, own: list[Onion], place: Place) -> Next:
         stack, layers = Stack(), [*self._outer, *own, *self._inner]
@@ -106,6 +113,8 @@ class Stacks:
         options = _options(entry)
         if entry.name == "cache":
             return Cache(self._cache, **options, clock=self._clock)
+        if entry.name == "tracing":
+            return Tracing(clock=self._clock)
         if entry.name == "retry":
             return Retry(**options, clock=self._clock)
         if entry.name == "timeout":
@@ -136,7 +145,6 @@ def _rules(config: Config, field: str) -> Iterator[Rule]:
     for _, team, key, scope in scopes(config):
         for section in getattr(scope, field):
             given: dict[str, Any] = amounts(section)
-            given.pop("tool_calls", None)
             if given:
                 yield Rule(
                     team=team,

@@ -6,27 +6,18 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
-import aiohttp
-import msgspec
-
+from gateway.client import Client, CommandError, url_of
 from gateway.config import ConfigError, load
-from gateway.config.values import parse_base_url, parse_secret
 from middleware.store import transfer
 
 KEY_VARIABLE = "SCALLION_ADMIN_KEY"
 _RECORDS_A_REQUEST = 1_000
 _COLUMNS = ("requests", "input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
-_ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-
-
-class CommandError(Exception):
-    pass
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    admin = _Admin(*_address_and_key(arguments))
+    admin = Client(*_address_and_key(arguments), KEY_VARIABLE)
     try:
         if arguments.export:
             asyncio.run(_export(admin, arguments.export, arguments.team))
@@ -56,55 +47,19 @@ def run(arguments: argparse.Namespace) -> None:
         raise CommandError(f"{arguments.export or arguments.source}: {error.strerror}") from None
 
 
-class _Admin:
-    def __init__(self, url: str, key: str) -> None:
-        self._url = url
-        self._headers = {"authorization": f"Bearer {key}"}
-
-    @asynccontextmanager
-    async def request(self, method: str, path: str, **options: Any) -> AsyncIterator[aiohttp.ClientResponse]:
-        options |= {"headers": self._headers, "timeout": aiohttp.ClientTimeout(connect=10, sock_read=60)}
-        try:
-            async with aiohttp.request(
-                method, self._url + path, allow_redirects=False, **options
-            ) as response:
-                if response.status != 200:
-                    cause = f"HTTP {response.status}"
-                    with suppress(ValueError, LookupError, TypeError):
-                        cause = msgspec.json.decode(await response.read())["error"]["message"]
-                    raise CommandError(f"{self._url} answered: {cause}")
-                yield response
-        except aiohttp.ClientConnectorError as error:
-            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror or ""
-            raise CommandError(f"can't reach {self._url}: {cause}; is the gateway running?") from None
-        except (aiohttp.ClientError, TimeoutError):
-            raise CommandError(f"{self._url} broke off its answer; its log may have the cause") from None
-
-
 def _address_and_key(arguments: argparse.Namespace) -> tuple[str, str]:
     url, key = arguments.url, os.environ.get(KEY_VARIABLE, "") if arguments.url else ""
     if not key and (not url or arguments.config.exists()):
         admin = load(arguments.config).config.admin
         named = sorted(admin.keys.values(), key=lambda each: each.role != "admin")
         key = admin.key or next((each.secret[0] for each in named if each.secret), "")
-        key = key or os.environ.get(KEY_VARIABLE, "")
-        host = _ANY_ADDRESS.get(admin.listen.host, admin.listen.host)
-        if not url and not admin.listen.port:
-            raise ConfigError("the config leaves the admin port to chance: give --url")
-        url = url or f"http://{f'[{host}]' if ':' in host else host}:{admin.listen.port}"
+        key, url = key or os.environ.get(KEY_VARIABLE, ""), url or url_of(admin.listen)
     if not key:
         raise ConfigError(f"no admin key: set {KEY_VARIABLE}, or give a --config that has one")
-    try:
-        parse_base_url(url)
-    except ValueError:
-        raise ConfigError("--url: expected a URL such as http://127.0.0.1:8081") from None
-    try:
-        return url.strip().rstrip("/"), parse_secret(key)
-    except ValueError as error:
-        raise ConfigError(f"{KEY_VARIABLE}: {error}") from None
+    return url, key
 
 
-async def _show(admin: _Admin, team: str | None) -> None:
+async def _show(admin: Client, team: str | None) -> None:
     async with admin.request("GET", "/admin/usage") as response:
         report = await response.json()
     if team is not None and team not in report["teams"]:
@@ -119,7 +74,7 @@ async def _show(admin: _Admin, team: str | None) -> None:
         print(name.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), sep="  ")
 
 
-async def _export(admin: _Admin, path: Path, team: str | None) -> None:
+async def _export(admin: Client, path: Path, team: str | None) -> None:
     async def fetch(output: IO[bytes]) -> None:
         async with admin.request("GET", "/admin/ledger", params={"team": team} if team else {}) as response:
             async for part in response.content.iter_any():
@@ -143,7 +98,7 @@ async def _export(admin: _Admin, path: Path, team: str | None) -> None:
         print(f"Exported {count:,} records to {path}.")
 
 
-async def _import(admin: _Admin, path: Path, team: str | None) -> None:
+async def _import(admin: Client, path: Path, team: str | None) -> None:
     with tempfile.TemporaryFile() as file:
         # A copy can be read twice, which a pipe can't: nothing is sent until all of it has proved valid.
         with sys.stdin.buffer if str(path) == "-" else path.open("rb") as source:

@@ -1,13 +1,20 @@
 """What the layers around one turn, model call or tool call share. Mutate a context; never replace it."""
 
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from msgspec import Struct, field
 from multidict import CIMultiDict
 
+from middleware.errors import Failure
+from middleware.events import Event, Pending, Spent, Status, TurnResult
+from middleware.messages import Message, Part, ToolResult
 from middleware.request import EMPTY_REQUEST, Request
 from middleware.sink import Sink
+from middleware.tools import Tool
+from middleware.transcript import Transcript
 from middleware.usage import NANO, NO_USAGE, Price, Usage
 
 if TYPE_CHECKING:
@@ -56,18 +63,107 @@ class Context(Struct, kw_only=True, eq=False):
         return f"<{type(self).__name__} team={self.team!r} model={self.model!r} id={self.request_id!r}>"
 
 
+class Passage(Struct, frozen=True, omit_defaults=True):
+    text: str
+    source: str = ""
+
+
+class Step(Struct):
+    """What the layers inside a turn's loop return: one reply, and the results of its calls."""
+
+    message: Message
+    results: Sequence[ToolResult] = ()
+    pending: tuple[Pending, ...] = ()
+    final: bool = False
+    """Whether the model is done."""
+    stop_reason: str = ""
+    """Set it to stop the turn."""
+
+
 class Turn(Context, kw_only=True):
     """One input to an agent, through to its answer."""
 
     agent: str = ""
+    user: str = ""
     input: str = ""
     instructions: str = ""
+    tools: dict[str, Tool] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)
+    retrieved: list[Passage] = field(default_factory=list)
+    messages: list[Message] = field(default_factory=list)
+    """What the model is shown in this step."""
+    step: int = 0
+    spent: Spent = Spent()
+    parent: "Turn | None" = None
+    stream: bool = False
+    """Whether anyone listens to its events."""
+
+    # The rest is between the runner and the built-in layers.
+    host: Any = None
+    call_model: Callable[["Turn"], Awaitable[Message]] | None = None
+    transcript: Transcript = field(default_factory=Transcript)
+    attachments: tuple[Part, ...] = ()
+    answers: Mapping[str, str] = field(default_factory=dict)
+    begun: bool = False
+    """Whether its input is in the transcript."""
+    replaying: bool = False
+    began_at: int = 0
+    depth_left: int = 0
+    context_tokens: int = 0
+    spending_limit: Callable[["Turn"], str] | None = None
+    task: asyncio.Task[Any] | None = None
+    cancel_asked: bool = False
+    failure: Failure | None = None
+    outcome: TurnResult | None = None
+
+    def instruct(self, text: str) -> None:
+        """Adds a paragraph to the instructions."""
+        if text:
+            self.instructions = f"{self.instructions}\n\n{text}" if self.instructions else text
+
+    def emit(self, event: Event) -> None:
+        if self.stream:
+            self.sink.write(event)
+
+    async def ask(self, instructions: str, text: str, model: str = "") -> str:
+        """A model call on the side, with no tools and no history. The turn pays for it."""
+        assert self.call_model is not None
+        names = {"team": self.team, "key": self.key, "session": self.session, "request_id": self.request_id}
+        aside = Turn(
+            **names,  # type: ignore[arg-type]
+            model=model or self.model,
+            instructions=instructions,
+            messages=[Message.user(text)],
+            parent=self,
+        )
+        return (await self.call_model(aside)).text
+
+    def charge(self, usage: Usage, cost: int) -> None:
+        if usage is not NO_USAGE:
+            self.spent = self.spent.plus(usage, cost)
+            if self.parent is not None:
+                self.parent.charge(usage, cost)
+
+    def overspent(self) -> str:
+        """The condition on spend that this turn, or one above it, has reached."""
+        own = self.spending_limit(self) if self.spending_limit else ""
+        return own or (self.parent.overspent() if self.parent else "")
+
+    def cancel(self) -> None:
+        if not self.cancel_asked:
+            self.cancel_asked = True
+            if self.task is not None:
+                self.task.cancel()
+
+    def result(self, status: Status, stop_reason: str, pending: tuple[Pending, ...] = ()) -> TurnResult:
+        reply = self.transcript.last_reply() if self.begun else None
+        return TurnResult(self.session, status, reply.text if reply else "", stop_reason, self.spent, pending)
 
     def checkpoint(self) -> Any:
-        return self.model, self.input, self.instructions
+        return self.model, self.input, self.instructions, self.tools.copy(), self.settings.copy()
 
     def restore(self, saved: Any) -> None:
-        self.model, self.input, self.instructions = saved
+        self.model, self.input, self.instructions, self.tools, self.settings = saved
 
 
 class ToolCall(Context, kw_only=True):
@@ -75,6 +171,13 @@ class ToolCall(Context, kw_only=True):
     arguments: dict[str, Any] = field(default_factory=dict)
     idempotent: bool = False
     cacheable: bool = False
+    id: str = ""
+    """The model's."""
+    idempotency_key: str = ""
+    """The same for every attempt, also after a crash."""
+    agent: str = ""
+    user: str = ""
+    turn: Turn | None = None
 
     def checkpoint(self) -> Any:
         return self.tool, deepcopy(self.arguments)

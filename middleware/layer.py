@@ -15,7 +15,7 @@ Easy mistakes:
 """
 
 from collections.abc import Awaitable, Callable, Sequence
-from inspect import iscoroutinefunction
+from inspect import isawaitable, iscoroutinefunction
 from typing import Any
 
 from msgspec import Struct
@@ -119,6 +119,12 @@ async def _run_repeated(layer: Layer, ctx: Any, next: Next) -> Any:
 
 async def _call(hook: Callable[..., Any], *arguments: Any) -> Any:
     return await hook(*arguments) if iscoroutinefunction(hook) else hook(*arguments)
+
+
+async def call_hook(function: Callable[..., Any], *arguments: Any) -> Any:
+    """A user's function, sync or async."""
+    result = function(*arguments)
+    return await result if isawaitable(result) else result
 
 
 def undoing_edits(next: Next) -> Next:

@@ -21,3 +21,12 @@ def matches(pattern: str, name: str) -> bool:
 
 def matches_any(patterns: Iterable[str], name: str) -> bool:
     return any(matches(pattern, name) for pattern in patterns)
+
+
+def overlap(one: str, other: str) -> bool:
+    """Whether some name matches both patterns."""
+    if "*" not in one or "*" not in other:
+        return matches(one, other) or matches(other, one)
+    (head, *_, tail), (other_head, *_, other_tail) = one.split("*"), other.split("*")
+    heads_agree = head.startswith(other_head) or other_head.startswith(head)
+    return heads_agree and (tail.endswith(other_tail) or other_tail.endswith(tail))

@@ -22,7 +22,7 @@ TOKEN_MEASURES = {
     "output_tokens": OUTPUT_TOKENS,
     "total_tokens": TOTAL_TOKENS,
 }
-_MEASURES = {"requests": CALLS, "concurrency": CALLS, "usd": USD, **TOKEN_MEASURES}
+_MEASURES = {"requests": CALLS, "concurrency": CALLS, "tool_calls": CALLS, "usd": USD, **TOKEN_MEASURES}
 
 Kind = Literal["rate", "concurrency", "budget"]
 
@@ -45,6 +45,7 @@ class Rule(Struct, frozen=True, kw_only=True):
     output_tokens: str | None = None
     total_tokens: str | None = None
     usd: str | None = None
+    tool_calls: str | None = None
 
     def __post_init__(self) -> None:
         if self.key and not self.team:
@@ -92,8 +93,8 @@ def rate_limits(rule: Rule) -> Iterator[Limit]:
 
 
 def budgets(rule: Rule) -> Iterator[Limit]:
-    if rule.requests is not None or rule.concurrency is not None:
-        raise ValueError("`requests` and `concurrency` belong in a rate limit, not in a budget")
+    if rule.requests is not None or rule.concurrency is not None or rule.tool_calls is not None:
+        raise ValueError("`requests`, `tool_calls` and `concurrency` belong in a rate limit, not in a budget")
     for unit, text in _amounts(rule):
         parse = units.parse_usd_budget if unit == "usd" else units.parse_token_budget
         yield Limit(rule, "budget", unit, *parse(text))

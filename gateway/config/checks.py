@@ -6,9 +6,10 @@ from pathlib import Path
 
 from msgspec.structs import asdict
 
+from gateway.config.agent_checks import check_agents
 from gateway.config.faults import Faults, Place, suggest
 from gateway.config.schema import AdminKey, Config, Key, LayerEntry, RuleSection, Scope
-from middleware.patterns import matches
+from middleware.patterns import overlap
 
 _ONCE_FOR_THE_ORG = ("metrics", "team", "rate_limit", "budget")
 _NEED_A_VERSION = ("api.openai.com", "api.anthropic.com")
@@ -25,6 +26,10 @@ def check(config: Config, faults: Faults) -> None:
     elif config.workers > 1 and isinstance(config.store.ledger, Path) and not faults.has_any(("store",)):
         cause = "each worker would count the embedded store's limits by itself"
         faults.add(("workers",), f"more than 1 needs Redis or Valkey as the `store`: {cause}")
+    elif config.workers > 1 and isinstance(config.store.sessions, Path):
+        faults.add(
+            ("store", "sessions"), "a file has one owner, so with more than one worker this needs Redis"
+        )
     if config.listen == config.admin.listen and config.listen.port:
         faults.add(("admin", "listen"), "is the same as `listen`; give it a port of its own")
     for name, provider in config.providers.items():
@@ -38,6 +43,7 @@ def check(config: Config, faults: Faults) -> None:
     _check_keys(config, faults)
     _check_stacks(config, faults)
     _check_rules(config, faults)
+    check_agents(config, faults)
 
 
 def scopes(config: Config) -> Iterator[tuple[Place, str, str, Scope]]:
@@ -147,15 +153,6 @@ def has_layer(stack: list[LayerEntry], name: str) -> bool:
 
 def _check_patterns(patterns: list[str] | None, place: Place, config: Config, faults: Faults) -> None:
     for index, pattern in enumerate(patterns or ()):
-        if pattern not in config.models and not any(_overlap(pattern, name) for name in config.models):
+        if pattern not in config.models and not any(overlap(pattern, name) for name in config.models):
             missing = f"`{faults.shown(pattern)}` matches no entry of `models`"
             faults.add((*place, index), missing + suggest(pattern, config.models))
-
-
-def _overlap(one: str, other: str) -> bool:
-    """Whether some name matches both patterns."""
-    if "*" not in one or "*" not in other:
-        return matches(one, other) or matches(other, one)
-    (head, *_, tail), (other_head, *_, other_tail) = one.split("*"), other.split("*")
-    heads_agree = head.startswith(other_head) or other_head.startswith(head)
-    return heads_agree and (tail.endswith(other_tail) or other_tail.endswith(tail))

@@ -77,7 +77,7 @@ class Converter:
             except ValueError as error:
                 self._faults.add((*place, name), str(error))
                 self.whole = False
-            self.whole &= value is not None
+            self.whole &= value is not None or kind is Any
         return named
 
     def _section(self, nodes: dict[str, Node], kind: type[Section], place: Place) -> Section:

@@ -1,7 +1,8 @@
 """What is wrong with a config, and where. A fault never quotes a value: any of them may be a secret."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
 
@@ -33,6 +34,17 @@ class Faults:
             position = position or self._position_of(place)
             self._errors[self._line(place, position, cause)] = position
             self._faulty.update(place[:length] for length in range(1, len(place) + 1))
+
+    @contextmanager
+    def caught(self, place: Place) -> Iterator[None]:
+        """For making something of a user's own code or files, which can raise anything."""
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            cause = str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"
+            self.add(
+                place, f"can't be used: {self.without_values(getattr(error, 'strerror', None) or cause)}"
+            )
 
     def has_any(self, place: Place) -> bool:
         return place in self._faulty

@@ -4,6 +4,7 @@ import hashlib
 import importlib
 import importlib.util
 import sys
+from collections.abc import Callable
 from functools import reduce
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
@@ -22,6 +23,13 @@ def resolve(name: str, folder: Path) -> Any:
         if usual is None or usual.origin != local.origin:
             module = f"{_package_for(folder)}.{module}"
     return reduce(getattr, attribute.split("."), importlib.import_module(module))
+
+
+def resolve_function(name: str, folder: Path) -> Callable[..., Any]:
+    found: Callable[..., Any] = resolve(name, folder)
+    if not callable(found) or isinstance(found, type):
+        raise ValueError("it is not a function")
+    return found
 
 
 def _package_for(folder: Path) -> str:

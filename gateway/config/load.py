@@ -26,14 +26,16 @@ class Loaded:
         return self.path.absolute().parent
 
     def secrets(self) -> list[str]:
-        """The providers' and the stores' credentials, to be kept out of whatever is passed on or logged."""
+        """The credentials of providers, tools and stores, to be kept out of what is passed on or logged."""
         found = []
         for provider in self.config.providers.values():
             found += [provider.api_key or "", (provider.proxy and provider.proxy.password) or ""]
-            for name, value in provider.headers.items():
-                if any(word in name for word in ("auth", "key", "token", "secret")):
-                    found.append(value.removeprefix("Bearer "))
-        for address in (self.config.store.ledger, self.config.store.cache):
+        named = [provider.headers for provider in self.config.providers.values()]
+        named += [tool.headers | tool.env for tool in self.config.tools.values()]
+        for name, value in (pair for pairs in named for pair in pairs.items()):
+            if any(word in name.lower() for word in ("auth", "key", "token", "secret", "password")):
+                found.append(value.removeprefix("Bearer "))
+        for address in (self.config.store.ledger, self.config.store.cache, self.config.store.sessions):
             if isinstance(address, RedisAddress):
                 found += [address.login[1], address.sentinel_login[1]]
         # Replacing something as short as "x" would mangle the text around it.

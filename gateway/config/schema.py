@@ -36,6 +36,9 @@ TokenBudget = Annotated[str, _checked(units.parse_token_budget)]
 Secrets = list[Annotated[str, values.parse_secret]]
 Hashes = list[Annotated[bytes, values.parse_sha256]]
 Size = Annotated[int, units.parse_size]
+Headers = dict[Annotated[str, values.parse_header_name], Annotated[str, values.parse_header_value]]
+Reference = Annotated[str, values.parse_reference]
+ToolFlag = list[Annotated[str, values.parse_tool_pattern]]
 StoreUrl = Annotated[Path | RedisAddress, values.parse_store]
 Listen = Annotated[Address, values.parse_address]
 
@@ -67,7 +70,6 @@ class RuleSection(Section, kw_only=True):
 
 
 class LimitRule(RuleSection, kw_only=True):
-    inert = ("tool_calls",)
     requests: Rate | None = None
     concurrency: Count | None = None
     tokens: Rate | None = None
@@ -98,9 +100,10 @@ class Key(Scope, kw_only=True):
 
 
 class Team(Scope, kw_only=True):
-    unsupported = ("agents", "tools")
+    unsupported = ("tools",)
     keys: dict[Name, Key] = field(default_factory=dict)
     models: list[ModelName] | None = None
+    agents: list[str] = field(default_factory=list)
     stack: list[LayerEntry] = field(default_factory=list)
     share: Annotated[float, values.parse_ratio] = 1
 
@@ -122,9 +125,7 @@ class Provider(Section, kw_only=True):
     base_url: Annotated[SplitResult, values.parse_base_url]
     dialects: list[Literal["chat", "responses", "messages", "embeddings"]]
     api_key: Annotated[str, values.parse_optional_secret] | None = None
-    headers: dict[Annotated[str, values.parse_header_name], Annotated[str, values.parse_header_value]] = (
-        field(default_factory=dict)
-    )
+    headers: Headers = field(default_factory=dict)
     proxy: Annotated[SplitResult, values.parse_proxy] | None = None
     ca_file: Annotated[Path, values.parse_path] | None = None
 
@@ -147,7 +148,6 @@ class Target(Section, kw_only=True):
 
 class Model(Section, kw_only=True):
     unsupported = ("fallbacks",)
-    inert = ("context_window",)
     targets: list[Target]
     price: PriceSection | None = None
     max_output_tokens: Count | None = None
@@ -187,6 +187,7 @@ BUILT_IN_LAYERS: dict[str, type[Section]] = {
     "cache": CacheOptions,
     "retry": RetryOptions,
     "timeout": TimeoutOptions,
+    "tracing": Section,
     "lint": Section,
 }
 UNSUPPORTED_LAYERS = ("guardrail", "otel")
@@ -197,21 +198,126 @@ def _default_stack() -> list[LayerEntry]:
     return [LayerEntry(name=name, options=BUILT_IN_LAYERS[name]()) for name in names]
 
 
+class Tool(Section, kw_only=True):
+    http: Annotated[SplitResult, values.parse_http_url] | None = None
+    python: Reference | None = None
+    mcp: list[str] | None = None
+    agent: str | None = None
+    description: str | None = None
+    parameters: Any = None
+    headers: Headers = field(default_factory=dict)
+    env: dict[Name, str] = field(default_factory=dict)
+    idempotent: ToolFlag = field(default_factory=list)
+    cacheable: ToolFlag = field(default_factory=list)
+    timeout: Deadline | None = None
+    concurrency: Count | None = None
+    max_output: Count | None = None
+
+
+def is_url(text: str) -> bool:
+    return "://" in text
+
+
+class Instructions(Section, kw_only=True):
+    shorthand = "text"
+    text: str | None = None
+    file: Annotated[Path, values.parse_path] | None = None
+    python: Reference | None = None
+
+
+class Voice(Section, kw_only=True):
+    shorthand = "tone"
+    tone: str = ""
+    examples: list[str] = field(default_factory=list)
+
+
+class Condition(Section, kw_only=True):
+    steps: Count | None = None
+    tokens: Count | None = None
+    usd: Dollars | None = None
+    time: Deadline | None = None
+    tool_called: list[str] | None = None
+    reply_matches: Annotated[str, values.parse_regex] | None = None
+    repeats: Count | None = None
+
+
+class Conditions(Condition, kw_only=True):
+    all: list[Condition] | None = None
+
+
+class Retrieval(Section, kw_only=True):
+    shorthand = "folder"
+    folder: Annotated[Path, values.parse_path] | None = None
+    python: Reference | None = None
+    passages: Count = 4
+
+
+class Switch(Section, kw_only=True):
+    """Written as true, false or its options."""
+
+    shorthand = "enabled"
+    enabled: bool = True
+    model: ModelName | None = None
+
+
+class Summarize(Switch, kw_only=True):
+    instructions: str | None = None
+
+
+class Compaction(Switch, kw_only=True):
+    at: Annotated[float, values.parse_ratio] | None = None
+
+
+class AgentStack(Section, kw_only=True):
+    turn: list[LayerEntry] = field(default_factory=list)
+    step: list[LayerEntry] = field(default_factory=list)
+    model: list[LayerEntry] = field(default_factory=list)
+    tool: list[LayerEntry] = field(default_factory=list)
+
+
+class Agent(Section, kw_only=True):
+    unsupported = ("policy",)
+    model: ModelName
+    description: str = ""
+    instructions: Instructions = field(default_factory=Instructions)
+    voice: Voice = field(default_factory=Voice)
+    tools: list[str] = field(default_factory=list)
+    settings: dict[Name, Any] = field(default_factory=dict)
+    dialect: Literal["chat", "responses", "messages"] | None = None
+    stop_when: Conditions = field(default_factory=Conditions)
+    max_steps: Count | None = None
+    max_parallel_tools: Count | None = None
+    max_depth: Annotated[int, values.parse_depth] | None = None
+    retrieval: Retrieval | None = None
+    memory: bool = False
+    questions: bool = False
+    summarize: Summarize = field(default_factory=lambda: Summarize(enabled=False))
+    compaction: Compaction = field(default_factory=Compaction)
+    on_event: Reference | None = None
+    before_step: Reference | None = None
+    prepare_step: Reference | None = None
+    after_step: Reference | None = None
+    stack: AgentStack = field(default_factory=AgentStack)
+
+
 class Stores(Section, kw_only=True):
     shorthand = "ledger"
-    inert = ("sessions",)
     ledger: StoreUrl = Path("scallion.db")
     cache: Annotated[Path | RedisAddress, values.parse_cache_store] | None = None
     sessions: StoreUrl | None = None
 
 
 class Config(Section, kw_only=True):
-    unsupported = ("tools", "tool_stack", "policy", "agents")
+    unsupported = ("policy",)
     providers: dict[Name, Provider]
     models: dict[ModelName, Model]
     teams: dict[Name, Team]
     org: Scope = field(default_factory=Scope)
     stack: list[LayerEntry] = field(default_factory=_default_stack)
+    tools: dict[Annotated[str, values.parse_tool_name], Tool] = field(default_factory=dict)
+    tool_stack: list[LayerEntry] = field(default_factory=list)
+    agents: dict[Name, Agent] = field(default_factory=dict)
+    session_retention: Deadline = 30 * 86_400
 
     listen: Listen = Address("127.0.0.1", 8080)
     admin: Admin = field(default_factory=Admin)

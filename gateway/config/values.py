@@ -6,6 +6,7 @@ from typing import NamedTuple
 from urllib.parse import SplitResult, urlsplit
 
 from middleware.store.redis.address import RedisAddress, parse_redis_url
+from middleware.tools import is_tool_name
 
 _HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 _FRAMING_HEADERS = (
@@ -38,6 +39,44 @@ def parse_base_url(text: str) -> SplitResult:
     if url.path.rstrip("/").endswith(("/chat/completions", "/responses", "/messages", "/embeddings")):
         raise ValueError("leave the route off the end: the gateway adds it")
     return url
+
+
+def parse_http_url(text: str) -> SplitResult:
+    if "@" in (url := _url(text, ("http", "https"), "http://127.0.0.1:9000/lookup")).netloc:
+        raise ValueError("a URL can't hold a password; use `headers`")
+    return url
+
+
+def parse_tool_name(text: str) -> str:
+    if not is_tool_name(text):
+        raise ValueError("a tool's name is up to 64 ASCII letters, digits, _ and -")
+    return text
+
+
+def parse_tool_pattern(text: str) -> str:
+    """For a flag that is true or false, or for an MCP server a list of its tools."""
+    words = {"true": "*", "yes": "*", "on": "*", "false": "", "no": "", "off": ""}
+    return words.get(text.strip().lower(), text)
+
+
+def parse_reference(text: str) -> str:
+    if not re.fullmatch(r"[\w.]+:[\w.]+", text := text.strip()):
+        raise ValueError("expected module:attribute")
+    return text
+
+
+def parse_depth(text: str) -> int:
+    if not re.fullmatch(r"[0-9]|10", text.strip()):
+        raise ValueError("expected a number from 0 to 10")
+    return int(text)
+
+
+def parse_regex(text: str) -> str:
+    try:
+        re.compile(text)
+    except (re.error, RecursionError, OverflowError):
+        raise ValueError("not a valid regular expression") from None
+    return text
 
 
 def parse_proxy(text: str) -> SplitResult:

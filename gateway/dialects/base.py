@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
@@ -35,6 +35,16 @@ class Reach(NamedTuple):
     """Must have been made by the caller's team."""
     other_objects: Sequence[str]
     """Ids that the caller may have made up, and that only must not be another team's."""
+
+
+class Speech(Protocol):
+    """The events of a streamed reply of plain text."""
+
+    def opening(self, input_tokens: int = 0) -> list[bytes]: ...
+
+    def saying(self, text: str) -> bytes: ...
+
+    def closing(self, usage: Usage) -> list[bytes]: ...
 
 
 class Dialect(ABC):
@@ -93,10 +103,10 @@ class Dialect(ABC):
         """A whole reply of plain text."""
         raise invalid(f"A layer answered with text, which a call for {self.name} can't return.")
 
-    def say_in_events(self, text: str, request: Request, reply_id: str, usage: Usage) -> list[bytes]:
+    def speech(self, request: Request, reply_id: str) -> Speech:
         raise invalid(f"A layer answered with text, which a call for {self.name} can't return.")
 
-
-def words_of(text: str) -> list[str]:
-    first, *others = text.split(" ")
-    return [first, *(f" {word}" for word in others)]
+    def say_in_events(self, text: str, request: Request, reply_id: str, usage: Usage) -> list[bytes]:
+        speech, (first, *others) = self.speech(request, reply_id), text.split(" ")
+        words = [first, *(f" {word}" for word in others)]
+        return [*speech.opening(usage.input_tokens), *map(speech.saying, words), *speech.closing(usage)]

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from gateway.dialects import sse
-from gateway.dialects.base import Terms, words_of
+from gateway.dialects.base import Speech, Terms
 from gateway.dialects.estimate import CHAT_PROMPT
 from gateway.dialects.fields import nested
 from gateway.dialects.openai import Counts, OpenAIDialect
@@ -127,16 +127,30 @@ class Chat(OpenAIDialect):
         choice = {"index": 0, "message": {"role": "assistant", "content": text}, "finish_reason": "stop"}
         return _head("chat.completion", model, reply_id) | {"choices": [choice], "usage": _usage(usage)}
 
-    def say_in_events(self, text: str, request: Request, reply_id: str, usage: Usage) -> list[bytes]:
-        deltas = [{"role": "assistant", "content": ""}, *({"content": word} for word in words_of(text)), {}]
-        chunks: list[dict[str, Any]] = [
-            {"choices": [{"index": 0, "delta": delta, "finish_reason": None if delta else "stop"}]}
-            for delta in deltas
-        ]
-        if _asks_for_usage(request):
-            chunks.append({"choices": [], "usage": _usage(usage)})
-        head = _head("chat.completion.chunk", request.get("model"), reply_id)
-        return [*(sse.encode(head | chunk, named=False) for chunk in chunks), b"data: [DONE]\n\n"]
+    def speech(self, request: Request, reply_id: str) -> Speech:
+        return _Speech(
+            _head("chat.completion.chunk", request.get("model"), reply_id), _asks_for_usage(request)
+        )
+
+
+class _Speech:
+    def __init__(self, head: dict[str, Any], with_usage: bool) -> None:
+        self._head = head
+        self._with_usage = with_usage
+
+    def opening(self, input_tokens: int = 0) -> list[bytes]:
+        return [self._delta({"role": "assistant", "content": ""})]
+
+    def saying(self, text: str) -> bytes:
+        return self._delta({"content": text})
+
+    def closing(self, usage: Usage) -> list[bytes]:
+        counts = sse.encode(self._head | {"choices": [], "usage": _usage(usage)}, named=False)
+        return [self._delta({}), *([counts] if self._with_usage else []), b"data: [DONE]\n\n"]
+
+    def _delta(self, delta: dict[str, str]) -> bytes:
+        choice = {"index": 0, "delta": delta, "finish_reason": None if delta else "stop"}
+        return sse.encode(self._head | {"choices": [choice]}, named=False)
 
 
 def _asks_for_usage(request: Request) -> bool:

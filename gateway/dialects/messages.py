@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from gateway.dialects import sse
-from gateway.dialects.base import Dialect, Reach, Terms, words_of
+from gateway.dialects.base import Dialect, Reach, Speech, Terms
 from gateway.dialects.estimate import MESSAGES_PROMPT
 from gateway.dialects.fields import FALLBACKS, TOOLS, Names, id_in
 from gateway.dialects.reading import MAX_COUNT, NOTHING, Kind, Reading, decode, text_size
@@ -185,21 +185,40 @@ class Messages(Dialect):
             "usage": {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens},
         }
 
-    def say_in_events(self, text: str, request: Request, reply_id: str, usage: Usage) -> list[bytes]:
-        opening = self.say("", request.get("model"), reply_id, Usage(usage.input_tokens))
-        stop = {"stop_reason": "end_turn", "stop_sequence": None}
-        events: list[dict[str, Any]] = [
-            {"type": "message_start", "message": opening | {"content": [], "stop_reason": None}},
-            {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}},
-            *(
-                {"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": word}}
-                for word in words_of(text)
+    def speech(self, request: Request, reply_id: str) -> Speech:
+        return _Speech(self.say("", request.get("model"), reply_id, Usage()))
+
+
+class _Speech:
+    def __init__(self, empty: dict[str, Any]) -> None:
+        self._empty = empty
+
+    def opening(self, input_tokens: int = 0) -> list[bytes]:
+        begun: dict[str, Any] = {
+            "content": [],
+            "stop_reason": None,
+            "usage": {"input_tokens": input_tokens, "output_tokens": 0},
+        }
+        return [
+            sse.encode({"type": "message_start", "message": self._empty | begun}),
+            sse.encode(
+                {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}}
             ),
-            {"type": "content_block_stop", "index": 0},
-            {"type": "message_delta", "delta": stop, "usage": {"output_tokens": usage.output_tokens}},
-            {"type": "message_stop"},
         ]
-        return [sse.encode(event) for event in events]
+
+    def saying(self, text: str) -> bytes:
+        return sse.encode(
+            {"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": text}}
+        )
+
+    def closing(self, usage: Usage) -> list[bytes]:
+        stop = {"stop_reason": "end_turn", "stop_sequence": None}
+        counts = {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens}
+        return [
+            sse.encode({"type": "content_block_stop", "index": 0}),
+            sse.encode({"type": "message_delta", "delta": stop, "usage": counts}),
+            sse.encode({"type": "message_stop"}),
+        ]
 
 
 def _read_counts(counts: dict[str, Any]) -> Usage:

@@ -1,12 +1,13 @@
 """OpenAI's Responses."""
 
 import time
+from itertools import count
 from typing import Any
 
 import msgspec
 
 from gateway.dialects import sse
-from gateway.dialects.base import Reach, Terms, words_of
+from gateway.dialects.base import Reach, Speech, Terms
 from gateway.dialects.estimate import RESPONSES_PROMPT
 from gateway.dialects.fields import ABSENT, TOOLS, ListReader, Names, ObjectId, id_in
 from gateway.dialects.openai import Counts, OpenAIDialect
@@ -163,28 +164,43 @@ class Responses(OpenAIDialect):
         output = [item | {"content": [part]}]
         return _snapshot(model, reply_id, "completed") | {"output": output, "usage": counts}
 
-    def say_in_events(self, text: str, request: Request, reply_id: str, usage: Usage) -> list[bytes]:
-        whole = self.say(text, request.get("model"), reply_id, usage)
-        item = whole["output"][0]
-        part = item["content"][0]
-        place = {"item_id": item["id"], "output_index": 0, "content_index": 0}
-        steps: list[tuple[str, dict[str, Any]]] = [
-            ("created", {"response": _snapshot(whole["model"], reply_id, "in_progress")}),
-            (
-                "output_item.added",
-                {"output_index": 0, "item": item | {"content": [], "status": "in_progress"}},
-            ),
-            ("content_part.added", {**place, "part": part | {"text": ""}}),
-            *(("output_text.delta", {**place, "delta": word, "logprobs": []}) for word in words_of(text)),
-            ("output_text.done", {**place, "text": text, "logprobs": []}),
-            ("content_part.done", {**place, "part": part}),
-            ("output_item.done", {"output_index": 0, "item": item}),
-            ("completed", {"response": whole}),
-        ]
+    def speech(self, request: Request, reply_id: str) -> Speech:
+        return _Speech(self, request.get("model"), reply_id)
+
+
+class _Speech:
+    def __init__(self, dialect: Responses, model: str, reply_id: str) -> None:
+        self._dialect, self._model, self._reply_id = dialect, model, reply_id
+        self._place = {"item_id": f"msg_{reply_id}", "output_index": 0, "content_index": 0}
+        self._numbers = count()
+        self._said: list[str] = []
+
+    def opening(self, input_tokens: int = 0) -> list[bytes]:
+        item = self._dialect.say("", self._model, self._reply_id, Usage())["output"][0]
         return [
-            sse.encode({"type": f"response.{step}", "sequence_number": number, **fields})
-            for number, (step, fields) in enumerate(steps)
+            self._event("created", response=_snapshot(self._model, self._reply_id, "in_progress")),
+            self._event(
+                "output_item.added", output_index=0, item=item | {"content": [], "status": "in_progress"}
+            ),
+            self._event("content_part.added", **self._place, part=item["content"][0]),
         ]
+
+    def saying(self, text: str) -> bytes:
+        self._said.append(text)
+        return self._event("output_text.delta", **self._place, delta=text, logprobs=[])
+
+    def closing(self, usage: Usage) -> list[bytes]:
+        whole = self._dialect.say(text := "".join(self._said), self._model, self._reply_id, usage)
+        item = whole["output"][0]
+        return [
+            self._event("output_text.done", **self._place, text=text, logprobs=[]),
+            self._event("content_part.done", **self._place, part=item["content"][0]),
+            self._event("output_item.done", output_index=0, item=item),
+            self._event("completed", response=whole),
+        ]
+
+    def _event(self, step: str, **fields: Any) -> bytes:
+        return sse.encode({"type": f"response.{step}", "sequence_number": next(self._numbers), **fields})
 
 
 def _snapshot(model: str, reply_id: str, status: str) -> dict[str, Any]:

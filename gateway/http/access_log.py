@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 import msgspec
 
-from middleware import ModelCall
+from gateway.upstream.call import ProxiedCall
 from middleware.errors import DeadlineMissed, Failure, UpstreamError
 from middleware.usage import NANO
 
@@ -41,6 +41,7 @@ class _Line(msgspec.Struct, gc=False, omit_defaults=True):
     estimated_usd: float
     shadow_refusals: tuple[str, ...] = ()
     cache: str = ""
+    turn: str = ""
     waited_ms: float = 0
     code: str | None = None
     limit: str | None = None
@@ -68,7 +69,7 @@ class AccessLog:
 
     def add(
         self,
-        call: ModelCall,
+        call: ProxiedCall,
         route: str,
         status: int,
         outcome: str,
@@ -102,6 +103,7 @@ class AccessLog:
             call.estimated_cost / NANO,
             call.shadow_refusals,
             call.cache,
+            call.turn_status,
         )
         if call.waited_ns:
             line.waited_ms = call.waited_ns // 1000 / 1000

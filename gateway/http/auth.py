@@ -23,6 +23,7 @@ class Caller:
     allowed: Sequence[Sequence[str]]
     """The team's and the key's model patterns, where given. A model must match each list."""
     chain: Next
+    agents: Sequence[str]
 
     def may_use(self, model: str) -> bool:
         return not self.allowed or all(matches_any(patterns, model) for patterns in self.allowed)

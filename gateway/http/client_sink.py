@@ -68,7 +68,7 @@ class ClientSink(Sink):
         self._chunked = self._keep_alive = False
         self._held: list[bytes] | None = None
         self.dialect = dialect
-        self.request_id = "req_" + random.getrandbits(96).to_bytes(12).hex()
+        self.request_id = new_request_id()
         self.call: ModelCall | None = None
         """Whose limits the reply's headers describe."""
         self.status = 0
@@ -189,6 +189,10 @@ class ClientSink(Sink):
         return f"{first}{theirs}x-gateway-request-id: {self.request_id}\r\n{lines}\r\n".encode(
             "utf-8", "surrogateescape"
         )
+
+
+def new_request_id() -> str:
+    return "req_" + random.getrandbits(96).to_bytes(12).hex()
 
 
 def _advice(failure: Failure) -> dict[str, str]:

@@ -34,10 +34,12 @@ class SideRoutes:
         """A wildcard can't be listed, but a name under one can if the key's own list spells it out."""
         spelled = (name for patterns in caller.allowed for name in patterns if "*" not in name)
         names = dict.fromkeys((*self._router.exact_names, *spelled))
-        return [name for name in names if caller.may_use(name) and self._router.entry_for(name)]
+        usable = [name for name in names if caller.may_use(name) and self._router.entry_for(name)]
+        return [*usable, *(f"agent/{name}" for name in caller.agents)]
 
     def require_model(self, caller: Caller, name: str) -> None:
-        if self._router.entry_for(name) is None or not caller.may_use(name):
+        is_agent = name.startswith("agent/") and name[6:] in caller.agents
+        if not is_agent and (self._router.entry_for(name) is None or not caller.may_use(name)):
             raise Refusal("This key has no such model; GET /v1/models lists them.", code="model_not_found")
 
     async def usage(self, call: ProxiedCall) -> dict[str, object]:

@@ -9,6 +9,7 @@ from aiohttp import web
 
 from gateway.dialects import CHAT, EMBEDDINGS, MESSAGES, RESPONSES, Dialect
 from gateway.http.access_log import AccessLog
+from gateway.http.agent_routes import STEMS, AgentRoutes
 from gateway.http.auth import Caller, Introduction, authenticate, without_secret
 from gateway.http.body import read_body
 from gateway.http.client_sink import ClientSink, Limits
@@ -19,7 +20,7 @@ from gateway.upstream.call import ProxiedCall
 from gateway.upstream.router import Router
 from middleware import Answer, Refusal, Reply
 from middleware.clock import Clock
-from middleware.errors import Failure
+from middleware.errors import Failure, invalid
 from middleware.layers import Metrics
 from middleware.layers.metrics import verdict
 from middleware.store.base import Owners, StoreError
@@ -41,6 +42,7 @@ class Traffic:
     owners: Owners
     limits: Limits
     side: SideRoutes
+    agents: AgentRoutes
     metrics: Metrics | None
     access_log: AccessLog | None
     max_body: int
@@ -67,8 +69,11 @@ class Traffic:
                     if self.metrics is not None:
                         self.metrics.count(call, call.team, call.model, refusal)
                     raise
-                sink.call = call
-                _deliver(await caller.chain(call), call, sink)
+                if call.route is None:
+                    await self.agents.answer_as_a_model(caller, call, sink)
+                else:
+                    sink.call = call
+                    _deliver(await caller.chain(call), call, sink)
             else:
                 await self._side_route(request, call, sink)
         except asyncio.CancelledError:
@@ -108,6 +113,8 @@ class Traffic:
         caller = self._identify(request, call)
         call.read(*call.wire.estimator.read(await read_body(request, self.max_body)))
         call.model = call.terms.model
+        if self.agents.named_as_a_model(call.model):
+            return caller
         try:
             call.follow_edits()
         except Refusal:
@@ -140,6 +147,8 @@ class Traffic:
             )
         if path in _COUNTING_ROUTES and method == "POST":
             await self._read_call(request, call)
+            if call.route is None:
+                raise invalid("An agent's tokens can't be counted beforehand.")
             _deliver(await self.side.count_tokens(call), call, sink)
             return
         caller = self._identify(request, call)
@@ -148,6 +157,8 @@ class Traffic:
             sink.send_json(call.wire.error_body(refusal, call.request_id), 405, {"allow": "POST"})
         elif path.startswith(("/v1/batches", "/v1/messages/batches")):
             raise batches_refused()
+        elif path.startswith(STEMS):
+            await self.agents.route(request, caller, call, sink)
         elif path.startswith("/v1/responses/"):
             _deliver(await self.side.stored_response(call, request), call, sink)
         elif method == "GET" and path == "/v1/models":
@@ -187,7 +198,9 @@ def _dialect_of(request: web.BaseRequest) -> Dialect:
 
 def _route_name(path: str) -> str:
     """The rest of a path is the caller's own text."""
-    return next((f"{stem}*" for stem in ("/v1/responses/", "/v1/models/") if path.startswith(stem)), "*")
+    return next(
+        (f"{stem}*" for stem in ("/v1/responses/", "/v1/models/", *STEMS) if path.startswith(stem)), "*"
+    )
 
 
 def _internal(error: Exception, call: ProxiedCall) -> Failure:

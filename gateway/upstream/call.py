@@ -24,6 +24,8 @@ class ProxiedCall(ModelCall, kw_only=True):
     route: Route | None = None
     terms: Terms = _NO_TERMS
     first_sent_at: int = 0
+    turn_status: str = ""
+    """If the request was for a hosted agent's turn."""
     _request_read: Request | None = None
     _model_routed: str | None = None
     _estimate: Estimate | None = None

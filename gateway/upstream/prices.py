@@ -27,11 +27,15 @@ _CATALOGUE_NAMES = {
 
 
 class Pricing(Protocol):
+    window: int | None
+
     def price(self, tier: str) -> Price | None:
         """`tier` is the service tier or speed that a request asks for or a reply reports."""
 
 
 class Fixed:
+    window: int | None = None
+
     def __init__(self, section: PriceSection) -> None:
         rates: dict[str, Any] = asdict(section) | {"output": section.output or 0}
         self._price = Price(**rates)
@@ -45,6 +49,7 @@ class Catalogued:
 
     def __init__(self, model: "ModelInfo", clock: Clock) -> None:
         self._model = model
+        self.window = model.context_window
         self._clock = clock
         self._tiers = {value for variant in model.price_variants or () for value in variant.when.values()}
         self._tiers.discard("batch")

@@ -36,6 +36,7 @@ class Router:
         patterns = (name for name in models if "*" in name)
         self._patterns = sorted(patterns, key=lambda name: -len(name.replace("*", "")))
         self.route = lru_cache(maxsize=4_096 + 4 * len(models))(self._route)
+        self.window = lru_cache(maxsize=4_096)(self._window)
         if any(not (target.price or model.price) for model in models.values() for target in model.targets):
             prices.catalogue()  # now, and not while calls wait
 
@@ -51,6 +52,21 @@ class Router:
             for target in self._models[entry].targets:
                 for dialect in self.providers[target.provider].dialects:
                     yield dialect, self.route(name, dialect)
+
+    def dialect_for_agents(self, name: str, preferred: str) -> str:
+        """The first that the model's first provider lists, unless another is preferred and served."""
+        served = [dialect for dialect, _ in self.routes(name) if dialect != "embeddings"]
+        if not served:
+            raise Refusal(
+                f"The gateway has no model `{name[:256]}` that can converse.", code="model_not_found"
+            )
+        return preferred if preferred in served else served[0]
+
+    def _window(self, name: str) -> int | None:
+        if (entry := self.entry_for(name)) is None or self._models[entry].context_window:
+            return None if entry is None else self._models[entry].context_window
+        windows = (route.pricing.window for _, route in self.routes(name) if route.pricing)
+        return min(filter(None, windows), default=None)
 
     def _route(self, name: str, dialect: str) -> Route:
         if (entry := self.entry_for(name)) is None:

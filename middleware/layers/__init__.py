@@ -6,5 +6,6 @@ from middleware.layers.metrics import Metrics
 from middleware.layers.rate_limit import RateLimit
 from middleware.layers.retry import Retry
 from middleware.layers.timeout import Timeout
+from middleware.layers.tracing import Tracing
 
-__all__ = ["Budget", "Cache", "Metrics", "RateLimit", "Retry", "Timeout"]
+__all__ = ["Budget", "Cache", "Metrics", "RateLimit", "Retry", "Timeout", "Tracing"]

@@ -2,7 +2,7 @@ from collections.abc import Iterable, Mapping
 
 from middleware.layers.admission import Claimant
 from middleware.layers.waiting import FairQueue
-from middleware.rules import Rule, rate_limits
+from middleware.rules import LimitIndex, Rule, rate_limits
 from middleware.store.base import Store
 from middleware.units import parse_duration, parse_positive_count
 
@@ -25,7 +25,9 @@ class RateLimit(Claimant):
         queue: int = 10_000,
         shares: Mapping[str, float] | None = None,
     ) -> None:
-        super().__init__(store, (limit for rule in rules for limit in rate_limits(rule)))
+        limits = [limit for rule in rules for limit in rate_limits(rule)]
+        super().__init__(store, (limit for limit in limits if limit.unit != "tool_calls"))
+        self.tool_limits = LimitIndex(limit for limit in limits if limit.unit == "tool_calls")
         if not all(0 < share < float("inf") for share in (shares or {}).values()):
             raise ValueError("a share must be more than zero")
         size = parse_positive_count(queue)

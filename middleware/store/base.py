@@ -79,6 +79,10 @@ class Store(ABC):
         """In place of `settle`, for a call that left before it could run: it takes nothing."""
 
     @abstractmethod
+    def let_go(self, hold: Hold) -> None:
+        """In place of `settle`, for a call that counts only towards rates of calls, and is not booked."""
+
+    @abstractmethod
     async def standings(self, limits: Sequence[Limit], holder: str = "") -> list[Counter]: ...
 
     @abstractmethod

@@ -59,9 +59,9 @@ class EmbeddedStore(Store):
         refuse_when_down: bool = True,
         clock: Clock = SYSTEM_CLOCK,
     ) -> None:
-        self._database = Database(None if path is None else Path(path))
+        self.database = Database(None if path is None else Path(path))
         self.ledger = Ledger(clock)
-        self.owners = FileOwners(self._database)
+        self.owners = FileOwners(self.database)
         self.up = path is None
         self.refuse_when_down = refuse_when_down
         self._saved_holds: dict[tuple[Hold, Usage | None], int] = {}
@@ -72,9 +72,9 @@ class EmbeddedStore(Store):
 
     async def __aenter__(self) -> Self:
         try:
-            await self._database.run(self._load)
+            await self.database.run(self._load)
         except BaseException:
-            await self._database.close()
+            await self.database.close()
             raise
         self.up = True
         self._saver = asyncio.create_task(self._save_until_closed())
@@ -87,7 +87,7 @@ class EmbeddedStore(Store):
             await self._save()
         finally:
             self.up = False
-            await self._database.close()
+            await self.database.close()
 
     def request(self, call: ModelCall, manner: Manner) -> asyncio.Future[Hold]:
         admission: asyncio.Future[Hold] = asyncio.get_running_loop().create_future()
@@ -104,6 +104,9 @@ class EmbeddedStore(Store):
 
     def withdraw(self, hold: Hold) -> None:
         self.ledger.withdraw(hold)
+
+    def let_go(self, hold: Hold) -> None:
+        del self.ledger.holds[hold]
 
     async def standings(self, limits: Sequence[Limit], holder: str = "") -> list[Counter]:
         return self.ledger.counters(limits, holder)
@@ -123,18 +126,18 @@ class EmbeddedStore(Store):
         return reports
 
     async def ledger_id(self) -> str:
-        return await self._database.run(sqlite_transfer.ledger_id)
+        return await self.database.run(sqlite_transfer.ledger_id)
 
     async def export(self) -> AsyncIterator[list[Record]]:
         await asyncio.shield(self._save())
-        async for page in sqlite_transfer.export(self._database):
+        async for page in sqlite_transfer.export(self.database):
             yield page
 
     async def take_in(self, source: str, records: Sequence[Record]) -> None:
         async def in_file_and_in_memory() -> None:
             async with self._saving:
                 await self._write_changes()
-                added = await self._database.run(partial(sqlite_transfer.take_in, source, records))
+                added = await self.database.run(partial(sqlite_transfer.take_in, source, records))
                 self.ledger.take_in(*added)
 
         self.ledger.today()
@@ -199,7 +202,7 @@ class EmbeddedStore(Store):
             connection.executemany("DELETE FROM open_calls WHERE id = ?", [(n,) for n in ended.values()])
 
         try:
-            await self._database.run(write)
+            await self.database.run(write)
         except Exception:
             books.unsaved = usage | books.unsaved
             ledger.unsaved_sessions = sessions | ledger.unsaved_sessions

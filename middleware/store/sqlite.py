@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from middleware.store.base import StoreError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _APPLICATION_ID = 0x5343414C  # "SCAL"
 
 # Days count from 1970-01-01 UTC, and costs are nano-dollars.
@@ -39,6 +39,20 @@ _MIGRATIONS = {
     CREATE TABLE ledger (id TEXT);
     INSERT INTO ledger VALUES (lower(hex(randomblob(16))));
     CREATE TABLE imports (day INTEGER, entry BLOB, shares BLOB, PRIMARY KEY (day, entry)) WITHOUT ROWID;
+    """,
+    # Times are milliseconds. A chunk is one or more lines of JSON: the entries of `transcript.py`.
+    2: """
+    CREATE TABLE sessions (
+        team TEXT, id TEXT, agent TEXT, user TEXT, status TEXT, created INTEGER, updated INTEGER,
+        PRIMARY KEY (team, id)
+    ) WITHOUT ROWID;
+    CREATE INDEX sessions_by_creation ON sessions (team, created);
+    CREATE INDEX sessions_by_use ON sessions (updated);
+    CREATE TABLE session_log (team TEXT, id TEXT, position INTEGER, chunk BLOB, UNIQUE (team, id, position));
+    CREATE TABLE facts (
+        team TEXT, user TEXT, id TEXT, text TEXT, created INTEGER, PRIMARY KEY (team, user, id)
+    ) WITHOUT ROWID;
+    CREATE INDEX facts_by_age ON facts (created);
     """,
 }
 """From each format to the next."""

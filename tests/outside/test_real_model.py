@@ -13,8 +13,10 @@ from pathlib import Path
 import pytest
 
 from tests.support import wire
+from tests.support.agents import hosting, turn
 from tests.support.gateway import model
 from tests.support.outside import TOOLS, installed, require
+from tests.support.provider import Provider, reply
 
 pytestmark = [pytest.mark.real_model, pytest.mark.timeout(900)]
 
@@ -87,16 +89,16 @@ async def tool_call(gateway, dialect, streamed):
             return block.name, block.input
         if dialect == "responses":
             asked |= {"max_output_tokens": 60, "tools": [{"type": "function", **FUNCTION}]}
-            reply = await gpt.responses.create(stream=streamed, **asked)
-            call = ([event async for event in reply][-1].response if streamed else reply).output[-1]
+            answer = await gpt.responses.create(stream=streamed, **asked)
+            call = ([event async for event in answer][-1].response if streamed else answer).output[-1]
         else:
             asked |= {"max_tokens": 60, "tools": [{"type": "function", "function": FUNCTION}]}
             if streamed:
                 async with gpt.chat.completions.stream(**asked) as events:
-                    reply = await events.get_final_completion()
+                    answer = await events.get_final_completion()
             else:
-                reply = await gpt.chat.completions.create(**asked)
-            call = reply.choices[0].message.tool_calls[0].function
+                answer = await gpt.chat.completions.create(**asked)
+            call = answer.choices[0].message.tool_calls[0].function
         return call.name, json.loads(call.arguments)
 
 
@@ -116,3 +118,19 @@ async def test_it_answers_and_calls_a_tool_and_the_meter_agrees_with_the_server(
     counted = [now - then for now, then in zip(servers_own_count(llama), before, strict=True)]
     assert [usage["input_tokens"], usage["output_tokens"]] == counted
     assert (usage["requests"], usage["estimated_usd"]) == (2, 0)
+
+
+@pytest.mark.parametrize("dialect", wire.DIALECTS)
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_it_completes_a_hosted_turn_with_a_tool_call(start, llama, dialect, streamed):
+    cap = {"max_output_tokens" if dialect == "responses" else "max_tokens": 80}
+    async with Provider().running() as service:
+        service.otherwise = reply(b"It is sunny in Paris.")
+        tools = {"get_weather": {"python": None, "http": service.url, "parameters": SCHEMA}}
+        config = hosting(tools, dialect=dialect, settings=cap, stop_when={"steps": 4})
+        gateway = await start(base_url=f"{llama}/v1", models={"m": model("smol")}, **config)
+        result = await turn(gateway, "Call get_weather for Paris.", stream=streamed)
+    assert (result["status"], [seen.json for seen in service.seen]) == ("completed", [{"city": "Paris"}]), (
+        result
+    )
+    assert "sunny" in result["output"]

@@ -128,13 +128,13 @@ class ReplicaLedger(CounterSet):
     def settle(self, hold: LeasedHold) -> None:
         entry, usage, cost, estimated_cost = hold.charge()
         used, spend = measures(usage, cost), self.batch.spend
-        self._end(hold, used)
+        self.end(hold, used)
         spend.record(entry, usage, cost, estimated_cost)
         for session, measure in hold.plan.spec.sessions.items():
             spend.record_session(session, used[measure])
 
     def withdraw(self, hold: LeasedHold) -> None:
-        self._end(hold, (0,) * 6)
+        self.end(hold, (0,) * 6)
         if hold.taken_at != _NEVER:
             for bucket in hold.plan.spec.calls:
                 self.batch.rates.resize(bucket, 1, 0, hold.taken_at)
@@ -181,7 +181,7 @@ class ReplicaLedger(CounterSet):
     def _lease(self, hold: LeasedHold, sign: int) -> None:
         self.batch.holdings.change(sign, hold.entry, spec_of(hold.plan), hold.sizes, hold.declared)
 
-    def _end(self, hold: LeasedHold, used: Sequence[int]) -> None:
+    def end(self, hold: LeasedHold, used: Sequence[int]) -> None:
         del self._holds[hold]
         self._lease(hold, -1)
         plan, rates, taken_at = hold.plan, self.batch.rates, hold.taken_at

@@ -116,6 +116,9 @@ class RedisStore(Store):
     def withdraw(self, hold: Any) -> None:
         self.ledger.withdraw(hold)
 
+    def let_go(self, hold: Any) -> None:
+        self.ledger.end(hold, (0,) * 6)
+
     def record(self, objects: Iterable[str], team: str, provider: str) -> None:
         if len(owners := self.ledger.batch.spend.owners) < MAX_UNSENT:
             owners.update((name, team, provider) for name in objects)

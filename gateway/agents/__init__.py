@@ -1,0 +1,1 @@
+"""Hosted agents: from the config to running ones, and their model calls."""

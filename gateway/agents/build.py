@@ -1,0 +1,79 @@
+"""From a config's `agents` to agents."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec.structs import asdict
+
+from gateway.config import Loaded, imports, schema
+from gateway.config.faults import Place
+from gateway.stacks import Stacks
+from gateway.tools.toolbox import Toolbox
+from middleware.agents import Agent, FolderIndex
+from middleware.agents.runner import Runner
+
+_HOOKS = ("on_event", "before_step", "prepare_step", "after_step")
+_AS_THEY_ARE = ("model", "description", "settings", "memory", "questions")
+_IF_GIVEN = ("dialect", "max_steps", "max_parallel_tools", "max_depth")
+
+
+def build_agents(
+    loaded: Loaded, stacks: Stacks, toolbox: Toolbox, runner: Runner, agents: dict[str, Agent]
+) -> None:
+    """Fills `agents`, where the toolbox looks sub-agents up. What can't be made is a fault of the config."""
+    for name, section in loaded.config.agents.items():
+        place: Place = ("agents", name)
+        fields = {key: getattr(section, key) for key in _AS_THEY_ARE} | _given(section, _IF_GIVEN)
+        for hook, reference in _given(section, _HOOKS).items():
+            with loaded.faults.caught((*place, hook)):
+                fields[hook] = imports.resolve_function(reference, loaded.folder)
+        with loaded.faults.caught((*place, "instructions")):
+            fields["instructions"] = _instructions(section.instructions, loaded)
+        with loaded.faults.caught((*place, "retrieval")):
+            fields["retrieval"] = section.retrieval and _retriever(section.retrieval, loaded)
+        fields["stack"] = {
+            scope: stacks.layers(entries, (*place, "stack", scope))
+            for scope, entries in asdict(section.stack).items()
+        }
+        with loaded.faults.caught(place):
+            agents[name] = Agent(
+                name,
+                voice=asdict(section.voice),
+                tools=[toolbox.matching(section.tools)],
+                stop_when=_conditions(section.stop_when),
+                summarize=_switch(section.summarize),
+                compaction=_switch(section.compaction),
+                **fields,
+            )
+            runner.compile(agents[name])
+
+
+def _given(section: schema.Section, names: tuple[str, ...] = ()) -> dict[str, Any]:
+    values = asdict(section)
+    return {name: values[name] for name in names or values if values[name] is not None}
+
+
+def _switch(section: schema.Switch) -> bool | Mapping[str, Any]:
+    options = _given(section)
+    return options if options.pop("enabled") else False
+
+
+def _conditions(section: schema.Conditions) -> dict[str, Any]:
+    conditions = _given(section)
+    return conditions | ({"all": [*map(_given, conditions["all"])]} if "all" in conditions else {})
+
+
+def _instructions(section: schema.Instructions, loaded: Loaded) -> Any:
+    if section.python is not None:
+        return imports.resolve_function(section.python, loaded.folder)
+    if section.file is not None:
+        data = (loaded.folder / section.file).read_bytes()
+        return data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig").strip()
+    return section.text or ""
+
+
+def _retriever(section: schema.Retrieval, loaded: Loaded) -> Any:
+    if section.python is not None:
+        return imports.resolve_function(section.python, loaded.folder)
+    assert section.folder is not None
+    return FolderIndex(loaded.folder / section.folder, passages=section.passages)

@@ -1,0 +1,125 @@
+"""The centre of a turn's onion: one model call, through the agent's own layers and then the team's."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from multidict import CIMultiDict
+
+from gateway.dialects import CHAT, MESSAGES, RESPONSES, sse
+from gateway.dialects.conversation import CODECS
+from gateway.dialects.conversation.base import Assembly, decode
+from gateway.upstream.call import ProxiedCall
+from gateway.upstream.router import Router
+from middleware import Answer, Reply, Sink, Stack, UpstreamError
+from middleware.agents import Agent
+from middleware.context import Turn
+from middleware.errors import invalid
+from middleware.events import ReasoningEvent, TextEvent
+from middleware.layer import Next
+from middleware.messages import Message, Reasoning, Text, plain
+
+_WIRES = {wire.name: wire for wire in (CHAT, RESPONSES, MESSAGES)}
+_MAX_STREAM = 256 * 2**20
+_ODD_SHAPE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
+
+
+class TeamModels:
+    def __init__(self, router: Router, chains: Mapping[str, Next]) -> None:
+        self._router = router
+        self._chains = chains
+        self.window = router.window
+
+    def terminal(self, agent: Agent) -> Callable[[Turn], Awaitable[Message]]:
+        stack, preferred = Stack(), agent.dialect
+        for layer in agent.stack.get("model", ()):
+            stack.use(layer)
+        chain = stack.run(self._team_chain)
+
+        async def call_model(turn: Turn) -> Message:
+            dialect = self._router.dialect_for_agents(turn.model, preferred)
+            codec, wire = CODECS[dialect], _WIRES[dialect]
+            listener = _Listener(codec.assembly(turn.emit), turn.sink)
+            call = ProxiedCall(
+                team=turn.team,
+                key=turn.key,
+                session=turn.session,
+                model=turn.model,
+                request_id=turn.request_id,
+                sink=listener,
+                headers=CIMultiDict(codec.headers),
+                wire=wire,
+                dialect=dialect,
+                router=self._router,
+                path=wire.path,
+            )
+            ceiling = self._router.route(turn.model, dialect).output_ceiling
+            try:
+                body = codec.request(turn, turn.stream, ceiling)
+            except UnicodeEncodeError:
+                raise invalid("The turn's instructions or messages are not valid Unicode.") from None
+            call.read(*wire.estimator.read(body))
+            del body
+            call.follow_edits()
+            try:
+                result = await chain(call)
+            finally:
+                turn.charge(call.usage, call.cost)
+            turn.context_tokens = (call.usage.prompt_tokens + call.usage.output_tokens) * (
+                len(call.attempts) == 1
+            )
+            if isinstance(result, Answer):
+                message = Message("assistant", (Text(plain(result.text)),))
+            elif not isinstance(result, Reply):
+                raise TypeError(
+                    f"the stack returned {type(result).__name__}: does every layer return its result?"
+                )
+            else:
+                try:
+                    message = codec.reply(
+                        listener.assembly.whole() if listener.started else decode(result.body)
+                    )
+                except _ODD_SHAPE:
+                    raise _unreadable() from None
+            if turn.stream and not listener.started:
+                _emit_whole(turn, message)
+            return message
+
+        return call_model
+
+    def _team_chain(self, call: ProxiedCall) -> Awaitable[Any]:
+        return self._chains[call.team](call)
+
+
+class _Listener(Sink):
+    def __init__(self, assembly: Assembly, reader: Sink) -> None:
+        self.assembly = assembly
+        self._reader = reader
+        self._size = 0
+
+    @property
+    def blocked(self) -> bool:
+        return self._reader.blocked
+
+    async def drain(self) -> None:
+        await self._reader.drain()
+
+    def write(self, event: bytes) -> None:
+        self._started = True
+        self._size += len(event)
+        if self._size > _MAX_STREAM:
+            raise UpstreamError(f"The model's reply is longer than {_MAX_STREAM >> 20} MiB.", retryable=False)
+        if (data := sse.parse(event)[1]).startswith(b"{"):
+            try:
+                self.assembly.take(decode(data))
+            except _ODD_SHAPE:
+                raise _unreadable() from None
+
+
+def _emit_whole(turn: Turn, message: Message) -> None:
+    for part in message.parts:
+        if isinstance(part, Text | Reasoning) and part.text:
+            turn.emit((TextEvent if isinstance(part, Text) else ReasoningEvent)(part.text))
+
+
+def _unreadable() -> UpstreamError:
+    return UpstreamError("The model's reply doesn't have its dialect's shape.", retryable=False)

@@ -1,0 +1,117 @@
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from gateway.dialects.conversation.base import Assembly, Codec, Json, decode, others, text_of
+from middleware.context import Turn
+from middleware.events import Event, ReasoningEvent, TextEvent
+from middleware.messages import Image, Message, Opaque, Part, Reasoning, Text, ToolResult, ToolUse
+from middleware.tools import Tool
+
+_USUAL_MAX_TOKENS = 16_000
+"""This dialect needs a cap."""
+_FINISHES: dict[Any, Any] = {
+    "max_tokens": "max_tokens",
+    "model_context_window_exceeded": "max_tokens",
+    "refusal": "refusal",
+    "pause_turn": "unfinished",
+}
+_DATA_URL = re.compile(r"(?s)data:([^;,]+);base64,(.*)")
+_NOT_IN_AN_ID = re.compile(r"[^A-Za-z0-9_-]")
+
+
+class _MessagesAssembly(Assembly):
+    def __init__(self, emit: Callable[[Event], None]) -> None:
+        super().__init__(emit)
+        self._blocks: dict[int, Json] = {}
+        self._pieces: dict[tuple[int, str], list[str]] = defaultdict(list)
+        self._stop_reason = None
+
+    def take(self, event: Json) -> None:
+        if (kind := event.get("type")) == "content_block_start":
+            self._blocks[event["index"]] = event["content_block"]
+        elif kind == "message_delta":
+            self._stop_reason = event["delta"].get("stop_reason") or self._stop_reason
+        elif kind == "content_block_delta":
+            for name, value in event["delta"].items():
+                if name == "citation":
+                    block = self._blocks[event["index"]]
+                    block["citations"] = [*(block.get("citations") or ()), value]
+                elif name != "type" and isinstance(value, str) and value:
+                    self._pieces[event["index"], name].append(value)
+                    if name in ("text", "thinking"):
+                        self._emit(TextEvent(value) if name == "text" else ReasoningEvent(value))
+
+    def whole(self) -> Json:
+        for (index, name), pieces in self._pieces.items():
+            block, text = self._blocks[index], "".join(pieces)
+            if name != "partial_json":
+                block[name] = (block.get(name) or "") + text
+            else:
+                block["input"] = text if block["type"] == "tool_use" else decode(text.encode())
+        return {"content": list(self._blocks.values()), "stop_reason": self._stop_reason}
+
+
+class MessagesCodec(Codec):
+    name = "messages"
+    assembly = _MessagesAssembly
+    headers = {**Codec.headers, "anthropic-version": "2023-06-01"}  # noqa: RUF012
+
+    def reply(self, whole: Json) -> Message:
+        parts: list[Part] = []
+        for block in whole["content"]:
+            if block["type"] == "text":
+                parts.append(Text(text_of(block["text"]), others(block, "type", "text")))
+            elif block["type"] == "tool_use":
+                call_id, name, arguments = (text_of(block.get(each)) for each in ("id", "name", "input"))
+                parts.append(ToolUse(call_id, name, arguments, others(block, "type", "id", "name", "input")))
+            elif block["type"] in ("thinking", "redacted_thinking"):
+                parts.append(Reasoning(text_of(block.get("thinking")), block))
+            else:
+                parts.append(Opaque(block))
+        return Message("assistant", tuple(parts), self.name, _FINISHES.get(whole.get("stop_reason"), ""))
+
+    def _fields(self, turn: Turn, output_ceiling: int) -> Json:
+        return {
+            "max_tokens": min(output_ceiling, _USUAL_MAX_TOKENS),
+            "system": turn.instructions or None,
+            "messages": self._history(turn.messages),
+        }
+
+    def _items(self, message: Message) -> list[Json]:
+        blocks: list[Json] = []
+        for part in message.parts:
+            if isinstance(part, Text) and part.text.strip():
+                blocks.append({"type": "text", "text": part.text} | self._extra(message, part))
+            elif isinstance(part, Image):
+                blocks.append({"type": "image", "source": _source(part.url)})
+            elif isinstance(part, ToolUse):
+                use = {
+                    "type": "tool_use",
+                    "id": _fit(part.id),
+                    "name": part.name,
+                    "input": part.parsed() or {},
+                }
+                blocks.append(use | self._extra(message, part))
+            elif isinstance(part, ToolResult):
+                result: Json = {"type": "tool_result", "tool_use_id": _fit(part.id), "content": part.content}
+                blocks.append(result | {"is_error": True} if part.is_error else result)
+            elif isinstance(part, Reasoning | Opaque) and message.dialect == self.name:
+                blocks.append(part.source)
+        role = "assistant" if message.role == "assistant" else "user"
+        return [{"role": role, "content": blocks}] if blocks else []
+
+    def _tool(self, tool: Tool) -> Json:
+        return {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
+
+
+def _fit(call_id: str) -> str:
+    """Another dialect's ids can have characters that this one refuses."""
+    return _NOT_IN_AN_ID.sub("_", call_id)
+
+
+def _source(url: str) -> Json:
+    if inline := _DATA_URL.fullmatch(url):
+        return {"type": "base64", "media_type": inline[1], "data": inline[2]}
+    return {"type": "url", "url": url}

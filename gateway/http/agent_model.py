@@ -1,0 +1,41 @@
+"""`agent/NAME` as a model. The client keeps the history, so the turn is not stored."""
+
+from gateway.dialects.conversation.history import read_history
+from gateway.http.client_sink import ClientSink
+from gateway.http.turn_sinks import SpeechSink, note_spend
+from gateway.upstream.call import ProxiedCall
+from middleware import Usage
+from middleware.agents import Agent, runner
+from middleware.errors import invalid
+from middleware.store.sessions import require_user
+
+
+async def answer_as_a_model(host: runner.Runner, agent: Agent, call: ProxiedCall, sink: ClientSink) -> None:
+    if call.dialect == "embeddings" or call.path != call.wire.path:
+        raise invalid("An agent answers only chat completions, Responses and Messages.")
+    history = read_history(call.request, call.dialect)
+    speaker = SpeechSink(sink, call.wire.speech(call.request, call.request_id)) if call.stream else None
+    try:
+        turn = await host.converse(
+            agent,
+            history.messages,
+            runner.Caller(call.team, call.key, call.request_id, speaker),
+            session=call.session,
+            user=require_user(history.user) if agent.memory else "",
+            instructions=history.instructions,
+        )
+    finally:
+        if speaker is not None:
+            speaker.stop()
+    assert turn.outcome is not None
+    note_spend(call, result := turn.outcome)
+    if turn.failure is not None:
+        raise turn.failure
+    usage = Usage(call.usage.prompt_tokens, call.usage.output_tokens)
+    output = result.output or (
+        f"[The agent was stopped: {result.stop_reason}.]" * (result.status == "stopped")
+    )
+    if speaker is None:
+        sink.send_json(call.wire.say(output, call.model, call.request_id, usage))
+    else:
+        speaker.finish(output, usage)

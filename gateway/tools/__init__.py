@@ -1,0 +1,1 @@
+"""Where the tools of a config come from: functions, HTTP endpoints, MCP servers and agents."""

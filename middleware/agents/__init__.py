@@ -1,0 +1,11 @@
+"""Agents, their tools and their conversations. `gateway.host.Host` runs them."""
+
+from middleware.agents.agent import Agent
+from middleware.agents.folder_index import FolderIndex
+from middleware.context import Passage
+from middleware.events import TurnResult
+from middleware.function_tools import tool
+from middleware.messages import Message
+from middleware.tools import ToolError
+
+__all__ = ["Agent", "FolderIndex", "Message", "Passage", "ToolError", "TurnResult", "tool"]

@@ -1,0 +1,107 @@
+"""An agent is a list of layers around the one loop."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from middleware.agents.delegation import agent_tool
+from middleware.clock import Clock
+from middleware.function_tools import tool
+from middleware.layer import Next, Onion
+from middleware.layers.compaction import Compaction
+from middleware.layers.conclusion import Conclusion
+from middleware.layers.event_handler import EventHandler
+from middleware.layers.iteration_cap import IterationCap
+from middleware.layers.memory import Memory
+from middleware.layers.persona import Persona
+from middleware.layers.prepare_step import PrepareStep
+from middleware.layers.question import Question
+from middleware.layers.retrieval import Retrieval
+from middleware.layers.step_hooks import StepHooks
+from middleware.layers.stop_when import StopWhen
+from middleware.layers.summarize import Summarize
+from middleware.layers.system_prompt import SystemPrompt
+from middleware.layers.tool_dispatch import ToolDispatch
+from middleware.layers.tool_loop import ToolLoop
+from middleware.tools import Tool, ToolSource
+
+SCOPES = ("turn", "step", "model", "tool")
+Hook = Callable[..., Any]
+"""Sync or async."""
+
+
+@dataclass(eq=False)
+class Agent:
+    """The fields are the keys of an agent in the config, with functions in place of their names."""
+
+    name: str
+    _: KW_ONLY
+    model: str
+    description: str = ""
+    instructions: str | Hook = ""
+    voice: Mapping[str, Any] = field(default_factory=dict)
+    tools: Sequence["Tool | ToolSource | Agent | Hook"] = ()
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    dialect: str = ""
+    stop_when: Mapping[str, Any] = field(default_factory=dict)
+    max_steps: int = 100
+    max_parallel_tools: int = 16
+    max_depth: int = 3
+    retrieval: Hook | None = None
+    memory: bool = False
+    questions: bool = False
+    summarize: bool | Mapping[str, Any] = False
+    compaction: bool | Mapping[str, Any] = True
+    on_event: Hook | None = None
+    before_step: Hook | None = None
+    prepare_step: Hook | None = None
+    after_step: Hook | None = None
+    stack: Mapping[str, Sequence[Onion]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if unknown := self.stack.keys() - SCOPES:
+            raise ValueError(f"a stack is for {', '.join(SCOPES)}, and not for `{min(unknown)}`")
+        self._tools = [_as_tool(each) for each in self.tools]
+        self._compiled: dict[object, Any] = {}
+        """By the runner that compiled it."""
+
+    def __repr__(self) -> str:
+        return f"<Agent {self.name}>"
+
+    def turn_layers(self, outermost: Sequence[Onion], tool_chain: Next, clock: Clock) -> list[Onion]:
+        layers = [
+            self.on_event and EventHandler(self.on_event),
+            *outermost,
+            Conclusion(),
+            SystemPrompt(self.instructions),
+            Persona(self._tools, **self.voice),
+            self.questions and Question(),
+            *self.stack.get("turn", ()),
+            self.memory and Memory(),
+            self.retrieval and Retrieval(self.retrieval),
+            self.summarize is not False and Summarize(**_options(self.summarize)),
+            ToolLoop(),
+            # From here inwards, a layer runs once for each step.
+            IterationCap(self.max_steps),
+            StopWhen(self.stop_when, clock),
+            (self.before_step or self.after_step) and StepHooks(self.before_step, self.after_step),
+            self.compaction is not False and Compaction(**_options(self.compaction)),
+            self.prepare_step and PrepareStep(self.prepare_step),
+            *self.stack.get("step", ()),
+            ToolDispatch(tool_chain, self.max_parallel_tools),
+        ]
+        return [layer for layer in layers if layer is not None and layer is not False]
+
+
+def _as_tool(given: "Tool | ToolSource | Agent | Hook") -> Tool | ToolSource:
+    if isinstance(given, Agent):
+        return agent_tool(given.name, given.description, lambda: given)
+    if isinstance(given, Tool | ToolSource):
+        return given
+    if not callable(given):
+        raise TypeError(f"a tool is a function or an Agent, not {type(given).__name__}")
+    return tool(given)
+
+
+def _options(given: bool | Mapping[str, Any]) -> Mapping[str, Any]:
+    return given if isinstance(given, Mapping) else {}

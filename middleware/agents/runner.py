@@ -1,0 +1,181 @@
+"""Runs agents' turns: it finds the session, makes the context and awaits the agent's compiled chain."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple, Protocol
+
+from prometheus_client import CollectorRegistry
+
+from middleware.agents.agent import Agent
+from middleware.clock import Clock
+from middleware.context import ToolCall, Turn
+from middleware.errors import Refusal, invalid
+from middleware.events import TurnResult
+from middleware.layer import Next, Onion
+from middleware.layers.agent_metrics import ToolMetrics, TurnMetrics
+from middleware.layers.tool_dispatch import run_tool
+from middleware.messages import Message, Text, plain
+from middleware.sink import Sink
+from middleware.stack import Stack
+from middleware.store.sessions import OpenSession, Sessions, require_user
+from middleware.tools import NotRun
+from middleware.transcript import Transcript
+
+
+class Models(Protocol):
+    def terminal(self, agent: Agent) -> Next:
+        """Given a turn, it makes one model call, through the agent's layers and the team's."""
+
+    def window(self, model: str) -> int | None:
+        """In tokens, if it is known."""
+
+
+class Caller(NamedTuple):
+    team: str
+    key: str = ""
+    request_id: str = ""
+    sink: Sink | None = None
+    """For the turn's events, if they are wanted."""
+
+
+class _Compiled(NamedTuple):
+    turn: Next
+    model: Next
+    stacks: dict[str, Stack]
+
+
+class Runner:
+    def __init__(
+        self,
+        models: Models,
+        sessions: Sessions,
+        clock: Clock,
+        *,
+        scrub: Callable[[str], str],
+        registry: CollectorRegistry | None,
+        tool_layers: Sequence[Onion],
+    ) -> None:
+        """`tool_layers` are the org's, and run inside an agent's own."""
+        self.scrub = scrub
+        self.sessions = sessions
+        self.window = models.window
+        self._models = models
+        self.clock = clock
+        self._tool_layers = tool_layers
+        self._turn_metrics = [] if registry is None else [TurnMetrics(registry)]
+        self._tool_metrics = [] if registry is None else [ToolMetrics(registry, clock)]
+
+    def count_unrun(self, call: ToolCall) -> None:
+        """A call that is not fit to enter a chain."""
+        for metrics in self._tool_metrics:
+            metrics.exit(call, metrics.enter(call), NotRun(""))
+
+    def compile(self, agent: Agent) -> _Compiled:
+        compiled: _Compiled | None = agent._compiled.get(self)
+        if compiled is None:
+            tools = _stack([*self._tool_metrics, *agent.stack.get("tool", ()), *self._tool_layers])
+            turns = _stack(agent.turn_layers(self._turn_metrics, tools.run(run_tool), self.clock))
+            model = self._models.terminal(agent)
+            compiled = agent._compiled[self] = _Compiled(
+                turns.run(model), model, {"turn": turns, "tool": tools}
+            )
+        return compiled
+
+    async def run(
+        self, agent: Agent, text: str, caller: Caller, session: str = "", user: str = ""
+    ) -> TurnResult:
+        opened = await self.sessions.open(caller.team, session, agent.name, require_user(user))
+        with opened:
+            if opened.info.agent != agent.name:
+                raise invalid(f"This session is with the agent `{opened.info.agent}`.")
+            if user and opened.info.user != user:
+                raise invalid("This session is with another `user`.")
+            opened.require_room()
+            return await self._in_session(agent, caller, opened, opened.transcript(), input=plain(text))
+
+    async def resume(
+        self, agents: Mapping[str, Agent], session: str, caller: Caller, answers: Mapping[str, str] | str
+    ) -> TurnResult:
+        """`answers` are by the ids in `pending`. A bare text answers the only question."""
+        opened = await self.sessions.open(caller.team, session)
+        with opened:
+            if (agent := agents.get(opened.info.agent)) is None:
+                raise Refusal(f"This session's agent, `{opened.info.agent}`, is no longer yours to use.")
+            transcript = opened.transcript()
+            last, answers = transcript.result, _by_id(answers, transcript.result)
+            if not transcript.turn_id:
+                raise invalid("This session has no turn to resume.")
+            if last is None or last.status == "failed" or answers:
+                text = transcript.messages[transcript.turn_start].text
+                fields = {"input": text, "spent": transcript.spent, "answers": answers, "begun": True}
+                return await self._in_session(agent, caller, opened, transcript, **fields)
+        with suppress(Refusal):
+            await opened.flush()  # nothing was changed, so the answer stands either way
+        if caller.sink is not None:
+            caller.sink.write(last)
+        return last
+
+    async def converse(
+        self, agent: Agent, messages: Sequence[Message], caller: Caller, **fields: Any
+    ) -> Turn:
+        """For a client that keeps the history itself, and sends it whole. Nothing is stored."""
+        *history, last = messages
+        images = tuple(part for part in last.parts if not isinstance(part, Text))
+        turn = self._turn(agent, caller, input=last.text, attachments=images, **fields)
+        turn.transcript.messages += history
+        await self.compile(agent).turn(turn)
+        return turn
+
+    async def delegate(self, agent: Agent, task: str, parent: Turn, sink: Sink) -> TurnResult:
+        caller = Caller(parent.team, parent.key, parent.request_id, sink if parent.stream else None)
+        turn = self._turn(agent, caller, input=task, session=parent.session, user=parent.user, parent=parent)
+        turn.depth_left = min(agent.max_depth, parent.depth_left - 1)
+        result: TurnResult = await self.compile(agent).turn(turn)
+        return result
+
+    async def _in_session(
+        self, agent: Agent, caller: Caller, opened: OpenSession, transcript: Transcript, **fields: Any
+    ) -> TurnResult:
+        info = opened.info
+        turn = self._turn(agent, caller, session=info.id, user=info.user, transcript=transcript, **fields)
+        opened.on_cancel, turn.cancel_asked = turn.cancel, opened.cancel_asked
+        result: TurnResult = await self.compile(agent).turn(turn)
+        return result
+
+    def _turn(self, agent: Agent, caller: Caller, **fields: Any) -> Turn:
+        return Turn(
+            team=caller.team,
+            key=caller.key,
+            request_id=caller.request_id,
+            sink=caller.sink or Sink(),
+            stream=caller.sink is not None,
+            agent=agent.name,
+            model=agent.model,
+            settings=dict(agent.settings),
+            depth_left=agent.max_depth,
+            began_at=self.clock.now(),
+            host=self,
+            call_model=self.compile(agent).model,
+            **fields,
+        )
+
+
+def _stack(layers: Sequence[Onion]) -> Stack:
+    stack = Stack()
+    for layer in layers:
+        stack.use(layer)
+    return stack
+
+
+def _by_id(answers: Mapping[str, str] | str, last: TurnResult | None) -> dict[str, str]:
+    """Answers to a turn that has gone on since are left aside, so that a resume can be sent twice."""
+    if not answers or last is None or last.status != "paused":
+        return {} if isinstance(answers, str) or last is not None else dict(answers)
+    asked = [each.id for each in last.pending if each.kind == "question"]
+    if isinstance(answers, str):
+        if len(asked) != 1:
+            raise invalid(f"{len(asked)} questions are pending: give `answers` by their ids.")
+        return {asked[0]: answers}
+    if answers.keys() - asked:
+        raise invalid(f"An answer is to no pending question. Those are: {', '.join(asked)}.")
+    return dict(answers)
