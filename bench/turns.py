@@ -181,9 +181,8 @@ async def many_at_once(ours):
 
 async def long_sessions(ours):
     """A step's cost is what more steps add to a turn, and so leaves out the one read at its start."""
-    print(
-        f"\nA session's length, in microseconds of CPU\n{'messages':>9}{'a step':>9}{'a turn of one step':>20}"
-    )
+    print("\nA session's length, in microseconds of CPU")
+    print(f"{'messages':>9}{'a step':>9}{'a turn of one step':>20}")
     figures = {50: [], 500: []}
     for _ in range(15):
         for length, rounds in figures.items():

@@ -1,7 +1,7 @@
-"""Runs sync tools off the event loop.
+"""Runs blocking work off the event loop.
 
 Not the standard pool, which makes the process wait at its exit for a tool that never returns, and
-whose threads last for good.
+costs twice the CPU for a job.
 """
 
 import asyncio
@@ -27,7 +27,7 @@ class Threads:
         future, context = asyncio.get_running_loop().create_future(), contextvars.copy_context()
         with self._lock:
             if self._threads <= self._unfinished and self._threads < self._most:
-                threading.Thread(target=self._serve, name="tool", daemon=True).start()
+                threading.Thread(target=self._serve, daemon=True).start()
                 self._threads += 1
             self._unfinished += 1
         self._jobs.put((future, lambda: context.run(work)))
@@ -55,7 +55,7 @@ def _do(future: asyncio.Future[Any], work: Callable[[], Any]) -> None:
         result = work()
     except BaseException as raised:
         fit = isinstance(raised, Exception) and not isinstance(raised, StopIteration)
-        error = raised if fit else RuntimeError(f"the tool raised {type(raised).__name__}")
+        error = raised if fit else RuntimeError(f"it raised {type(raised).__name__}")
     with suppress(RuntimeError):  # the loop has closed
         future.get_loop().call_soon_threadsafe(_deliver, future, result, error)
 

@@ -59,6 +59,9 @@ class Log(Protocol):
     async def flush(self) -> None:
         """Returns once all that was appended is stored."""
 
+    def flush_soon(self) -> None:
+        """Within a few milliseconds, so that results which come together share a write."""
+
     def close(self, status: str) -> None:
         """The next flush also unlocks the session."""
 
@@ -92,6 +95,10 @@ class Transcript:
     async def flush(self) -> None:
         if self.log is not None:
             await self.log.flush()
+
+    def flush_soon(self) -> None:
+        if self.log is not None:
+            self.log.flush_soon()
 
     def last_reply(self) -> Message | None:
         """Of this turn."""

@@ -102,7 +102,7 @@ class ToolDispatch(Layer):
         if len(text) > limit:
             text = f"{text[:limit]}\n[Cut: these are the first {limit:,} of {len(text):,} characters.]"
         _finish(ctx, use, plain(text), is_error)
-        await ctx.transcript.flush()
+        ctx.transcript.flush_soon()
         return None
 
 

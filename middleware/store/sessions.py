@@ -26,6 +26,7 @@ MAX_FACTS = 200
 FACT_RETENTION_MS = 365 * 86_400_000
 _MAX_WRITES_AT_ONCE = 256
 _RETRY_SECONDS = 0.2
+_LINGER_SECONDS = 0.01
 _CLOSING_SECONDS = 5
 
 is_ours = re.compile(r"ses_[0-9a-f]{32}").fullmatch
@@ -90,6 +91,8 @@ class OpenSession:
         self._last_status: str | None = None
         self._sending: Write | None = None
         self._unlocked = False
+        self._lingering: asyncio.TimerHandle | None = None
+        self._due = False
         self._waiting: list[asyncio.Future[None]] = []
         self._waiting_on_sent: list[asyncio.Future[None]] = []
 
@@ -131,6 +134,15 @@ class OpenSession:
             self._sessions.queue(self)
             await stored
 
+    def flush_soon(self) -> None:
+        self._lingering = self._lingering or asyncio.get_running_loop().call_later(
+            _LINGER_SECONDS, self._fall_due
+        )
+
+    def _fall_due(self) -> None:
+        self._due = True
+        self._sessions.queue(self)
+
     def cancel(self) -> None:
         self.cancel_asked = True
         if self.on_cancel is not None:
@@ -143,6 +155,9 @@ class OpenSession:
             status = self._last_status or ("" if not chunk else "interrupted" if unlock else "running")
             self._sending = Write(self.team, self.info, self.token, self.position, chunk, status, unlock)
             self._lines, self._waiting_on_sent, self._waiting = [], self._waiting, []
+            if self._lingering is not None:
+                self._lingering.cancel()
+            self._lingering, self._due = None, False
         return self._sending
 
     def acknowledge(self, accepted: bool) -> bool:
@@ -162,7 +177,7 @@ class OpenSession:
 
     @property
     def has_more(self) -> bool:
-        return bool(self._waiting) or self._last_status is not None
+        return bool(self._waiting) or self._due or self._last_status is not None
 
     def fail(self, failure: Callable[[], SessionLost]) -> None:
         """Those who wait are told. What they wrote is still stored if it can be, later."""

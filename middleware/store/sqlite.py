@@ -1,15 +1,14 @@
 """The embedded store's file: its format, its lock, and the one thread that touches it."""
 
-import asyncio
 import fcntl
 import sqlite3
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TypeVar
 
 from middleware.store.base import StoreError
+from middleware.threads import Threads
 
 FORMAT_VERSION = 3
 _APPLICATION_ID = 0x5343414C  # "SCAL"
@@ -63,17 +62,17 @@ Result = TypeVar("Result")
 class Database:
     def __init__(self, path: Path | None) -> None:
         self._path = path
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="store")
+        self._thread = Threads(1)
         self._resources = ExitStack()
         self._connection: sqlite3.Connection | None = None
 
     async def run(self, work: Callable[[sqlite3.Connection], Result]) -> Result:
         """Run `work` as one transaction, after all earlier work. The first call opens the file."""
-        return await asyncio.wrap_future(self._thread.submit(self._transact, work))
+        result: Result = await self._thread.run(lambda: self._transact(work))
+        return result
 
     async def close(self) -> None:
-        await asyncio.wrap_future(self._thread.submit(self._resources.close))
-        self._thread.shutdown()
+        await self._thread.run(self._resources.close)
 
     def _transact(self, work: Callable[[sqlite3.Connection], Result]) -> Result:
         try:
@@ -91,7 +90,7 @@ class Database:
             # A file of its own, so that backup tools can still read the database.
             lock = self._resources.enter_context(Path(f"{self._path.resolve()}.lock").open("a"))  # noqa: SIM115
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        connection = sqlite3.connect(self._path or ":memory:", timeout=1)
+        connection = sqlite3.connect(self._path or ":memory:", timeout=1, check_same_thread=False)
         self._resources.callback(connection.close)
         if connection.execute("SELECT 1 FROM sqlite_master").fetchone() is None:
             connection.executescript(_FORMAT_1)

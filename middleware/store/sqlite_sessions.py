@@ -85,8 +85,9 @@ class SqliteSessions(Sessions):
     async def _write(self, writes: Sequence[Write]) -> Sequence[bool]:
         now, kept = self._now(), [write for write in writes if write.chunk]
         sessions = [
-            (team, info.id, info.agent, info.user, status, info.created, now)
-            for team, info, *_, status, _ in kept
+            (write.team, info.id, info.agent, info.user, write.status, info.created, now)
+            for write in kept
+            if (info := write.info).status != write.status or write.unlock
         ]
         chunks = [(write.team, write.info.id, write.position, write.chunk) for write in kept]
 
@@ -96,6 +97,8 @@ class SqliteSessions(Sessions):
 
         if kept:
             await self._database.run(save)
+        for write in kept:
+            write.info.status = write.status
         return [True] * len(writes)
 
     async def _delete(self, team: str, name: str) -> None:

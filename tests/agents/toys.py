@@ -122,3 +122,8 @@ async def noting(ctx, next, label):
 class Spoil(Layer):
     def before(self, ctx):
         ctx.arguments["a"] = "seven"
+
+
+def tools_once(ctx):
+    if ctx.step > 1:
+        ctx.tools.clear()
