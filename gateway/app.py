@@ -5,7 +5,6 @@ import ssl
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
-from pathlib import Path
 from socket import socket
 from typing import BinaryIO
 
@@ -14,7 +13,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 from gateway.agents.build import build_agents
 from gateway.agents.models import TeamModels
 from gateway.config import Loaded
-from gateway.config.checks import digest, digests, has_layer
+from gateway.config.checks import digest, digests
 from gateway.http.access_log import AccessLog
 from gateway.http.admin import Admin
 from gateway.http.agent_routes import AgentRoutes
@@ -26,6 +25,7 @@ from gateway.http.sockets import Sockets, bound, url_of
 from gateway.http.traffic import Traffic
 from gateway.monitor import Monitor
 from gateway.stacks import Stacks
+from gateway.stores import Stores
 from gateway.tools.toolbox import Toolbox
 from gateway.upstream.provider import Provider
 from gateway.upstream.router import Router
@@ -36,12 +36,6 @@ from middleware.clock import SYSTEM_CLOCK, Clock
 from middleware.layers.admission import Claims
 from middleware.patterns import matches_any
 from middleware.rules import USD
-from middleware.store import EmbeddedStore, MemoryCache, RedisCache, RedisStore, StoreError
-from middleware.store.base import Store
-from middleware.store.redis.sessions import RedisSessions
-from middleware.store.sessions import Sessions
-from middleware.store.sqlite import Database
-from middleware.store.sqlite_sessions import SqliteSessions
 
 
 class Gateway:
@@ -60,17 +54,12 @@ class Gateway:
     ) -> None:
         self.config = config = loaded.config
         self._clock = clock
-        try:
-            self.store = store = _store(loaded, clock) if keep_spend else EmbeddedStore(clock=clock)
-            self._cache = _cache(loaded)
-            self._sessions_file, sessions = _sessions(loaded, store, clock)
-        except StoreError as error:
-            loaded.faults.add(("store",), str(error))
-            loaded.faults.raise_any()
+        self._stores = stores = Stores(loaded, keep_spend, clock)
+        store = stores.ledger
         registry = CollectorRegistry()
         providers = _providers(loaded)
         terminal = ModelTerminal(store.owners, clock).call
-        self.stacks = stacks = Stacks(loaded, store, self._cache, registry, terminal, clock)
+        self.stacks = stacks = Stacks(loaded, store, stores.cache, registry, terminal, clock)
         self._router = router = Router(config.models, providers, clock)
         callers: dict[bytes, Caller] = {}
         for team_name, team in config.teams.items():
@@ -85,7 +74,7 @@ class Gateway:
         self._toolbox = Toolbox(loaded, self.agents, scrub := partial(_scrub, loaded.secrets()))
         self.runner = Runner(
             TeamModels(router, stacks.chains),
-            sessions,
+            stores.sessions,
             clock,
             scrub=scrub,
             registry=registry if stacks.metrics else None,
@@ -122,17 +111,12 @@ class Gateway:
     async def opened(self) -> AsyncIterator[None]:
         """All but the listeners."""
         async with AsyncExitStack() as opened:
-            await opened.enter_async_context(self.store)
-            if isinstance(self._cache, RedisCache):
-                await opened.enter_async_context(self._cache)
+            await self._stores.open(opened)
             if self._access_log is not None:
                 opened.enter_context(self._access_log)
             for provider in self._router.providers.values():
                 opened.callback(provider.pool.close_idle, only_expired=False)
             opened.callback(asyncio.create_task(self._keep_house()).cancel)
-            if self._sessions_file is not None:
-                opened.push_async_callback(self._sessions_file.close)
-            await opened.enter_async_context(self.runner.sessions)
             await opened.enter_async_context(self._toolbox)
             yield
 
@@ -146,6 +130,7 @@ class Gateway:
             self.url, self.admin_url = url_of(traffic[0]), url_of(admin[0])
             self._listener = await self._listen(opened, self._traffic.handle, traffic)
             await self._listen(opened, self._admin.handle, admin)
+            opened.push_async_callback(self.runner.sessions.interrupt)
             yield
 
     async def drain(self) -> None:
@@ -186,36 +171,6 @@ class Gateway:
             if (budget := next(budgets, None)) and (entry := self._router.entry_for(name)):
                 cause = f"`{loaded.faults.shown(name)}` has no known price, and {budget.label} must count it"
                 loaded.faults.add(("models", entry), f"{cause}; add `price: {{input: ..., output: ...}}`")
-
-
-def _store(loaded: Loaded, clock: Clock) -> Store:
-    config, where = loaded.config, loaded.config.store.ledger
-    refuse = config.on_store_failure == "refuse"
-    if isinstance(where, Path):
-        return EmbeddedStore(loaded.folder / where, refuse_when_down=refuse, clock=clock)
-    return RedisStore(
-        where.relative_to(loaded.folder), lease=config.lease, refuse_when_down=refuse, clock=clock
-    )
-
-
-def _cache(loaded: Loaded) -> MemoryCache | RedisCache:
-    config, where = loaded.config, loaded.config.store.cache or loaded.config.store.ledger
-    stacks = [config.stack, config.tool_stack, *(team.stack for team in config.teams.values())]
-    stacks += [stack for agent in config.agents.values() for stack in (agent.stack.model, agent.stack.tool)]
-    if isinstance(where, Path) or not any(has_layer(stack, "cache") for stack in stacks):
-        return MemoryCache(config.cache_size)
-    return RedisCache(where.relative_to(loaded.folder), config.cache_size)
-
-
-def _sessions(loaded: Loaded, ledger: Store, clock: Clock) -> tuple[Database | None, Sessions]:
-    """With their file, if it is not the ledger's."""
-    config = loaded.config
-    where, retention = config.store.sessions or config.store.ledger, config.session_retention
-    if not isinstance(where, Path):
-        return None, RedisSessions(where.relative_to(loaded.folder), retention, config.lease, clock)
-    if isinstance(ledger, EmbeddedStore) and where == config.store.ledger:
-        return None, SqliteSessions(ledger.database, retention, clock)
-    return (file := Database(loaded.folder / where)), SqliteSessions(file, retention, clock)
 
 
 def _scrub(secrets: Sequence[str], text: str) -> str:

@@ -10,7 +10,7 @@ from typing import Any, Self
 import msgspec
 
 from gateway.app import Gateway
-from gateway.config import load
+from gateway.config import ConfigError, load
 from gateway.config.load import loads
 from gateway.http.client_sink import new_request_id
 from middleware import Sink
@@ -18,7 +18,7 @@ from middleware.agents import Agent, TurnResult
 from middleware.agents.runner import Caller
 from middleware.events import Event
 
-__all__ = ["Host"]
+__all__ = ["ConfigError", "Host"]
 
 
 class Host:

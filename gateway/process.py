@@ -35,6 +35,7 @@ def log_to_stderr(secrets: Sequence[str]) -> None:
     handler.setFormatter(_Scrubbing(secrets))
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
     log.setLevel(logging.INFO)
+    logging.getLogger("mcp").setLevel(logging.CRITICAL)  # its tracebacks quote URLs and what servers sent
 
 
 class Orders:

@@ -149,10 +149,12 @@ class Turn(Context, kw_only=True):
         own = self.spending_limit(self) if self.spending_limit else ""
         return own or (self.parent.overspent() if self.parent else "")
 
-    def cancel(self) -> None:
+    def cancel(self, failure: Failure | None = None) -> None:
+        """With a failure, the turn ends with that."""
         if not self.cancel_asked:
             self.cancel_asked = True
             if self.task is not None:
+                self.failure = failure
                 self.task.cancel()
 
     def result(self, status: Status, stop_reason: str, pending: tuple[Pending, ...] = ()) -> TurnResult:

@@ -20,6 +20,9 @@ _STATUS_OF_CODE = {
 class Failure(Exception):
     """An end that the caller is told about."""
 
+    final = False
+    """Whether the caller is told not to try again."""
+
     def __init__(self, message: str, *, code: str, status: int, retry_after: float | None = None) -> None:
         super().__init__(message)
         self.message = message

@@ -78,6 +78,8 @@ class Transcript:
         self.turn_id = ""
         self.turn_start = 0
         self.steps = 0
+        self.acted = False
+        """Whether this turn has begun a call that is not idempotent."""
         self.spent = Spent()
         self.result: TurnResult | None = None
         """Of the last turn, unless it has gone on since."""
@@ -133,9 +135,11 @@ class Transcript:
                 self.messages.append(Message("tool", tuple(self._results.values())))
         elif isinstance(entry, Started):
             self.started.add(entry.call)
+            self.acted = True
         elif isinstance(entry, Began):
             self.turn_id, self.turn_start, self.steps, self.spent = entry.turn, len(self.messages), 0, Spent()
             self.messages.append(entry.message)
+            self.acted = False
         elif isinstance(entry, Compacted):
             self.compacted, self.counted = entry, (0, 0)
         else:

@@ -1,6 +1,7 @@
 """The centre of a turn's onion: one model call, through the agent's own layers and then the team's."""
 
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from multidict import CIMultiDict
@@ -19,6 +20,7 @@ from middleware.layer import Next
 from middleware.messages import Message, Reasoning, Text, plain
 
 _WIRES = {wire.name: wire for wire in (CHAT, RESPONSES, MESSAGES)}
+_SHOWN_OF_AN_ERROR = 1_000
 _MAX_STREAM = 256 * 2**20
 _ODD_SHAPE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
@@ -62,6 +64,8 @@ class TeamModels:
             call.follow_edits()
             try:
                 result = await chain(call)
+            except UpstreamError as error:
+                raise _in_our_words(error) from None
             finally:
                 turn.charge(call.usage, call.cost)
             turn.context_tokens = (call.usage.prompt_tokens + call.usage.output_tokens) * (
@@ -119,6 +123,19 @@ def _emit_whole(turn: Turn, message: Message) -> None:
     for part in message.parts:
         if isinstance(part, Text | Reasoning) and part.text:
             turn.emit((TextEvent if isinstance(part, Text) else ReasoningEvent)(part.text))
+
+
+def _in_our_words(error: UpstreamError) -> UpstreamError:
+    """The provider's own error is in its dialect, which is not the caller's."""
+    said = ""
+    with suppress(*_ODD_SHAPE):
+        said = (
+            f" It said: {decode(error.reply.body)['error']['message'][:_SHOWN_OF_AN_ERROR]}"
+            if error.reply
+            else ""
+        )
+    error.message, error.reply = error.message + said, None
+    return error
 
 
 def _unreadable() -> UpstreamError:

@@ -44,7 +44,7 @@ class Speech(Protocol):
 
     def saying(self, text: str) -> bytes: ...
 
-    def closing(self, usage: Usage) -> list[bytes]: ...
+    def closing(self, usage: Usage, cut_off: bool = False) -> list[bytes]: ...
 
 
 class Dialect(ABC):
@@ -99,7 +99,9 @@ class Dialect(ABC):
     @abstractmethod
     def model_list(self, names: Sequence[str]) -> dict[str, Any]: ...
 
-    def say(self, text: str, model: str, reply_id: str, usage: Usage) -> dict[str, Any]:
+    def say(
+        self, text: str, model: str, reply_id: str, usage: Usage, cut_off: bool = False
+    ) -> dict[str, Any]:
         """A whole reply of plain text."""
         raise invalid(f"A layer answered with text, which a call for {self.name} can't return.")
 

@@ -123,8 +123,11 @@ class Chat(OpenAIDialect):
                 request = request.replace(stream_options=msgspec.Raw(options.body))
         return request, reading
 
-    def say(self, text: str, model: str, reply_id: str, usage: Usage) -> dict[str, Any]:
-        choice = {"index": 0, "message": {"role": "assistant", "content": text}, "finish_reason": "stop"}
+    def say(
+        self, text: str, model: str, reply_id: str, usage: Usage, cut_off: bool = False
+    ) -> dict[str, Any]:
+        message = {"role": "assistant", "content": text}
+        choice = {"index": 0, "message": message, "finish_reason": "length" if cut_off else "stop"}
         return _head("chat.completion", model, reply_id) | {"choices": [choice], "usage": _usage(usage)}
 
     def speech(self, request: Request, reply_id: str) -> Speech:
@@ -144,12 +147,13 @@ class _Speech:
     def saying(self, text: str) -> bytes:
         return self._delta({"content": text})
 
-    def closing(self, usage: Usage) -> list[bytes]:
+    def closing(self, usage: Usage, cut_off: bool = False) -> list[bytes]:
         counts = sse.encode(self._head | {"choices": [], "usage": _usage(usage)}, named=False)
-        return [self._delta({}), *([counts] if self._with_usage else []), b"data: [DONE]\n\n"]
+        last = self._delta({}, "length" if cut_off else "stop")
+        return [last, *([counts] if self._with_usage else []), b"data: [DONE]\n\n"]
 
-    def _delta(self, delta: dict[str, str]) -> bytes:
-        choice = {"index": 0, "delta": delta, "finish_reason": None if delta else "stop"}
+    def _delta(self, delta: dict[str, str], finish: str | None = None) -> bytes:
+        choice = {"index": 0, "delta": delta, "finish_reason": finish}
         return sse.encode(self._head | {"choices": [choice]}, named=False)
 
 

@@ -173,14 +173,16 @@ class Messages(Dialect):
         data = [self.model_entry(name) for name in names]
         return {"data": data, "has_more": False, "first_id": first, "last_id": last}
 
-    def say(self, text: str, model: str, reply_id: str, usage: Usage) -> dict[str, Any]:
+    def say(
+        self, text: str, model: str, reply_id: str, usage: Usage, cut_off: bool = False
+    ) -> dict[str, Any]:
         return {
             "id": f"msg_{reply_id}",
             "type": "message",
             "role": "assistant",
             "model": model,
             "content": [{"type": "text", "text": text}],
-            "stop_reason": "end_turn",
+            "stop_reason": "max_tokens" if cut_off else "end_turn",
             "stop_sequence": None,
             "usage": {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens},
         }
@@ -211,8 +213,8 @@ class _Speech:
             {"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": text}}
         )
 
-    def closing(self, usage: Usage) -> list[bytes]:
-        stop = {"stop_reason": "end_turn", "stop_sequence": None}
+    def closing(self, usage: Usage, cut_off: bool = False) -> list[bytes]:
+        stop = {"stop_reason": "max_tokens" if cut_off else "end_turn", "stop_sequence": None}
         counts = {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens}
         return [
             sse.encode({"type": "content_block_stop", "index": 0}),

@@ -15,6 +15,7 @@ from gateway.dialects.reading import NOTHING, Kind, Reading, decode, text_size
 from middleware import Request, Usage
 from middleware.errors import Failure, invalid
 
+_CUT_OFF = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
 _NO_TEXT = ("response.audio.delta",)
 
 
@@ -151,7 +152,9 @@ class Responses(OpenAIDialect):
         response = _snapshot("", request_id, "failed") | {"error": error}
         return sse.encode({"type": "response.failed", "response": response, "error": error})
 
-    def say(self, text: str, model: str, reply_id: str, usage: Usage) -> dict[str, Any]:
+    def say(
+        self, text: str, model: str, reply_id: str, usage: Usage, cut_off: bool = False
+    ) -> dict[str, Any]:
         counts = {
             "input_tokens": usage.input_tokens,
             "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
@@ -162,7 +165,8 @@ class Responses(OpenAIDialect):
         part = {"type": "output_text", "text": text, "annotations": []}
         item = {"type": "message", "id": f"msg_{reply_id}", "role": "assistant", "status": "completed"}
         output = [item | {"content": [part]}]
-        return _snapshot(model, reply_id, "completed") | {"output": output, "usage": counts}
+        whole = _snapshot(model, reply_id, "completed") | {"output": output, "usage": counts}
+        return whole | _CUT_OFF if cut_off else whole
 
     def speech(self, request: Request, reply_id: str) -> Speech:
         return _Speech(self, request.get("model"), reply_id)
@@ -189,14 +193,14 @@ class _Speech:
         self._said.append(text)
         return self._event("output_text.delta", **self._place, delta=text, logprobs=[])
 
-    def closing(self, usage: Usage) -> list[bytes]:
-        whole = self._dialect.say(text := "".join(self._said), self._model, self._reply_id, usage)
+    def closing(self, usage: Usage, cut_off: bool = False) -> list[bytes]:
+        whole = self._dialect.say(text := "".join(self._said), self._model, self._reply_id, usage, cut_off)
         item = whole["output"][0]
         return [
             self._event("output_text.done", **self._place, text=text, logprobs=[]),
             self._event("content_part.done", **self._place, part=item["content"][0]),
             self._event("output_item.done", output_index=0, item=item),
-            self._event("completed", response=whole),
+            self._event(whole["status"], response=whole),
         ]
 
     def _event(self, step: str, **fields: Any) -> bytes:

@@ -4,9 +4,9 @@ from gateway.dialects.conversation.history import read_history
 from gateway.http.client_sink import ClientSink
 from gateway.http.turn_sinks import SpeechSink, note_spend
 from gateway.upstream.call import ProxiedCall
-from middleware import Usage
+from middleware import Refusal, Usage
 from middleware.agents import Agent, runner
-from middleware.errors import invalid
+from middleware.errors import Failure, invalid
 from middleware.store.sessions import require_user
 
 
@@ -29,13 +29,20 @@ async def answer_as_a_model(host: runner.Runner, agent: Agent, call: ProxiedCall
             speaker.stop()
     assert turn.outcome is not None
     note_spend(call, result := turn.outcome)
-    if turn.failure is not None:
-        raise turn.failure
+    if (failure := turn.failure) is not None:
+        raise _not_to_be_repeated(failure) if turn.transcript.acted else failure
     usage = Usage(call.usage.prompt_tokens, call.usage.output_tokens)
-    output = result.output or (
-        f"[The agent was stopped: {result.stop_reason}.]" * (result.status == "stopped")
-    )
+    cut_off = result.status == "stopped" and result.stop_reason != "refusal"
+    output = result.output or (f"[The agent was stopped: {result.stop_reason}.]" if cut_off else "")
     if speaker is None:
-        sink.send_json(call.wire.say(output, call.model, call.request_id, usage))
+        sink.send_json(call.wire.say(output, call.model, call.request_id, usage, cut_off))
     else:
-        speaker.finish(output, usage)
+        speaker.finish(output, usage, cut_off)
+
+
+def _not_to_be_repeated(failure: Failure) -> Failure:
+    """An SDK would send the call again by itself, and that would be a new turn."""
+    message = f"{failure.message} The agent had already run tools, which another try may run again."
+    final = Refusal(message, code=failure.code, status=failure.status, limit=getattr(failure, "limit", None))
+    final.final = True
+    return final

@@ -203,7 +203,8 @@ def _advice(failure: Failure) -> dict[str, str]:
         headers["retry-after-ms"] = str(max(math.ceil(failure.retry_after * 1000), 1))
     if isinstance(failure, Refusal) and failure.limit:
         headers["x-gateway-limit"] = failure.limit
-    if failure.code == "insufficient_quota" or (isinstance(failure, UpstreamError) and not failure.retryable):
+    lasting = isinstance(failure, UpstreamError) and not failure.retryable
+    if lasting or failure.final or failure.code == "insufficient_quota":
         headers["x-should-retry"] = "false"
     return headers
 

@@ -80,11 +80,11 @@ class SpeechSink(_TurnSink):
         elif isinstance(event, TextEvent) and not event.agent:
             self._say(event.text)
 
-    def finish(self, output: str, usage: Usage) -> None:
+    def finish(self, output: str, usage: Usage, cut_off: bool) -> None:
         if not self._spoke and output:  # a layer answered in place of the model
             self._say(output)
         self._open()
-        for event in self._speech.closing(usage):
+        for event in self._speech.closing(usage, cut_off):
             self._client.write(event)
 
     def _say(self, text: str) -> None:

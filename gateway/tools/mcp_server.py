@@ -14,6 +14,7 @@ from typing import Any
 import httpx2
 import mcp
 import msgspec
+import pydantic
 from mcp.client.streamable_http import streamable_http_client
 
 from gateway.config import schema
@@ -52,6 +53,7 @@ class McpServer:
         self._name, self._section, self._folder = name, section, folder
         self._options, self._scrub, self._on_change = options, scrub, on_change
         self._client: mcp.Client | None = None
+        self._by_handshake = False
         self._listed: dict[str, Any] = {}
         self._stirred = asyncio.Event()
         """To connect now, or to list the tools again."""
@@ -65,6 +67,8 @@ class McpServer:
                 await self._serve()
             except Exception as error:
                 failing = failing and self._client is None
+                # Some older servers hang or exit at the newer opening, instead of refusing it.
+                self._by_handshake = self._client is None and not self._by_handshake
                 if not failing:
                     log.error(
                         "the MCP server `%s` is down, and will be tried again: %s", self._name, _cause(error)
@@ -118,7 +122,12 @@ class McpServer:
             server = mcp.StdioServerParameters(
                 command=first, args=arguments, env=self._section.env, cwd=self._folder
             )
-        return mcp.Client(server, cache=None, message_handler=self._on_message)
+        return mcp.Client(
+            server,
+            mode="legacy" if self._by_handshake else "auto",
+            cache=None,
+            message_handler=self._on_message,
+        )
 
     async def _on_message(self, message: Any) -> None:
         if getattr(message, "method", "") == "notifications/tools/list_changed":
@@ -224,4 +233,10 @@ def _cause(error: BaseException) -> str:
     """Only its kind, since the SDK's messages can have the URL."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
+    if isinstance(error, TimeoutError):
+        return f"it did not answer in {_CONNECT_SECONDS} s"
+    if isinstance(error, pydantic.ValidationError):
+        return f"its answer is not valid at {'.'.join(map(str, error.errors()[0]['loc']))}"
+    if isinstance(error, FileNotFoundError):
+        return "its command was not found"
     return getattr(error, "strerror", None) or type(error.__cause__ or error).__name__

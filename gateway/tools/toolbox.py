@@ -1,6 +1,7 @@
 """All the tools of a config, by name."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 
 _FIRST_LISTING_SECONDS = 10
 """How long a start waits for MCP servers. One that takes longer joins in when it is ready."""
+
+log = logging.getLogger("scallion.tools")
 
 
 class Toolbox:
@@ -42,6 +45,8 @@ class Toolbox:
         if tries := [asyncio.create_task(server.tried.wait()) for server in self.servers.values()]:
             self._tasks += tries
             await asyncio.wait(tries, timeout=_FIRST_LISTING_SECONDS)
+        for name in (name for name, server in self.servers.items() if not server.tried.is_set()):
+            log.warning("the MCP server `%s` has not answered yet; agents lack its tools until it does", name)
         return self
 
     async def __aexit__(self, *_: object) -> None:

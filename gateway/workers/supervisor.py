@@ -20,7 +20,7 @@ from gateway.workers.front import Front
 from middleware.clock import SYSTEM_CLOCK
 
 _LONGEST_PAUSE_SECONDS = 10
-_SETTLING_SECONDS = 12
+_SETTLING_SECONDS = 20
 """For a worker to exit once its calls have been cut off."""
 
 

@@ -1,7 +1,6 @@
 """Runs agents' turns: it finds the session, makes the context and awaits the agent's compiled chain."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
 from prometheus_client import CollectorRegistry
@@ -85,7 +84,7 @@ class Runner:
         self, agent: Agent, text: str, caller: Caller, session: str = "", user: str = ""
     ) -> TurnResult:
         opened = await self.sessions.open(caller.team, session, agent.name, require_user(user))
-        with opened:
+        async with opened:
             if opened.info.agent != agent.name:
                 raise invalid(f"This session is with the agent `{opened.info.agent}`.")
             if user and opened.info.user != user:
@@ -98,7 +97,7 @@ class Runner:
     ) -> TurnResult:
         """`answers` are by the ids in `pending`. A bare text answers the only question."""
         opened = await self.sessions.open(caller.team, session)
-        with opened:
+        async with opened:
             if (agent := agents.get(opened.info.agent)) is None:
                 raise Refusal(f"This session's agent, `{opened.info.agent}`, is no longer yours to use.")
             transcript = opened.transcript()
@@ -109,8 +108,6 @@ class Runner:
                 text = transcript.messages[transcript.turn_start].text
                 fields = {"input": text, "spent": transcript.spent, "answers": answers, "begun": True}
                 return await self._in_session(agent, caller, opened, transcript, **fields)
-        with suppress(Refusal):
-            await opened.flush()  # nothing was changed, so the answer stands either way
         if caller.sink is not None:
             caller.sink.write(last)
         return last

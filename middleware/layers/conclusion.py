@@ -32,7 +32,9 @@ class Conclusion(Layer):
                 await asyncio.sleep(0)
             result = _as_result(ctx, await next(ctx))
         except asyncio.CancelledError:
-            result = ctx.result("cancelled", "cancelled")
+            result = (
+                ctx.result("cancelled", "cancelled") if ctx.failure is None else _failed(ctx, ctx.failure)
+            )
             if not ctx.cancel_asked or task.cancelling() > cancelling + 1:  # the caller has left
                 _record(ctx, result)
                 ctx.emit(result)

@@ -11,6 +11,7 @@ import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import NamedTuple, Self
 
@@ -77,12 +78,12 @@ class SessionLost(Refusal):
 
 
 class OpenSession:
-    """Use it in a `with`, at whose end it is unlocked."""
+    """Use it in an `async with`, at whose end it is unlocked."""
 
     def __init__(self, sessions: "Sessions", team: str, info: SessionInfo) -> None:
         self.team, self.info = team, info
         self.token = secrets.token_hex(8)
-        self.on_cancel: Callable[[], None] | None = None
+        self.on_cancel: Callable[[Refusal | None], None] | None = None
         self.cancel_asked = self.lost = False
         self.position = 0
         self._sessions = sessions
@@ -96,12 +97,20 @@ class OpenSession:
         self._waiting: list[asyncio.Future[None]] = []
         self._waiting_on_sent: list[asyncio.Future[None]] = []
 
-    def __enter__(self) -> Self:
+    async def __aenter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.on_cancel = None
         self.close("")
+        if isinstance(error, Exception | None) and not isinstance(error, SessionLost):
+            await self.until_unlocked()
+
+    async def until_unlocked(self) -> None:
+        """If it is about to be."""
+        if self._last_status is not None:
+            with suppress(SessionLost):
+                await self.flush()
 
     def load(self, stored: Stored) -> None:
         self.info, self._chunks, self.position = stored.info, stored.chunks, len(stored.chunks)
@@ -143,10 +152,10 @@ class OpenSession:
         self._due = True
         self._sessions.queue(self)
 
-    def cancel(self) -> None:
+    def cancel(self, failure: Refusal | None = None) -> None:
         self.cancel_asked = True
         if self.on_cancel is not None:
-            self.on_cancel()
+            self.on_cancel(failure)
 
     def next_write(self) -> Write:
         """The same again, until it is acknowledged."""
@@ -218,6 +227,8 @@ class Sessions(ABC):
                 if agent
                 else no_session()
             )
+        if (earlier := self._open.get((team, name))) is not None and not self._failing:
+            await earlier.until_unlocked()  # as when a client hangs up, and writes again at once
         if self._failing:
             raise StoreError("sessions can't be stored")
         now = self._now()
@@ -255,6 +266,17 @@ class Sessions(ABC):
             if (info := await self.describe(team, name)).status != "running":
                 break
         return info
+
+    async def interrupt(self) -> None:
+        """The process is stopping. Its turns end as failed, so that they can be resumed elsewhere."""
+        for opened in list(self._open.values()):
+            opened.cancel(
+                Refusal("The gateway stopped before this turn had ended. Resume it.", code="overloaded")
+            )
+        for _ in range(_CLOSING_SECONDS * 20):
+            if not self._open:
+                break
+            await asyncio.sleep(0.05)
 
     async def describe(self, team: str, name: str) -> SessionInfo:
         return (await self.read(team, name, chunks=False)).info
@@ -324,7 +346,7 @@ class Sessions(ABC):
                         log.error("sessions can't be stored, so turns fail until they can: %s", error)
                     self._failing = True
                     for opened in self._queued:
-                        opened.fail(_unstored)
+                        opened.fail(partial(_unstored, opened.info.id))
                     await asyncio.sleep(_RETRY_SECONDS)
                     continue
                 self._failing = False
@@ -355,9 +377,11 @@ def no_session() -> Refusal:
     return Refusal("Your team has no such session.", code="not_found")
 
 
-def _unstored() -> SessionLost:
-    message = "The gateway can't store this turn just now. Resume it later."
-    return SessionLost(message, code="store_unavailable", retry_after=1)
+def _unstored(name: str) -> SessionLost:
+    message = f"The gateway can't store this turn just now. Resume the session {name} later."
+    lost = SessionLost(message, code="store_unavailable")
+    lost.final = True  # sent again, it would be a new turn
+    return lost
 
 
 def _taken_over() -> SessionLost:

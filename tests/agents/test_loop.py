@@ -333,6 +333,25 @@ async def test_an_agent_is_a_model_to_unchanged_clients(start, provider, dialect
     assert (await gateway.send("/v1/sessions")).json["sessions"] == []
 
 
+@each_dialect
+async def test_as_a_model_a_failure_after_a_tool_is_not_retried_and_a_stop_shows(
+    start, provider, log, dialect
+):
+    gateway = await start(stack=NO_RETRY, **hosting({"add": {}}))
+    provider.will(calls(ADD), reply({"error": {"message": "boom"}}, 500))
+    with pytest.raises(Exception, match="had already run tools") as caught:
+        await gateway.sdk_text(dialect, stream=False, model="agent/helper", max_retries=2)
+    assert ("It said: boom" in str(caught.value), len(log)) == (True, 1)
+    provider.otherwise = says("It is", cut_off=True)
+    mark = {
+        "chat": b'"finish_reason":"length"',
+        "responses": b'"status":"incomplete"',
+        "messages": b'"max_tokens"',
+    }
+    for streamed in (False, True):
+        assert mark[dialect] in (await gateway.call(dialect, model="agent/helper", stream=streamed)).body
+
+
 async def test_as_a_model_it_takes_the_clients_history_instructions_and_images(start, provider):
     gateway = await start(**hosting(instructions="Be exact.", dialect="messages"))
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}

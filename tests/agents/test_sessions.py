@@ -147,6 +147,24 @@ async def test_a_turn_that_is_cancelled_with_calls_open_leaves_a_valid_session(s
     )
 
 
+@on_both_stores
+async def test_a_turn_that_outlasts_the_drain_gets_its_result_and_can_be_resumed(write_config, provider):
+    config = write_config(drain="100ms", **hosting({"charge": {}}))
+    provider.will(calls(("charge", {"gate": "never"})))
+    async with served("serve", "-c", config, env=HERE) as gateway:
+        running = asyncio.create_task(turn(gateway, session="s"))
+
+        async def has_called():
+            return len((await session(gateway, "s")).get("transcript", ())) == 2
+
+        await until(has_called)
+        gateway.process.terminate()
+        assert ((await running)["status"], await gateway.process.wait()) == ("failed", 0)
+    async with served("serve", "-c", config, env=HERE) as gateway:
+        assert (await resume(gateway, "s"))["status"] == "completed"
+        assert "outcome is unknown" in heard(provider.seen[-1]).last_results[0]
+
+
 @on_every_store
 async def test_a_question_pauses_as_stored_data_and_its_answer_goes_on(start, provider, log):
     config = hosting({"add": {}}, questions=True)

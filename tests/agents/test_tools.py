@@ -103,6 +103,16 @@ async def test_a_function_gets_its_own_types_and_long_output_is_cut(start, provi
     assert heard(provider.seen[0]).tools["ship"]["$defs"]["Address"]["required"] == ["city"]
 
 
+async def test_pydantics_fields_bind_and_a_pattern_that_python_lacks_is_left_to_the_tool(start, provider):
+    letters = {"properties": {"id": {"type": "string", "pattern": r"^\p{L}+$"}}}
+    dead = {"python": None, "http": f"http://127.0.0.1:{servers.free_port()}/", "parameters": letters}
+    gateway = await start(**hosting({"count": {}, "dead": dead}))
+    asked = [("count", {"n": 5}), ("count", {"n": -1}), ("dead", {"id": "é"}), ("dead", {"id": 1})]
+    counted, *refused = await results(gateway, provider, *asked)
+    assert counted == '["a",0,2,4]'
+    assert all(map(str.__contains__, refused, ("greater than 0", "can't be reached", "not of type")))
+
+
 @pytest.mark.parametrize("how", ["badly", "exit", "cancel"])
 @pytest.mark.parametrize(("idempotent", "runs"), [(False, 1), (True, 3)])
 async def test_only_an_idempotent_tool_is_retried_and_with_one_key(

@@ -4,7 +4,7 @@ import asyncio
 import threading
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
 import pydantic
 
@@ -127,3 +127,9 @@ class Spoil(Layer):
 def tools_once(ctx):
     if ctx.step > 1:
         ctx.tools.clear()
+
+
+def count(
+    n: Annotated[int, pydantic.Field(gt=0)], step: int = pydantic.Field(2), call: ToolCall | None = None
+):
+    yield from (call.team, *range(0, n, step))

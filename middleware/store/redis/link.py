@@ -59,6 +59,7 @@ class Link:
         self._errors = exceptions
         self._connections = asyncio.Semaphore(_MAX_AT_ONCE)
         self._answers = 0
+        self._refreshing: asyncio.Task[None] | None = None
         options: dict[str, Any] = {
             "username": address.login[0] or None,
             "password": address.login[1] or None,
@@ -99,7 +100,7 @@ class Link:
     async def in_time(self, work: Callable[[], Awaitable[Result]], patience: int = PATIENCE) -> Result:
         """Waiting for a connection doesn't count while others are answered, unless that lasts too."""
         loop, answers = asyncio.get_running_loop(), self._answers
-        silent, waited, sent = 0, 0, False
+        silent, waited, sent, began_at = 0, 0, False, answers
         timer: asyncio.TimerHandle
 
         def tick() -> None:
@@ -117,6 +118,14 @@ class Link:
                 sent = True
                 result = await work()
         except TimeoutError:
+            if (
+                self.address.kind == "cluster"
+                and sent
+                and self._answers == began_at
+                and self._refreshing is None
+            ):
+                # The node may have been replaced, which redis-py learns only from a failure of its own.
+                self._refreshing = loop.create_task(self._refresh())
             raise StoreError(f"{self.address} doesn't answer in time") from None
         finally:
             timer.cancel()
@@ -157,7 +166,19 @@ class Link:
                 else:
                     await self._client.connection_pool.disconnect()
 
+    async def _refresh(self) -> None:
+        try:
+            await self.disconnect()
+            async with asyncio.timeout(5 * _CLUSTER_SECONDS):
+                await self._client.initialize()
+        except Exception:
+            pass  # the next use reports it
+        finally:
+            self._refreshing = None
+
     async def close(self) -> None:
+        if self._refreshing is not None:
+            self._refreshing.cancel()
         await self.disconnect()
         if self._sentinel is not None:
             with suppress(Exception):

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import count
 from typing import Any, Self
 
 from middleware.clock import SYSTEM_CLOCK, Clock
@@ -24,6 +25,7 @@ from middleware.store.sessions import (
 
 _POLL_SECONDS = 0.1
 """For turns that another replica was asked to cancel."""
+_POLLS_A_MASTER_CHECK = 5
 _SWEEP_SECONDS = 60
 _RENEWED_AT_ONCE = 500
 
@@ -100,7 +102,9 @@ class RedisSessions(Sessions):
 
     async def _keep_up(self) -> None:
         renewed_at = swept_at = -float("inf")
-        while True:
+        for polls in count():
+            if polls % _POLLS_A_MASTER_CHECK == 0 and await self._link.has_moved():
+                await self._link.disconnect()
             with suppress(StoreError):
                 if self._open and time.monotonic() - renewed_at > min(self._lease / 4, 5):
                     renewed_at = time.monotonic()

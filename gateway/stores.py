@@ -1,0 +1,64 @@
+"""From a config's `store` to the three things that it keeps: the ledger, the cache and sessions."""
+
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+from gateway.config import Loaded
+from gateway.config.checks import has_layer
+from middleware.clock import Clock
+from middleware.store import EmbeddedStore, MemoryCache, RedisCache, RedisStore, StoreError
+from middleware.store.base import Store
+from middleware.store.redis.sessions import RedisSessions
+from middleware.store.sessions import Sessions
+from middleware.store.sqlite import Database
+from middleware.store.sqlite_sessions import SqliteSessions
+
+
+class Stores:
+    def __init__(self, loaded: Loaded, keep: bool, clock: Clock) -> None:
+        """Without `keep`, the default store is in memory alone."""
+        try:
+            self.ledger = _store(loaded, clock) if keep else EmbeddedStore(clock=clock)
+            self.cache = _cache(loaded)
+            self._sessions_file, self.sessions = _sessions(loaded, self.ledger, clock)
+        except StoreError as error:
+            loaded.faults.add(("store",), str(error))
+            loaded.faults.raise_any()
+
+    async def open(self, opened: AsyncExitStack) -> None:
+        await opened.enter_async_context(self.ledger)
+        if isinstance(self.cache, RedisCache):
+            await opened.enter_async_context(self.cache)
+        if self._sessions_file is not None:
+            opened.push_async_callback(self._sessions_file.close)
+        await opened.enter_async_context(self.sessions)
+
+
+def _store(loaded: Loaded, clock: Clock) -> Store:
+    config, where = loaded.config, loaded.config.store.ledger
+    refuse = config.on_store_failure == "refuse"
+    if isinstance(where, Path):
+        return EmbeddedStore(loaded.folder / where, refuse_when_down=refuse, clock=clock)
+    return RedisStore(
+        where.relative_to(loaded.folder), lease=config.lease, refuse_when_down=refuse, clock=clock
+    )
+
+
+def _cache(loaded: Loaded) -> MemoryCache | RedisCache:
+    config, where = loaded.config, loaded.config.store.cache or loaded.config.store.ledger
+    stacks = [config.stack, config.tool_stack, *(team.stack for team in config.teams.values())]
+    stacks += [stack for agent in config.agents.values() for stack in (agent.stack.model, agent.stack.tool)]
+    if isinstance(where, Path) or not any(has_layer(stack, "cache") for stack in stacks):
+        return MemoryCache(config.cache_size)
+    return RedisCache(where.relative_to(loaded.folder), config.cache_size)
+
+
+def _sessions(loaded: Loaded, ledger: Store, clock: Clock) -> tuple[Database | None, Sessions]:
+    """With their file, if it is not the ledger's."""
+    config = loaded.config
+    where, retention = config.store.sessions or config.store.ledger, config.session_retention
+    if not isinstance(where, Path):
+        return None, RedisSessions(where.relative_to(loaded.folder), retention, config.lease, clock)
+    if isinstance(ledger, EmbeddedStore) and where == config.store.ledger:
+        return None, SqliteSessions(ledger.database, retention, clock)
+    return (file := Database(loaded.folder / where)), SqliteSessions(file, retention, clock)
