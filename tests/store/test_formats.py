@@ -9,23 +9,48 @@ from pathlib import Path
 import pytest
 
 from tests.store.test_transfer import BUDGETS, SESSION, imported, spent
+from tests.support.agents import SIGNATURE, heard, hosting, resume, says, session
 
 FORMATS = Path(__file__).parent / "formats"
 
 
-@pytest.mark.parametrize("name", ["sqlite_2.sql", "redis_1.json", "export_1.jsonl"])
-async def test_a_ledger_with_its_own_and_imported_spend(start, tmp_path, redis, name):
-    text, export = (FORMATS / name).read_text(), (FORMATS / "export_1.jsonl").read_bytes()
+def restore(name, tmp_path, redis):
+    """Returns the config's `store`."""
+    text = (FORMATS / name).read_text()
     if name.startswith("sqlite"):
         with closing(sqlite3.connect(tmp_path / "scallion.db")) as connection:
             connection.executescript(text)
     for command in json.loads(text) if name.startswith("redis") else ():
         redis.do(*map(base64.b64decode, command))
-    gateway = await start(team=BUDGETS, **({"store": redis.url} if name.startswith("redis") else {}))
+    return {"store": redis.url} if name.startswith("redis") else {}
+
+
+@pytest.mark.parametrize("name", ["sqlite_2.sql", "redis_1.json", "export_1.jsonl"])
+async def test_a_ledger_with_its_own_and_imported_spend(start, tmp_path, redis, name):
+    export = (FORMATS / "export_1.jsonl").read_bytes()
+    gateway = await start(team=BUDGETS, **restore(name, tmp_path, redis))
     if not name.startswith("export"):
         assert await spent(gateway) == [60, 60]
     await imported(gateway, export)
     calls = 1 if name.startswith("export") else 2
     assert ((await gateway.usage())["usd"], await spent(gateway)) == (calls * 0.00022, [calls * 30] * 2)
     assert (await gateway.call("responses", previous_response_id="resp_1", headers=SESSION)).status == 200
+    await start.stop()
+
+
+@pytest.mark.parametrize("name", ["sqlite_3.sql", "redis_sessions_1.json"])
+async def test_a_session_with_every_kind_of_entry_and_a_memory(start, tmp_path, redis, provider, name):
+    store = restore(name, tmp_path, redis)
+    gateway = await start(**store, **hosting({"add": {}}, dialect="messages", memory=True, questions=True))
+    stored = await session(gateway, "s")
+    assert (stored["status"], len(stored["transcript"])) == ("paused", 9)
+    provider.otherwise = says("Done.")
+    assert (await resume(gateway, "s", answers="Red."))["status"] == "completed"
+    asked = heard(provider.seen[0])
+    assert asked.items[0] == ("user", "Summary of the conversation so far:\nEarlier things.")
+    assert (asked.last_results, asked.signatures[-1], "Likes tea." in asked.instructions) == (
+        ["2", "Red."],
+        SIGNATURE,
+        True,
+    )
     await start.stop()
