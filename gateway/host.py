@@ -1,5 +1,6 @@
 """Agents in your own program, without the server."""
 
+import logging
 import os
 from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack
@@ -19,6 +20,8 @@ from middleware.agents.runner import Caller
 from middleware.events import Event
 
 __all__ = ["ConfigError", "Host"]
+
+log = logging.getLogger("scallion.agents")
 
 
 class Host:
@@ -94,4 +97,7 @@ class _Calling(Sink):
 
     def write(self, event: Event) -> None:
         self._started = True
-        self._on_event(event)
+        try:
+            self._on_event(event)
+        except Exception:
+            log.exception("an event handler failed")

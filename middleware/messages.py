@@ -13,6 +13,8 @@ from msgspec import Struct
 from middleware.request import without_surrogates
 
 IMAGE_TOKENS = 1_600
+_MAX_DEPTH = 100
+"""Of a call's arguments, which are later encoded, copied and validated by recursion."""
 
 
 class _Part(Struct, frozen=True, omit_defaults=True):
@@ -45,9 +47,10 @@ class ToolUse(_Part, frozen=True, tag="tool_call"):
         """None unless they are one JSON object."""
         try:
             data = without_surrogates(self.arguments.encode()) if "\\u" in self.arguments else self.arguments
-            return msgspec.json.decode(data.strip() or "{}", type=dict[str, Any])
+            arguments = msgspec.json.decode(data.strip() or "{}", type=dict[str, Any])
         except (ValueError, RecursionError):
             return None
+        return None if len(data) > _MAX_DEPTH and _too_deep(arguments) else arguments
 
 
 class ToolResult(_Part, frozen=True, tag="tool_result"):
@@ -103,6 +106,15 @@ class Message(Struct, frozen=True, omit_defaults=True, dict=True):
         return {}
 
 
+def _too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(_MAX_DEPTH):
+        inner = (each for outer in level for each in (outer.values() if type(outer) is dict else outer))
+        if not (level := [each for each in inner if type(each) in (dict, list)]):
+            return False
+    return True
+
+
 def plain(text: str) -> str:
     """Without the lone surrogates that no encoder takes."""
-    return text if text.isascii() else text.encode(errors="replace").decode()
+    return text if type(text) is str and text.isascii() else text.encode(errors="replace").decode()

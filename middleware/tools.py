@@ -21,8 +21,8 @@ DEFAULT_CONCURRENCY = 4_096
 class ToolError(UpstreamError):
     """Raise it in a tool to give the model this message as an error result. It is never retried."""
 
-    def __init__(self, message: str) -> None:
-        super().__init__(message, retryable=False)
+    def __init__(self, message: object) -> None:
+        super().__init__(str(message) or "The tool failed.", retryable=False)
 
 
 class NotRun(ToolError):

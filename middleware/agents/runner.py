@@ -167,7 +167,11 @@ def _stack(layers: Sequence[Onion]) -> Stack:
 def _by_id(answers: Mapping[str, str] | str, last: TurnResult | None) -> dict[str, str]:
     """Answers to a turn that has gone on since are left aside, so that a resume can be sent twice."""
     if not answers or last is None or last.status != "paused":
-        return {} if isinstance(answers, str) or last is not None else dict(answers)
+        return (
+            dict(answers)
+            if not isinstance(answers, str) and (last is None or last.status == "failed")
+            else {}
+        )
     asked = [each.id for each in last.pending if each.kind == "question"]
     if isinstance(answers, str):
         if len(asked) != 1:

@@ -2,6 +2,7 @@ import asyncio
 import logging
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from middleware.context import Turn
@@ -53,7 +54,9 @@ class Conclusion(Layer):
 
 def _as_result(ctx: Turn, returned: Any) -> TurnResult:
     if isinstance(returned, TurnResult):
-        return replace(returned, usage=ctx.spent, output=plain(returned.output))
+        result = replace(returned, usage=ctx.spent, output=plain(returned.output))
+        # A layer may have put anything in it, and a log with an entry that can't be read is lost whole.
+        return msgspec.json.decode(msgspec.json.encode(result), type=TurnResult)
     if not isinstance(returned, Answer | str):
         raise TypeError(f"a turn's layers returned {type(returned).__name__}: does each return its result?")
     text = plain(returned if isinstance(returned, str) else returned.text)
@@ -70,16 +73,17 @@ def _failed(ctx: Turn, error: Exception) -> TurnResult:
         error = Failure(message, code="internal_error", status=500)
     ctx.failure = error.with_traceback(None)
     result = ctx.result("blocked" if error.code == "guardrail_blocked" else "failed", error.code)
-    cause = TurnError(error.code, plain(error.message), getattr(error, "limit", None), error.retry_after)
+    cause = TurnError(error.code, plain(str(error.message)), getattr(error, "limit", None), error.retry_after)
     return replace(result, error=cause)
 
 
 def _record(ctx: Turn, result: TurnResult) -> None:
-    """A turn that was refused before it began leaves the session as it was."""
+    """A turn that was refused before it began leaves the session as it was, but for making a new one."""
     transcript, ctx.outcome = ctx.transcript, result
-    if ctx.begun:
-        if result.status != "paused":
-            close_open_calls(ctx, f"the turn was {'ended' if result.status == 'failed' else result.status}")
+    resumable = transcript.log is not None and result.status in ("paused", "failed")
+    if ctx.begun and not resumable:
+        close_open_calls(ctx, f"the turn was {'ended' if result.status == 'failed' else result.status}")
+    if stored := ctx.begun or not transcript.messages:
         transcript.add(Ended(result))
     if transcript.log is not None:
-        transcript.log.close(result.status if ctx.begun else "")
+        transcript.log.close(result.status if stored else "")

@@ -84,12 +84,14 @@ class ToolDispatch(Layer):
         try:
             if use.id in ctx.transcript.started:
                 raise Failure(f"The gateway stopped while this call ran. {_UNKNOWN}", code="", status=500)
+            if _was_cut_off(ctx, use):
+                arguments = None
             if tool is None or arguments is None:
                 ctx.host.count_unrun(call)
                 raise (
                     _no_such_tool(call)
                     if tool is None
-                    else NotRun("Not run: the arguments are not a JSON object.")
+                    else NotRun("Not run: the arguments were cut off, or are not a JSON object.")
                 )
             text, is_error = _as_text(await self._tool_chain(call)), False
         except Pause as pause:
@@ -97,7 +99,7 @@ class ToolDispatch(Layer):
         except SessionLost:
             raise
         except Exception as error:
-            text, is_error = _describe(call, error), True
+            text, is_error = ctx.host.scrub(_describe(call, error)), True
         limit = tool.max_output if tool else _MAX_ERROR
         if len(text) > limit:
             text = f"{text[:limit]}\n[Cut: these are the first {limit:,} of {len(text):,} characters.]"
@@ -128,20 +130,23 @@ async def run_tool(call: ToolCall) -> Any:
             async with asyncio.timeout(None) as deadline:
                 timer = turn.host.clock.call_later(tool.timeout, lambda: deadline.reschedule(0))
                 try:
-                    return await tool.run(call)
+                    result = await tool.run(call)
                 finally:
                     timer.cancel()
-        except (Failure, Pause):
-            raise
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             if task.cancelling() > cancelling:
                 raise asyncio.CancelledError(*error.args[:1]) from None
+            if isinstance(error, Failure | Pause) and not deadline.expired():
+                raise
             if deadline.expired():
                 raise DeadlineMissed(f"The tool `{tool.name}` timed out after {tool.timeout:g} s.") from None
             log.warning("%s: the tool `%s` failed", call.request_id, tool.name, exc_info=error)
             cause = turn.host.scrub(f"{type(error).__name__}: {error}")[:_MAX_ERROR]
             kind = Unanswered if isinstance(error, TimeoutError) else UpstreamError
             raise kind(f"The tool `{tool.name}` failed with {cause.removesuffix(': ')}") from None
+    if task.cancelling() > cancelling:  # the tool caught its cancellation, and the turn must still end
+        raise asyncio.CancelledError
+    return result
 
 
 def close_open_calls(ctx: Turn, why: str, announce: bool = True) -> None:
@@ -159,6 +164,12 @@ def _finish(ctx: Turn, use: ToolUse, text: str, is_error: bool, announce: bool =
     ctx.transcript.add(Finished(ToolResult(use.id, text, is_error), ctx.spent))
     if announce and ctx.stream:
         ctx.emit(ToolResultEvent(use.id, use.name, text, is_error))
+
+
+def _was_cut_off(ctx: Turn, use: ToolUse) -> bool:
+    """What there is of its arguments may be valid, and not what the model meant."""
+    reply = ctx.transcript.last_reply()
+    return reply is not None and reply.finish == "max_tokens" and reply.parts[-1] is use
 
 
 def _no_such_tool(call: ToolCall) -> NotRun:

@@ -28,7 +28,7 @@ class ToolLoop(Layer):
             if step.pending:
                 return ctx.result("paused", step.pending[0].kind, step.pending)
             if step.stop_reason:
-                return ctx.result("stopped", step.stop_reason)
+                return ctx.result("stopped", plain(str(step.stop_reason)))
             if step.final:
                 finish = step.message.finish
                 return ctx.result("stopped" if finish else "completed", finish or "end_turn")

@@ -104,7 +104,7 @@ async def test_a_reply_that_is_cut_off_stops_the_turn_and_half_a_call_never_runs
     start, provider, log, dialect, streamed
 ):
     gateway = await start(**hosting({"add": {}}, dialect=dialect))
-    provider.will(calls(("add", '{"a": 1'), cut_off=True), says("It is", cut_off=True))
+    provider.will(calls(("add", '{"b": 1'), ("add", {"a": 1}), cut_off=True), says("It is", cut_off=True))
     result = await turn(gateway, stream=streamed)
     assert (result["status"], result["stop_reason"], result["output"], log) == (
         "stopped",
@@ -112,7 +112,7 @@ async def test_a_reply_that_is_cut_off_stops_the_turn_and_half_a_call_never_runs
         "It is",
         [],
     )
-    assert "not a JSON object" in heard(provider.seen[1]).last_results[0]
+    assert ["cut off" in each for each in heard(provider.seen[1]).last_results] == [True] * 2
 
 
 @pytest.mark.parametrize(
@@ -220,6 +220,8 @@ async def test_a_turns_layer_answers_blocks_or_fails(start, provider, streamed):
     ]
     assert ("a-private-detail" not in str(results), provider.seen) == (True, [])
     assert [each["content"] for each in (await session(gateway, "s"))["transcript"]] == ["ping", "pong"]
+    blocked = await turn(gateway, "forbidden")
+    assert (await turn(gateway, session=blocked["session"]))["status"] == "completed"
 
 
 async def test_an_agents_layers_run_outside_the_orgs(start, provider, log):

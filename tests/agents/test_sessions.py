@@ -199,6 +199,18 @@ async def test_a_question_pauses_as_stored_data_and_its_answer_goes_on(start, pr
     assert [(await turn(gateway, session=name))["status"] for _ in range(2)] == ["paused", "completed"]
 
 
+async def test_an_answer_can_be_given_again_if_its_resume_failed(start, provider):
+    gateway = await start(**hosting(questions=True, before_step="tests.agents.toys:fail_once"))
+    provider.will(calls(("ask_user", {"question": "Which?"})))
+    answers = {(await turn(gateway, session="s"))["pending"][0]["id"]: "Red."}
+    toys.gates["fail"].set()
+    assert [(await resume(gateway, "s", answers=answers))["status"] for _ in range(2)] == [
+        "failed",
+        "completed",
+    ]
+    assert heard(provider.seen[-1]).last_results == ["Red."]
+
+
 @on_every_store
 async def test_a_memory_is_of_one_user_of_one_team_and_can_be_deleted(start, provider):
     config = hosting(memory=True)

@@ -113,6 +113,26 @@ async def test_pydantics_fields_bind_and_a_pattern_that_python_lacks_is_left_to_
     assert all(map(str.__contains__, refused, ("greater than 0", "can't be reached", "not of type")))
 
 
+async def test_odd_results_names_and_arguments_leave_the_session_whole(start, provider):
+    gateway = await start(**hosting({"odd": {}}, after_step="tests.agents.toys:stop_oddly"))
+    deep = ("odd", '{"how": "word", "also": %s}' % ("[" * 950 + "]" * 950))
+    provider.will(calls(*(("odd", {"how": how}) for how in ("word", "wrapped", "empty")), deep, ("a.b", {})))
+    assert [(await turn(gateway, session="s"))["stop_reason"] for _ in range(2)] == ["True"] * 2
+    *got, too_deep, _ = heard(provider.seen[-1]).results.values()
+    assert (got, "Not run" in too_deep) == (["word", "Error: '[redacted]'", "Error: The tool failed."], True)
+    assert provider.seen[-1].json["messages"][1]["tool_calls"][-1]["function"]["name"] == "a_b"
+    assert (await gateway.send("/v1/sessions/s")).status == 200
+
+
+async def test_a_tool_that_catches_its_cancellation_does_not_keep_the_turn_going(start, provider, log):
+    gateway = await start(**hosting({"odd": {}}))
+    provider.will(calls(("odd", {"how": "swallow"})))
+    running = asyncio.create_task(turn(gateway, session="s"))
+    await until(lambda: log)
+    await gateway.send("/v1/sessions/s/cancel", b"")
+    assert ((await running)["status"], len(provider.seen)) == ("cancelled", 1)
+
+
 @pytest.mark.parametrize("how", ["badly", "exit", "cancel"])
 @pytest.mark.parametrize(("idempotent", "runs"), [(False, 1), (True, 3)])
 async def test_only_an_idempotent_tool_is_retried_and_with_one_key(

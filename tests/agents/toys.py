@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -133,3 +134,28 @@ def count(
     n: Annotated[int, pydantic.Field(gt=0)], step: int = pydantic.Field(2), call: ToolCall | None = None
 ):
     yield from (call.team, *range(0, n, step))
+
+
+class Word(str):
+    pass
+
+
+async def odd(how: str, also=None):
+    log.append(how)
+    if how == "word":
+        return Word("word")
+    if how == "swallow":
+        with suppress(asyncio.CancelledError):
+            await asyncio.Future()
+        return "went on"
+    raise ToolError({"wrapped": KeyError("provider-secret"), "empty": ""}[how])
+
+
+def fail_once(ctx):
+    if gates["fail"].is_set():
+        gates["fail"].clear()
+        raise ConnectionError
+
+
+def stop_oddly(ctx, step):
+    step.stop_reason = True

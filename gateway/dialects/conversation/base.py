@@ -1,3 +1,4 @@
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from middleware.request import without_surrogates
 from middleware.tools import Tool
 
 Json = dict[str, Any]
+_UNFIT = re.compile(r"[^A-Za-z0-9_-]")
 encode = msgspec.json.Encoder().encode
 _object = msgspec.json.Decoder(Json).decode
 
@@ -88,6 +90,11 @@ def others(item: Json, *known: str) -> Json | None:
 def text_of(value: Any) -> str:
     """Where a string is due. Some servers give a call's arguments as an object."""
     return value if isinstance(value, str) else "" if value is None else encode(value).decode()
+
+
+def fit(name: str) -> str:
+    """Providers refuse a history with an odd name or id in it, even one that their own model made up."""
+    return _UNFIT.sub("_", name) or "_"
 
 
 def marked(result: ToolResult) -> str:

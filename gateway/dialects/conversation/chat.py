@@ -2,7 +2,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from gateway.dialects.conversation.base import Assembly, Codec, Json, marked, others, text_of
+from gateway.dialects.conversation.base import Assembly, Codec, Json, fit, marked, others, text_of
 from middleware.context import Turn
 from middleware.events import Event, ReasoningEvent, TextEvent
 from middleware.messages import Image, Message, Part, Reasoning, Text, ToolResult, ToolUse
@@ -122,7 +122,7 @@ class ChatCodec(Codec):
                 call = {
                     "id": part.id,
                     "type": "function",
-                    "function": {"name": part.name, "arguments": arguments},
+                    "function": {"name": fit(part.name)[:64], "arguments": arguments},
                 }
                 item.setdefault("tool_calls", []).append(call | self._extra(message, part))
                 item["content"] = item["content"] or None

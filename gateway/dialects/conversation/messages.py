@@ -3,7 +3,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from gateway.dialects.conversation.base import Assembly, Codec, Json, decode, others, text_of
+from gateway.dialects.conversation.base import Assembly, Codec, Json, decode, fit, others, text_of
 from middleware.context import Turn
 from middleware.events import Event, ReasoningEvent, TextEvent
 from middleware.messages import Image, Message, Opaque, Part, Reasoning, Text, ToolResult, ToolUse
@@ -18,7 +18,6 @@ _FINISHES: dict[Any, Any] = {
     "pause_turn": "unfinished",
 }
 _DATA_URL = re.compile(r"(?s)data:([^;,]+);base64,(.*)")
-_NOT_IN_AN_ID = re.compile(r"[^A-Za-z0-9_-]")
 
 
 class _MessagesAssembly(Assembly):
@@ -89,13 +88,13 @@ class MessagesCodec(Codec):
             elif isinstance(part, ToolUse):
                 use = {
                     "type": "tool_use",
-                    "id": _fit(part.id),
-                    "name": part.name,
+                    "id": fit(part.id),
+                    "name": fit(part.name)[:64],
                     "input": part.parsed() or {},
                 }
                 blocks.append(use | self._extra(message, part))
             elif isinstance(part, ToolResult):
-                result: Json = {"type": "tool_result", "tool_use_id": _fit(part.id), "content": part.content}
+                result: Json = {"type": "tool_result", "tool_use_id": fit(part.id), "content": part.content}
                 blocks.append(result | {"is_error": True} if part.is_error else result)
             elif isinstance(part, Reasoning | Opaque) and message.dialect == self.name:
                 blocks.append(part.source)
@@ -104,11 +103,6 @@ class MessagesCodec(Codec):
 
     def _tool(self, tool: Tool) -> Json:
         return {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
-
-
-def _fit(call_id: str) -> str:
-    """Another dialect's ids can have characters that this one refuses."""
-    return _NOT_IN_AN_ID.sub("_", call_id)
 
 
 def _source(url: str) -> Json:

@@ -1,7 +1,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from gateway.dialects.conversation.base import Assembly, Codec, Json, marked, others, text_of
+from gateway.dialects.conversation.base import Assembly, Codec, Json, fit, marked, others, text_of
 from middleware.context import Turn
 from middleware.events import Event, ReasoningEvent, TextEvent
 from middleware.messages import Image, Message, Opaque, Part, Reasoning, Text, ToolResult, ToolUse
@@ -83,7 +83,7 @@ class ResponsesCodec(Codec):
                 call = {
                     "type": "function_call",
                     "call_id": part.id,
-                    "name": part.name,
+                    "name": fit(part.name)[:64],
                     "arguments": arguments,
                 }
                 items.append(call | self._extra(message, part))
