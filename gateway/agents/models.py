@@ -68,9 +68,9 @@ class TeamModels:
                 raise _in_our_words(error) from None
             finally:
                 turn.charge(call.usage, call.cost)
-            turn.context_tokens = (call.usage.prompt_tokens + call.usage.output_tokens) * (
-                len(call.attempts) == 1
-            )
+            # The usage of several attempts is their sum, which says nothing of the prompt's size.
+            counted = call.usage.prompt_tokens + call.usage.output_tokens
+            turn.context_tokens = counted if len(call.attempts) == 1 else 0
             if isinstance(result, Answer):
                 message = Message("assistant", (Text(plain(result.text)),))
             elif not isinstance(result, Reply):

@@ -14,7 +14,7 @@ from gateway.http.client_sink import ClientSink
 from gateway.http.side_routes import no_such_route
 from gateway.http.turn_sinks import EventSink, note_spend
 from gateway.upstream.call import ProxiedCall
-from middleware import Refusal, Request, Sink
+from middleware import Refusal, Request
 from middleware.agents import Agent, TurnResult, runner
 from middleware.errors import Failure, invalid
 from middleware.store.sessions import is_session_id, no_session, require_user
@@ -130,9 +130,8 @@ async def _answer(
 ) -> None:
     call.stream = body.get("stream", False, bool)
     events = EventSink(sink) if call.stream else None
-    listener: Sink | None = events
     try:
-        result = await run(runner.Caller(call.team, call.key, call.request_id, listener))
+        result = await run(runner.Caller(call.team, call.key, call.request_id, events))
     except Failure as failure:
         if events is None or not sink.started:
             raise
@@ -155,7 +154,7 @@ def _require_known(body: Request, *names: str) -> None:
 def _wait_of(body: Request) -> float:
     wait = body.get("wait", 0, bool | float | str)
     try:
-        return min(60 * wait if isinstance(wait, bool) else parse_duration(wait), _LONGEST_WAIT_SECONDS)
+        return min(parse_duration("60s" if wait is True else wait or 0), _LONGEST_WAIT_SECONDS)
     except ValueError as error:
         raise invalid(f"The field `wait` is not valid: {error}.") from None
 

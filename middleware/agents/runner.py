@@ -101,7 +101,7 @@ class Runner:
             if (agent := agents.get(opened.info.agent)) is None:
                 raise Refusal(f"This session's agent, `{opened.info.agent}`, is no longer yours to use.")
             transcript = opened.transcript()
-            last, answers = transcript.result, _by_id(answers, transcript.result)
+            last, answers = transcript.result, _by_id(answers, transcript)
             if not transcript.turn_id:
                 raise invalid("This session has no turn to resume.")
             if last is None or last.status == "failed" or answers:
@@ -164,19 +164,16 @@ def _stack(layers: Sequence[Onion]) -> Stack:
     return stack
 
 
-def _by_id(answers: Mapping[str, str] | str, last: TurnResult | None) -> dict[str, str]:
-    """Answers to a turn that has gone on since are left aside, so that a resume can be sent twice."""
-    if not answers or last is None or last.status != "paused":
-        return (
-            dict(answers)
-            if not isinstance(answers, str) and (last is None or last.status == "failed")
-            else {}
-        )
-    asked = [each.id for each in last.pending if each.kind == "question"]
+def _by_id(answers: Mapping[str, str] | str, transcript: Transcript) -> dict[str, str]:
+    """Answers that the turn has had already are left aside, so that a resume can be sent twice."""
+    last = transcript.result
+    asked = [each.id for each in last.pending if each.kind == "question"] if last else []
     if isinstance(answers, str):
-        if len(asked) != 1:
+        if answers and len(asked) > 1:
             raise invalid(f"{len(asked)} questions are pending: give `answers` by their ids.")
-        return {asked[0]: answers}
-    if answers.keys() - asked:
+        return dict.fromkeys(asked if answers else (), answers)
+    if last is None or last.status == "failed":
+        return dict(answers)
+    if asked and not all(name.startswith(f"{transcript.turn_id}-") for name in answers):
         raise invalid(f"An answer is to no pending question. Those are: {', '.join(asked)}.")
-    return dict(answers)
+    return {name: answers[name] for name in asked if name in answers}

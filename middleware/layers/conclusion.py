@@ -72,9 +72,13 @@ def _failed(ctx: Turn, error: Exception) -> TurnResult:
         message = f"The turn failed; the gateway's log has the cause, under {ctx.request_id}."
         error = Failure(message, code="internal_error", status=500)
     ctx.failure = error.with_traceback(None)
-    result = ctx.result("blocked" if error.code == "guardrail_blocked" else "failed", error.code)
-    cause = TurnError(error.code, plain(str(error.message)), getattr(error, "limit", None), error.retry_after)
-    return replace(result, error=cause)
+    code = plain(str(error.code))
+    result = ctx.result("blocked" if code == "guardrail_blocked" else "failed", code)
+    limit, wait = getattr(error, "limit", None), error.retry_after
+    wait = float(wait) if isinstance(wait, int | float) else None
+    return replace(
+        result, error=TurnError(code, plain(str(error.message)), plain(str(limit)) if limit else None, wait)
+    )
 
 
 def _record(ctx: Turn, result: TurnResult) -> None:

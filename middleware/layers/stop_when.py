@@ -51,9 +51,14 @@ class StopWhen(Layer):
     async def _in_time(self, ctx: Turn, next: Next, seconds: float) -> Any:
         task = asyncio.current_task()
         assert task is not None
-        cancelling, late = task.cancelling(), []
+        cancelling, late = task.cancelling(), False
+
+        def cut_short() -> None:
+            nonlocal late
+            late = task.cancel()
+
         left = max(seconds - (self._clock.now() - ctx.began_at) / SECOND, 0)
-        timer = self._clock.call_later(left, lambda: late.append(task.cancel()))
+        timer = self._clock.call_later(left, cut_short)
         try:
             return await next(ctx)
         except asyncio.CancelledError:

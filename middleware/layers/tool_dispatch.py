@@ -169,7 +169,8 @@ def _finish(ctx: Turn, use: ToolUse, text: str, is_error: bool, announce: bool =
 def _was_cut_off(ctx: Turn, use: ToolUse) -> bool:
     """What there is of its arguments may be valid, and not what the model meant."""
     reply = ctx.transcript.last_reply()
-    return reply is not None and reply.finish == "max_tokens" and reply.parts[-1] is use
+    assert reply is not None
+    return reply.finish == "refusal" or (reply.finish == "max_tokens" and reply.parts[-1] is use)
 
 
 def _no_such_tool(call: ToolCall) -> NotRun:

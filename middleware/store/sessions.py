@@ -25,7 +25,7 @@ from middleware.transcript import Transcript
 MAX_SESSION_BYTES = 64 * 2**20
 MAX_FACTS = 200
 FACT_RETENTION_MS = 365 * 86_400_000
-_MAX_WRITES_AT_ONCE = 256
+_MAX_WRITES_AT_ONCE, _MAX_BYTES_AT_ONCE = 256, 2**20
 _RETRY_SECONDS = 0.2
 _LINGER_SECONDS = 0.01
 _CLOSING_SECONDS = 5
@@ -161,7 +161,9 @@ class OpenSession:
         """The same again, until it is acknowledged."""
         if self._sending is None:
             unlock, chunk = self._last_status is not None, b"\n".join(self._lines)
-            status = self._last_status or ("" if not chunk else "interrupted" if unlock else "running")
+            status = self._last_status or ""
+            if chunk and not status:  # it has no result yet
+                status = "interrupted" if unlock else "running"
             self._sending = Write(self.team, self.info, self.token, self.position, chunk, status, unlock)
             self._lines, self._waiting_on_sent, self._waiting = [], self._waiting, []
             if self._lingering is not None:
@@ -335,12 +337,20 @@ class Sessions(ABC):
     def _now(self) -> int:
         return self._clock.wall() * 1000 // SECOND
 
+    def _next_batch(self) -> dict[OpenSession, Write]:
+        batch, size = {}, 0
+        for opened in islice(self._queued, _MAX_WRITES_AT_ONCE):
+            batch[opened] = write = opened.next_write()
+            if (size := size + len(write.chunk)) > _MAX_BYTES_AT_ONCE:
+                break
+        return batch
+
     async def _write_queued(self) -> None:
         try:
             while self._queued:
-                batch = list(islice(self._queued, _MAX_WRITES_AT_ONCE))
+                batch = self._next_batch()
                 try:
-                    verdicts = await self._write([opened.next_write() for opened in batch])
+                    verdicts = await self._write(list(batch.values()))
                 except StoreError as error:
                     if not self._failing:
                         log.error("sessions can't be stored, so turns fail until they can: %s", error)

@@ -186,7 +186,8 @@ async def test_a_question_pauses_as_stored_data_and_its_answer_goes_on(start, pr
     )
     for answers in ("Red.", {"made-up": "Red."}):
         assert (await gateway.send(f"/v1/sessions/{name}/resume", {"answers": answers})).status == 400
-    assert (await resume(gateway, name, answers={when["id"]: "Now."}))["pending"] == [which]
+    for _ in range(2):
+        assert (await resume(gateway, name, answers={when["id"]: "Now."}))["pending"] == [which]
     for _ in range(2):
         assert (await resume(gateway, name, answers="Red."))["status"] == "completed"
     assert (heard(provider.seen[1]).last_results, len(provider.seen), len(log)) == (
@@ -209,6 +210,15 @@ async def test_an_answer_can_be_given_again_if_its_resume_failed(start, provider
         "completed",
     ]
     assert heard(provider.seen[-1]).last_results == ["Red."]
+
+
+@on_both_stores
+async def test_large_inputs_at_once_are_all_stored(start):
+    gateway = await start(**hosting())
+    results = await asyncio.gather(*(turn(gateway, "x" * 3 * 2**20) for _ in range(6)))
+    assert {
+        len((await session(gateway, each["session"]))["transcript"][0]["content"]) for each in results
+    } == {3 * 2**20}
 
 
 @on_every_store

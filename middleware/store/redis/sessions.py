@@ -10,7 +10,7 @@ from typing import Any, Self
 from middleware.clock import SYSTEM_CLOCK, Clock
 from middleware.store.base import StoreError
 from middleware.store.redis.address import RedisAddress
-from middleware.store.redis.link import Link, Unfit, script_of
+from middleware.store.redis.link import PATIENCE, Link, Unfit, script_of
 from middleware.store.sessions import (
     FACT_RETENTION_MS,
     MAX_FACTS,
@@ -28,6 +28,8 @@ _POLL_SECONDS = 0.1
 _POLLS_A_MASTER_CHECK = 5
 _SWEEP_SECONDS = 60
 _RENEWED_AT_ONCE = 500
+_BYTES_A_TICK = 100_000
+"""A large write gets longer, or it could be tried and given up on for ever."""
 
 
 class RedisSessions(Sessions):
@@ -51,7 +53,7 @@ class RedisSessions(Sessions):
         await self._link.close()
 
     async def read(self, team: str, name: str, chunks: bool = True) -> Stored:
-        if (found := await self._ask("read", f"{team}\n{name}", "all" * chunks)) is None:
+        if (found := await self._ask("read", f"{team}\n{name}", "all" if chunks else "")) is None:
             raise no_session()
         return Stored(_info(name, found[0]), found[1])
 
@@ -74,7 +76,9 @@ class RedisSessions(Sessions):
         return int(await self._ask("delete_facts", f"{team}\n{user}", name))
 
     async def _lock(self, team: str, name: str, token: str, may_make: bool) -> Stored | None:
-        if (found := await self._ask("lock", f"{team}\n{name}", token, "make" * may_make)) == b"busy":
+        if (
+            found := await self._ask("lock", f"{team}\n{name}", token, "make" if may_make else "")
+        ) == b"busy":
             raise busy()
         return found and Stored(_info(name, found[0]), found[1])
 
@@ -87,7 +91,7 @@ class RedisSessions(Sessions):
                 position,
                 chunk,
                 status,
-                "unlock" * unlock,
+                "unlock" if unlock else "",
                 info.agent,
                 info.user,
             )
@@ -128,7 +132,10 @@ class RedisSessions(Sessions):
     async def _ask(self, operation: str, *arguments: bytes | str | int) -> Any:
         now = "" if self._clock is SYSTEM_CLOCK else self._now()
         head = (operation, now, self._retention_ms, max(round(self._lease * 1000), 1))
-        return await self._link.in_time(lambda: self._link.run(script_of("sessions"), *head, *arguments))
+        patience = PATIENCE + sum(len(each) for each in arguments if isinstance(each, bytes)) // _BYTES_A_TICK
+        return await self._link.in_time(
+            lambda: self._link.run(script_of("sessions"), *head, *arguments), patience
+        )
 
 
 def _info(name: str, fields: Sequence[bytes]) -> SessionInfo:
