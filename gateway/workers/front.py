@@ -63,8 +63,8 @@ class Front:
             return "no_workers"
         probes = [asyncio.create_task(child.is_ready()) for child in serving]
         try:
-            for probe in asyncio.as_completed(probes):
-                if await probe:
+            for answer in asyncio.as_completed(probes):
+                if await answer:
                     return "ready"
         finally:
             for probe in probes:
