@@ -195,7 +195,10 @@ async def served(*arguments, command=SCALLION, env=None, cwd=None):
             yield client
     finally:
         if process.returncode is None:
-            for each in [*psutil.Process(process.pid).children(), process]:
+            children = []
+            with suppress(psutil.NoSuchProcess):
+                children = psutil.Process(process.pid).children()
+            for each in [*children, process]:
                 with suppress(psutil.NoSuchProcess, ProcessLookupError):
                     each.kill()
         await process.communicate()
