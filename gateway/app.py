@@ -14,6 +14,7 @@ from gateway.agents.build import build_agents
 from gateway.agents.models import TeamModels
 from gateway.config import Loaded
 from gateway.config.checks import digest, digests
+from gateway.config.load import scrub
 from gateway.http.access_log import AccessLog
 from gateway.http.admin import Admin
 from gateway.http.agent_routes import AgentRoutes
@@ -71,12 +72,12 @@ class Gateway:
         self._require_prices(loaded, list(callers.values()))
 
         self.agents: dict[str, Agent] = {}
-        self._toolbox = Toolbox(loaded, self.agents, scrub := partial(_scrub, loaded.secrets()))
+        self._toolbox = Toolbox(loaded, self.agents, without_secrets := partial(scrub, loaded.secrets()))
         self.runner = Runner(
             TeamModels(router, stacks.chains),
             stores.sessions,
             clock,
-            scrub=scrub,
+            scrub=without_secrets,
             registry=registry if stacks.metrics else None,
             tool_layers=stacks.tool_layers,
         )
@@ -171,12 +172,6 @@ class Gateway:
             if (budget := next(budgets, None)) and (entry := self._router.entry_for(name)):
                 cause = f"`{loaded.faults.shown(name)}` has no known price, and {budget.label} must count it"
                 loaded.faults.add(("models", entry), f"{cause}; add `price: {{input: ..., output: ...}}`")
-
-
-def _scrub(secrets: Sequence[str], text: str) -> str:
-    for secret in secrets:
-        text = text.replace(secret, "[redacted]")
-    return text
 
 
 def _providers(loaded: Loaded) -> dict[str, Provider]:

@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import BinaryIO
 
 from gateway.app import Gateway
+from gateway.config.load import scrub
 from gateway.http.sockets import Sockets
 
 log = logging.getLogger("scallion")
@@ -24,10 +25,7 @@ class _Scrubbing(logging.Formatter):
         self._secrets = secrets
 
     def format(self, record: logging.LogRecord) -> str:
-        text = super().format(record)
-        for secret in self._secrets:
-            text = text.replace(secret, "[redacted]")
-        return text
+        return scrub(self._secrets, super().format(record))
 
 
 def log_to_stderr(secrets: Sequence[str]) -> None:

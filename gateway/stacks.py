@@ -5,19 +5,19 @@ from collections.abc import Iterator
 from functools import partial, update_wrapper
 from typing import Any
 
-from msgspec.structs import asdict
 from prometheus_client import CollectorRegistry
 
 from gateway.config import Loaded, imports
 from gateway.config.checks import amounts, has_layer, scopes
 from gateway.config.faults import Place
-from gateway.config.schema import Config, LayerEntry
+from gateway.config.schema import Config, LayerEntry, given
 from middleware import Layer, Rule, Stack, StackError
 from middleware.clock import Clock
 from middleware.layer import Next, Onion, name_of
 from middleware.layers import Budget, Cache, Metrics, RateLimit, Retry, Timeout, Tracing
 from middleware.layers.admission import admission
 from middleware.layers.tool_limit import ToolLimit
+from middleware.stack import stack_of
 from middleware.store.base import Store
 from middleware.store.cache import Entries
 from middleware.testing import Lint
@@ -40,7 +40,7 @@ class Stacks:
         self._clock = clock
         self._terminal = terminal
         self._cache = cache
-        waiting = next((_options(entry) for entry in config.stack if entry.name == "rate_limit"), {})
+        waiting = next((given(entry.options) for entry in config.stack if entry.name == "rate_limit"), {})
         shares = {name: min(max(team.share, 1e-6), 1e9) for name, team in config.teams.items()}
         self.rate_limit = RateLimit(store, _rules(config, "limits"), shares=shares, **waiting)
         self.budget = Budget(store, _rules(config, "budget"))
@@ -88,9 +88,8 @@ class Stacks:
         return [layer for index, entry in own for layer in self._make(entry, (*place, index))]
 
     def _compile(self, team: str, own: list[Onion], place: Place) -> Next:
-        stack, layers = Stack(), [*self._outer, *own, *self._inner]
-        for layer in layers:
-            stack.use(layer)
+        layers = [*self._outer, *own, *self._inner]
+        stack = stack_of(layers)
         self.stacks[team] = ([name_of(layer) for layer in layers], stack)
         try:
             return stack.run(self._terminal)
@@ -110,7 +109,7 @@ class Stacks:
             return []
 
     def _built_in(self, entry: LayerEntry) -> Onion:
-        options = _options(entry)
+        options = given(entry.options)
         if entry.name == "cache":
             return Cache(self._cache, **options, clock=self._clock)
         if entry.name == "tracing":
@@ -137,15 +136,11 @@ class Stacks:
         return layer
 
 
-def _options(entry: LayerEntry) -> dict[str, Any]:
-    return {name: value for name, value in asdict(entry.options).items() if value is not None}
-
-
 def _rules(config: Config, field: str) -> Iterator[Rule]:
     for _, team, key, scope in scopes(config):
         for section in getattr(scope, field):
-            given: dict[str, Any] = amounts(section)
-            if given:
+            stated: dict[str, Any] = amounts(section)
+            if stated:
                 yield Rule(
                     team=team,
                     key=key,
@@ -154,5 +149,5 @@ def _rules(config: Config, field: str) -> Iterator[Rule]:
                     per=section.per,
                     shadow=section.shadow,
                     enforce=getattr(section, "enforce", "estimate"),
-                    **given,
+                    **stated,
                 )

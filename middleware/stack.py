@@ -1,6 +1,7 @@
 """An ordered list of layers, checked and compiled once."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import Self
 
 from middleware.compiler import compile_chain, source_of
@@ -46,6 +47,13 @@ class Stack:
             if isinstance(inspector, Inspector):
                 return [inspector.inspect(layer) for layer in layers or [Layer()]]
         return layers
+
+
+def stack_of(layers: Iterable[Onion]) -> Stack:
+    stack = Stack()
+    for layer in layers:
+        stack.use(layer)
+    return stack
 
 
 def _with_companions(layers: list[Onion]) -> list[Onion]:

@@ -23,8 +23,8 @@ def build_agents(
     """Fills `agents`, where the toolbox looks sub-agents up. What can't be made is a fault of the config."""
     for name, section in loaded.config.agents.items():
         place: Place = ("agents", name)
-        fields = {key: getattr(section, key) for key in _AS_THEY_ARE} | _given(section, _IF_GIVEN)
-        for hook, reference in _given(section, _HOOKS).items():
+        fields = {key: getattr(section, key) for key in _AS_THEY_ARE} | schema.given(section, _IF_GIVEN)
+        for hook, reference in schema.given(section, _HOOKS).items():
             with loaded.faults.caught((*place, hook)):
                 fields[hook] = imports.resolve_function(reference, loaded.folder)
         with loaded.faults.caught((*place, "instructions")):
@@ -48,19 +48,14 @@ def build_agents(
             runner.compile(agents[name])
 
 
-def _given(section: schema.Section, names: tuple[str, ...] = ()) -> dict[str, Any]:
-    values = asdict(section)
-    return {name: values[name] for name in names or values if values[name] is not None}
-
-
 def _switch(section: schema.Switch) -> bool | Mapping[str, Any]:
-    options = _given(section)
+    options = schema.given(section)
     return options if options.pop("enabled") else False
 
 
 def _conditions(section: schema.Conditions) -> dict[str, Any]:
-    conditions = _given(section)
-    return conditions | ({"all": [*map(_given, conditions["all"])]} if "all" in conditions else {})
+    conditions = schema.given(section)
+    return conditions | ({"all": [*map(schema.given, conditions["all"])]} if "all" in conditions else {})
 
 
 def _instructions(section: schema.Instructions, loaded: Loaded) -> Any:

@@ -11,13 +11,14 @@ from gateway.dialects.conversation import CODECS
 from gateway.dialects.conversation.base import Assembly, decode
 from gateway.upstream.call import ProxiedCall
 from gateway.upstream.router import Router
-from middleware import Answer, Reply, Sink, Stack, UpstreamError
+from middleware import Answer, Reply, Sink, UpstreamError
 from middleware.agents import Agent
 from middleware.context import Turn
 from middleware.errors import invalid
 from middleware.events import ReasoningEvent, TextEvent
 from middleware.layer import Next
 from middleware.messages import Message, Reasoning, Text, plain
+from middleware.stack import stack_of
 
 _WIRES = {wire.name: wire for wire in (CHAT, RESPONSES, MESSAGES)}
 _SHOWN_OF_AN_ERROR = 1_000
@@ -32,10 +33,7 @@ class TeamModels:
         self.window = router.window
 
     def terminal(self, agent: Agent) -> Callable[[Turn], Awaitable[Message]]:
-        stack, preferred = Stack(), agent.dialect
-        for layer in agent.stack.get("model", ()):
-            stack.use(layer)
-        chain = stack.run(self._team_chain)
+        chain, preferred = stack_of(agent.stack.get("model", ())).run(self._team_chain), agent.dialect
 
         async def call_model(turn: Turn) -> Message:
             dialect = self._router.dialect_for_agents(turn.model, preferred)

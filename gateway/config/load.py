@@ -1,5 +1,5 @@
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,6 +40,12 @@ class Loaded:
                 found += [address.login[1], address.sentinel_login[1]]
         # Replacing something as short as "x" would mangle the text around it.
         return [secret for secret in found if len(secret) >= 8]
+
+
+def scrub(secrets: Iterable[str], text: str) -> str:
+    for secret in secrets:
+        text = text.replace(secret, "[redacted]")
+    return text
 
 
 def load(path: Path, environment: Mapping[str, str] = os.environ) -> Loaded:

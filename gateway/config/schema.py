@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from urllib.parse import SplitResult
 
 from msgspec import Struct, field
+from msgspec.structs import asdict
 
 from gateway.config import values
 from gateway.config.values import Address
@@ -53,6 +54,12 @@ class Section(Struct, kw_only=True):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}>"
+
+
+def given(section: Section, names: tuple[str, ...] = ()) -> dict[str, Any]:
+    """Its keys, or those of `names`, that have a value."""
+    fields = asdict(section)
+    return {name: fields[name] for name in names or fields if fields[name] is not None}
 
 
 class LayerEntry(Section, kw_only=True):

@@ -37,6 +37,7 @@ class Router:
         self._patterns = sorted(patterns, key=lambda name: -len(name.replace("*", "")))
         self.route = lru_cache(maxsize=4_096 + 4 * len(models))(self._route)
         self.window = lru_cache(maxsize=4_096)(self._window)
+        self.dialect_for_agents = lru_cache(maxsize=4_096)(self._dialect_for_agents)
         if any(not (target.price or model.price) for model in models.values() for target in model.targets):
             prices.catalogue()  # now, and not while calls wait
 
@@ -53,7 +54,7 @@ class Router:
                 for dialect in self.providers[target.provider].dialects:
                     yield dialect, self.route(name, dialect)
 
-    def dialect_for_agents(self, name: str, preferred: str) -> str:
+    def _dialect_for_agents(self, name: str, preferred: str) -> str:
         """The first that the model's first provider lists, unless another is preferred and served."""
         served = [dialect for dialect, _ in self.routes(name) if dialect != "embeddings"]
         if not served:

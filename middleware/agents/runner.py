@@ -15,7 +15,7 @@ from middleware.layers.agent_metrics import ToolMetrics, TurnMetrics
 from middleware.layers.tool_dispatch import run_tool
 from middleware.messages import Message, Text, plain
 from middleware.sink import Sink
-from middleware.stack import Stack
+from middleware.stack import Stack, stack_of
 from middleware.store.sessions import OpenSession, Sessions, require_user
 from middleware.tools import NotRun
 from middleware.transcript import Transcript
@@ -72,8 +72,8 @@ class Runner:
     def compile(self, agent: Agent) -> _Compiled:
         compiled: _Compiled | None = agent._compiled.get(self)
         if compiled is None:
-            tools = _stack([*self._tool_metrics, *agent.stack.get("tool", ()), *self._tool_layers])
-            turns = _stack(agent.turn_layers(self._turn_metrics, tools.run(run_tool), self.clock))
+            tools = stack_of([*self._tool_metrics, *agent.stack.get("tool", ()), *self._tool_layers])
+            turns = stack_of(agent.turn_layers(self._turn_metrics, tools.run(run_tool), self.clock))
             model = self._models.terminal(agent)
             compiled = agent._compiled[self] = _Compiled(
                 turns.run(model), model, {"turn": turns, "tool": tools}
@@ -155,13 +155,6 @@ class Runner:
             call_model=self.compile(agent).model,
             **fields,
         )
-
-
-def _stack(layers: Sequence[Onion]) -> Stack:
-    stack = Stack()
-    for layer in layers:
-        stack.use(layer)
-    return stack
 
 
 def _by_id(answers: Mapping[str, str] | str, transcript: Transcript) -> dict[str, str]:

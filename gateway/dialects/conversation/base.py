@@ -7,7 +7,7 @@ import msgspec
 
 from middleware.context import Turn
 from middleware.events import Event
-from middleware.messages import Message, ToolResult
+from middleware.messages import Message, ToolResult, ToolUse
 from middleware.request import without_surrogates
 from middleware.tools import Tool
 
@@ -95,6 +95,11 @@ def text_of(value: Any) -> str:
 def fit(name: str) -> str:
     """Providers refuse a history with an odd name or id in it, even one that their own model made up."""
     return _UNFIT.sub("_", name) or "_"
+
+
+def valid_arguments(use: ToolUse) -> str:
+    """Some servers refuse a history with arguments that they can't parse, though they wrote them."""
+    return use.arguments if use.arguments.strip() and use.parsed() is not None else "{}"
 
 
 def marked(result: ToolResult) -> str:

@@ -2,7 +2,16 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from gateway.dialects.conversation.base import Assembly, Codec, Json, fit, marked, others, text_of
+from gateway.dialects.conversation.base import (
+    Assembly,
+    Codec,
+    Json,
+    fit,
+    marked,
+    others,
+    text_of,
+    valid_arguments,
+)
 from middleware.context import Turn
 from middleware.events import Event, ReasoningEvent, TextEvent
 from middleware.messages import Image, Message, Part, Reasoning, Text, ToolResult, ToolUse
@@ -117,8 +126,7 @@ class ChatCodec(Codec):
             if isinstance(part, Reasoning) and message.dialect == self.name:
                 item |= part.source
             elif isinstance(part, ToolUse):
-                # Some servers refuse a history with arguments that they can't parse, though they wrote them.
-                arguments = part.arguments if part.arguments.strip() and part.parsed() is not None else "{}"
+                arguments = valid_arguments(part)
                 call = {
                     "id": part.id,
                     "type": "function",

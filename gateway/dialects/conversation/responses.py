@@ -1,7 +1,16 @@
 from collections.abc import Callable
 from typing import Any
 
-from gateway.dialects.conversation.base import Assembly, Codec, Json, fit, marked, others, text_of
+from gateway.dialects.conversation.base import (
+    Assembly,
+    Codec,
+    Json,
+    fit,
+    marked,
+    others,
+    text_of,
+    valid_arguments,
+)
 from middleware.context import Turn
 from middleware.events import Event, ReasoningEvent, TextEvent
 from middleware.messages import Image, Message, Opaque, Part, Reasoning, Text, ToolResult, ToolUse
@@ -79,7 +88,7 @@ class ResponsesCodec(Codec):
             if isinstance(part, ToolResult):
                 items.append({"type": "function_call_output", "call_id": part.id, "output": marked(part)})
             elif isinstance(part, ToolUse):
-                arguments = part.arguments if part.arguments.strip() and part.parsed() is not None else "{}"
+                arguments = valid_arguments(part)
                 call = {
                     "type": "function_call",
                     "call_id": part.id,
