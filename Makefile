@@ -28,6 +28,7 @@ lint: .venv/dev.ready
 bench: .venv/dev.ready
 	$(SYNC) --group bench
 	$(BIN)/python -m bench.proxy
+	$(BIN)/python -m bench.guardrails
 	$(BIN)/python -m bench.redis_cost
 	$(BIN)/python -m bench.replicas
 	$(BIN)/python -m bench.turns

@@ -16,8 +16,8 @@ _HEADERS = (
     "X-Stainless-Lang: python\r\nX-Stainless-OS: Linux\r\nX-Stainless-Arch: x64\r\n"
     "X-Stainless-Runtime: CPython\r\nx-stainless-retry-count: 0\r\n"
 )
-_CODE = inspect.getsource(argparse)  # has an escape every 40 bytes, which slows a JSON parser
-_PROSE = "The report for this quarter lists each order, who placed it, and when it was sent. " * 1000
+CODE = inspect.getsource(argparse)  # has an escape every 40 bytes, which slows a JSON parser
+PROSE = "The report for this quarter lists each order, who placed it, and when it was sent. " * 1000
 _USAGE = {"prompt_tokens": 60, "completion_tokens": 100, "total_tokens": 160}
 _USAGE["prompt_tokens_details"] = {"cached_tokens": 0}
 _HEAD = {"id": "chatcmpl-0123456789abcdef", "created": 1_800_000_000, "model": "model-1"}
@@ -39,14 +39,14 @@ def request(size, messages=(), **fields):
     )
 
 
-def _agent_history(text):
-    for step in range(40):
+def agent_history(text, steps=40):
+    for step in range(steps):
         function = {"name": "read_file", "arguments": json.dumps({"path": f"src/module_{step}.py"})}
         yield {
             "role": "assistant",
             "tool_calls": [{"id": f"call_{step}", "type": "function", "function": function}],
         }
-        yield {"role": "tool", "tool_call_id": f"call_{step}", "content": text[step * 2000 :][:2000]}
+        yield {"role": "tool", "tool_call_id": f"call_{step}", "content": text[step % 40 * 2000 :][:2000]}
 
 
 def _chunk(choices, **fields):
@@ -56,7 +56,7 @@ def _chunk(choices, **fields):
 
 
 _TOOL = {"name": "read_file", "description": "Reads a file. " * 40, "parameters": {"type": "object"}}
-_TOOLS = [{"type": "function", "function": _TOOL}] * 12
+TOOLS = [{"type": "function", "function": _TOOL}] * 12
 _MESSAGE = {"role": "assistant", "content": "Here is the answer. " * 20}
 REPLY = _encode(
     _HEAD
@@ -92,8 +92,8 @@ class Work:
 WORKS = (
     Work("275 B request", request(275), REPLY, connections=32, calls_each=30),
     *(
-        Work(name, request(100_000, _agent_history(text), tools=_TOOLS), REPLY, connections=32, calls_each=30)
-        for name, text in (("100 KB, prose", _PROSE), ("100 KB, code", _CODE))
+        Work(name, request(100_000, agent_history(text), tools=TOOLS), REPLY, connections=32, calls_each=30)
+        for name, text in (("100 KB, prose", PROSE), ("100 KB, code", CODE))
     ),
     Work(
         "stream event",

@@ -15,18 +15,22 @@ from gateway.agents.models import TeamModels
 from gateway.config import Loaded
 from gateway.config.checks import digest, digests
 from gateway.config.load import scrub
+from gateway.config.oversight_checks import guardrails_of
 from gateway.http.access_log import AccessLog
-from gateway.http.admin import Admin
+from gateway.http.admin import Admin, AdminKey
 from gateway.http.agent_routes import AgentRoutes
 from gateway.http.auth import Caller
 from gateway.http.client_sink import Limits
 from gateway.http.listener import Handler, Listener
+from gateway.http.oversight_routes import OversightRoutes
 from gateway.http.side_routes import SideRoutes
 from gateway.http.sockets import Sockets, bound, url_of
 from gateway.http.traffic import Traffic
 from gateway.monitor import Monitor
+from gateway.oversight.overseer import Overseer
 from gateway.stacks import Stacks
 from gateway.stores import Stores
+from gateway.tools.endpoint import mcp_endpoint
 from gateway.tools.toolbox import Toolbox
 from gateway.upstream.provider import Provider
 from gateway.upstream.router import Router
@@ -60,7 +64,9 @@ class Gateway:
         registry = CollectorRegistry()
         providers = _providers(loaded)
         terminal = ModelTerminal(store.owners, clock).call
-        self.stacks = stacks = Stacks(loaded, store, stores.cache, registry, terminal, clock)
+        without_secrets = partial(scrub, loaded.secrets())
+        self._overseer = overseer = Overseer(loaded, stores.oversight, without_secrets, clock)
+        self.stacks = stacks = Stacks(loaded, store, stores.cache, registry, terminal, overseer, clock)
         self._router = router = Router(config.models, providers, clock)
         callers: dict[bytes, Caller] = {}
         for team_name, team in config.teams.items():
@@ -72,24 +78,29 @@ class Gateway:
         self._require_prices(loaded, list(callers.values()))
 
         self.agents: dict[str, Agent] = {}
-        self._toolbox = Toolbox(loaded, self.agents, without_secrets := partial(scrub, loaded.secrets()))
+        self._toolbox = Toolbox(loaded, self.agents, without_secrets)
+        models = TeamModels(router, stacks.chains)
+        overseer.ask_judge = models.judge
         self.runner = Runner(
-            TeamModels(router, stacks.chains),
+            models,
             stores.sessions,
+            overseer.oversight(stacks.org_guardrails, stacks.team_guardrails),
             clock,
             scrub=without_secrets,
             registry=registry if stacks.metrics else None,
             tool_layers=stacks.tool_layers,
         )
         build_agents(loaded, stacks, self._toolbox, self.runner, self.agents)
+        self._mcp = mcp_endpoint(loaded, self._toolbox, self.runner)
         loaded.faults.raise_any()
 
         self._access_log = AccessLog(log_to, config.workers > 1) if log_to and config.access_log else None
         self._monitor = Monitor(store, stacks.rate_limit, stacks.budget.limits.all, self._access_log)
-        registry.register(self._monitor)
+        for collector in (self._monitor, overseer, overseer.audit):
+            registry.register(collector)
         ProcessCollector(registry=registry)
         indexes = (stacks.rate_limit.limits, stacks.rate_limit.tool_limits, stacks.budget.limits)
-        side = SideRoutes(router, store, indexes, stacks.timeout)
+        side = SideRoutes(router, store, indexes, stacks.timeout, stacks.model_guardrails)
         limits = Limits(store.ledger, Claims((stacks.rate_limit, stacks.budget)).on)
         self._traffic = Traffic(
             callers,
@@ -98,15 +109,19 @@ class Gateway:
             limits,
             side,
             AgentRoutes(self.agents, self.runner, config.max_body),
+            self._mcp.handle if self._mcp else None,
             stacks.metrics,
             self._access_log,
             config.max_body,
             clock,
         )
-        roles = {each: key.role for key in config.admin.keys.values() for each in digests(key)}
+        keys = {
+            each: AdminKey(name, key.role) for name, key in config.admin.keys.items() for each in digests(key)
+        }
         if config.admin.key:
-            roles[digest(config.admin.key)] = "admin"
-        self._admin = Admin(roles, config.teams, store, registry, self._monitor.refresh)
+            keys[digest(config.admin.key)] = AdminKey("admin.key", "admin")
+        routes = OversightRoutes(overseer.approvals, overseer.audit, self._toolbox.find)
+        self._admin = Admin(keys, config.teams, store, routes, registry, self._before_scrape)
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
@@ -118,6 +133,7 @@ class Gateway:
             for provider in self._router.providers.values():
                 opened.callback(provider.pool.close_idle, only_expired=False)
             opened.callback(asyncio.create_task(self._keep_house()).cancel)
+            await opened.enter_async_context(self._overseer)
             await opened.enter_async_context(self._toolbox)
             yield
 
@@ -129,6 +145,8 @@ class Gateway:
                 bound(self.config.listen, self.config.admin.listen)
             )
             self.url, self.admin_url = url_of(traffic[0]), url_of(admin[0])
+            if self._mcp is not None:
+                await opened.enter_async_context(self._mcp)
             self._listener = await self._listen(opened, self._traffic.handle, traffic)
             await self._listen(opened, self._admin.handle, admin)
             opened.push_async_callback(self.runner.sessions.interrupt)
@@ -147,6 +165,9 @@ class Gateway:
         opened.push_async_callback(listener.close)
         return listener
 
+    async def _before_scrape(self) -> None:
+        await asyncio.gather(self._monitor.refresh(), self._overseer.refresh())
+
     async def _keep_house(self) -> None:
         while True:
             await self._monitor.tick()
@@ -159,13 +180,18 @@ class Gateway:
             name for caller in callers for names in caller.allowed for name in names if "*" not in name
         }
         agents = loaded.config.agents
-        for name in spelled.union(self._router.exact_names, (agent.model for agent in agents.values())):
+        judges = {each.model for _, each in guardrails_of(loaded.config) if each.model}
+        for name in spelled.union(
+            self._router.exact_names, judges, (agent.model for agent in agents.values())
+        ):
             if any(route.price("") for _, route in self._router.routes(name)):
                 continue
             budgets = (
                 limit
                 for caller in callers
-                if caller.may_use(name) or any(agents[each].model == name for each in caller.agents)
+                if name in judges
+                or caller.may_use(name)
+                or any(agents[each].model == name for each in caller.agents)
                 for limit in self.stacks.budget.limits.on_key(caller.team, caller.key)
                 if limit.measure == USD and not limit.rule.shadow and limit.covers(name)
             )

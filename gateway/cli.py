@@ -11,9 +11,10 @@ from typing import BinaryIO
 
 import uvloop
 
-from gateway import chat_command, demo, process, usage_command
+from gateway import demo, process
 from gateway.app import Gateway
-from gateway.client import CommandError
+from gateway.commands import approvals, chat, usage
+from gateway.commands.client import CommandError
 from gateway.config import ConfigError, Loaded, load
 from gateway.config.starter import starter_config
 from gateway.http.sockets import ListenError
@@ -21,6 +22,12 @@ from gateway.workers.supervisor import Supervisor, WorkerError
 from middleware.store import StoreError
 
 _DEFAULT_CONFIG = Path("scallion.yaml")
+_ARGUMENTS_OF = {
+    "usage": usage.add_arguments,
+    "approvals": approvals.add_arguments,
+    "audit": approvals.add_audit_arguments,
+    "chat": chat.add_arguments,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -50,8 +57,10 @@ def _parser() -> argparse.ArgumentParser:
         ("init", _init, "write a short config with fresh keys"),
         ("check", _check, "validate a config"),
         ("explain", _explain, "print each stack, and the source compiled from it"),
-        ("usage", usage_command.run, "show a running gateway's usage, or export or import its ledger"),
-        ("chat", chat_command.run, "talk to an agent of a running gateway"),
+        ("usage", usage.run, "show a running gateway's usage, or export or import its ledger"),
+        ("approvals", approvals.run, "list what waits for a person, and approve or deny it"),
+        ("audit", approvals.run_audit, "show the audit log, the newest first"),
+        ("chat", chat.run, "talk to an agent of a running gateway"),
     ):
         command = commands.add_parser(name, help=does, description=f"{does.capitalize()}.")
         command.set_defaults(run=run)
@@ -67,10 +76,8 @@ def _parser() -> argparse.ArgumentParser:
                 metavar="FILE",
                 help="default: %(default)s",
             )
-        if name == "usage":
-            usage_command.add_arguments(command)
-        elif name == "chat":
-            chat_command.add_arguments(command)
+        if name in _ARGUMENTS_OF:
+            _ARGUMENTS_OF[name](command)
     return parser
 
 

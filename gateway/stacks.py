@@ -10,9 +10,11 @@ from prometheus_client import CollectorRegistry
 from gateway.config import Loaded, imports
 from gateway.config.checks import amounts, has_layer, scopes
 from gateway.config.faults import Place
-from gateway.config.schema import Config, LayerEntry, given
+from gateway.config.schema import Config, GuardrailOptions, LayerEntry, given
+from gateway.oversight.overseer import Overseer
 from middleware import Layer, Rule, Stack, StackError
 from middleware.clock import Clock
+from middleware.guardrails import Guardrail
 from middleware.layer import Next, Onion, name_of
 from middleware.layers import Budget, Cache, Metrics, RateLimit, Retry, Timeout, Tracing
 from middleware.layers.admission import admission
@@ -33,6 +35,7 @@ class Stacks:
         cache: Entries,
         registry: CollectorRegistry,
         terminal: Next,
+        overseer: Overseer,
         clock: Clock,
     ) -> None:
         config = loaded.config
@@ -40,6 +43,7 @@ class Stacks:
         self._clock = clock
         self._terminal = terminal
         self._cache = cache
+        self._overseer = overseer
         waiting = next((given(entry.options) for entry in config.stack if entry.name == "rate_limit"), {})
         shares = {name: min(max(team.share, 1e-6), 1e9) for name, team in config.teams.items()}
         self.rate_limit = RateLimit(store, _rules(config, "limits"), shares=shares, **waiting)
@@ -64,7 +68,11 @@ class Stacks:
         self.tool_layers: list[Onion] = (
             [ToolLimit(self.rate_limit)] if self.rate_limit.tool_limits.all else []
         )
-        self.tool_layers += self.layers(config.tool_stack, ("tool_stack",))
+        around_tools = self.layers(config.tool_stack, ("tool_stack",))
+        self.tool_layers += [layer for layer in around_tools if not isinstance(layer, Guardrail)]
+        self.org_guardrails = _guardrails([*self._outer, *self._inner, *around_tools])
+        self.team_guardrails = {name: found for name, layers in own.items() if (found := _guardrails(layers))}
+        self._own = own
         loaded.faults.raise_any()
 
         self.stacks: dict[str, tuple[list[str], Stack]] = {}
@@ -87,6 +95,12 @@ class Stacks:
         ]
         return [layer for index, entry in own for layer in self._make(entry, (*place, index))]
 
+    def guardrail(self, options: GuardrailOptions, place: Place) -> list[Guardrail]:
+        return _guardrails(self._make(LayerEntry(name="guardrail", options=options), place))
+
+    def model_guardrails(self, team: str) -> list[Guardrail]:
+        return _guardrails([*self._outer, *self._own[team], *self._inner])
+
     def _compile(self, team: str, own: list[Onion], place: Place) -> Next:
         layers = [*self._outer, *own, *self._inner]
         stack = stack_of(layers)
@@ -100,16 +114,24 @@ class Stacks:
     def _make(self, entry: LayerEntry, place: Place) -> list[Onion]:
         """The layer, or none after a fault."""
         try:
-            return [self._users_layer(entry) if ":" in entry.name else self._built_in(entry)]
+            layer = self._users_layer(entry) if ":" in entry.name else self._built_in(entry, place)
+            if isinstance(layer, Guardrail):
+                layer.reviewer.audit = self._overseer.audit
+            return [layer]
         except (Exception, SystemExit) as error:  # a user's module can raise anything
-            cause = self._loaded.faults.without_values(f"{type(error).__name__}: {error}")
+            ours = entry.name == "guardrail" and type(error) is ValueError
+            cause = self._loaded.faults.without_values(
+                str(error) if ours else f"{type(error).__name__}: {error}"
+            )
             self._loaded.faults.add(
                 place, f"`{self._loaded.faults.shown(entry.name)}` can't be made: {cause}"
             )
             return []
 
-    def _built_in(self, entry: LayerEntry) -> Onion:
+    def _built_in(self, entry: LayerEntry, place: Place) -> Onion:
         options = given(entry.options)
+        if entry.name == "guardrail":
+            return self._overseer.guardrail(entry.options, place)
         if entry.name == "cache":
             return Cache(self._cache, **options, clock=self._clock)
         if entry.name == "tracing":
@@ -134,6 +156,10 @@ class Stacks:
         if not isinstance(layer, Layer):
             inspect.signature(layer, follow_wrapped=False).bind("ctx", "next")
         return layer
+
+
+def _guardrails(layers: list[Onion]) -> list[Guardrail]:
+    return [layer for layer in layers if isinstance(layer, Guardrail)]
 
 
 def _rules(config: Config, field: str) -> Iterator[Rule]:

@@ -1,4 +1,4 @@
-"""From a config's `store` to the three things that it keeps: the ledger, the cache and sessions."""
+"""From a config's `store` to the ledger, the cache, and sessions with approvals and the audit log."""
 
 from contextlib import AsyncExitStack
 from pathlib import Path
@@ -8,9 +8,12 @@ from gateway.config.checks import has_layer
 from middleware.clock import Clock
 from middleware.store import EmbeddedStore, MemoryCache, RedisCache, RedisStore, StoreError
 from middleware.store.base import Store
+from middleware.store.oversight import OversightStore
+from middleware.store.redis.oversight import RedisOversight
 from middleware.store.redis.sessions import RedisSessions
 from middleware.store.sessions import Sessions
 from middleware.store.sqlite import Database
+from middleware.store.sqlite_oversight import SqliteOversight
 from middleware.store.sqlite_sessions import SqliteSessions
 
 
@@ -20,7 +23,7 @@ class Stores:
         try:
             self.ledger = _store(loaded, clock) if keep else EmbeddedStore(clock=clock)
             self.cache = _cache(loaded)
-            self._sessions_file, self.sessions = _sessions(loaded, self.ledger, clock)
+            self._sessions_file, self.sessions, self.oversight = _sessions(loaded, self.ledger, clock)
         except StoreError as error:
             loaded.faults.add(("store",), str(error))
             loaded.faults.raise_any()
@@ -32,6 +35,7 @@ class Stores:
         if self._sessions_file is not None:
             opened.push_async_callback(self._sessions_file.close)
         await opened.enter_async_context(self.sessions)
+        opened.push_async_callback(self.oversight.close)
 
 
 def _store(loaded: Loaded, clock: Clock) -> Store:
@@ -53,12 +57,19 @@ def _cache(loaded: Loaded) -> MemoryCache | RedisCache:
     return RedisCache(where.relative_to(loaded.folder), config.cache_size)
 
 
-def _sessions(loaded: Loaded, ledger: Store, clock: Clock) -> tuple[Database | None, Sessions]:
+def _sessions(
+    loaded: Loaded, ledger: Store, clock: Clock
+) -> tuple[Database | None, Sessions, OversightStore]:
     """With their file, if it is not the ledger's."""
     config = loaded.config
     where, retention = config.store.sessions or config.store.ledger, config.session_retention
     if not isinstance(where, Path):
-        return None, RedisSessions(where.relative_to(loaded.folder), retention, config.lease, clock)
+        address = where.relative_to(loaded.folder)
+        return None, RedisSessions(address, retention, config.lease, clock), RedisOversight(address)
     if isinstance(ledger, EmbeddedStore) and where == config.store.ledger:
-        return None, SqliteSessions(ledger.database, retention, clock)
-    return (file := Database(loaded.folder / where)), SqliteSessions(file, retention, clock)
+        return None, SqliteSessions(ledger.database, retention, clock), SqliteOversight(ledger.database)
+    return (
+        (file := Database(loaded.folder / where)),
+        SqliteSessions(file, retention, clock),
+        SqliteOversight(file),
+    )

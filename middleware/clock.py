@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from typing import Protocol
 
 SECOND = 1_000_000_000
@@ -27,3 +28,14 @@ class Clock:
 
 
 SYSTEM_CLOCK = Clock()
+
+
+@asynccontextmanager
+async def deadline_after(clock: Clock, seconds: float) -> AsyncIterator[asyncio.Timeout]:
+    """`asyncio.timeout`, by this clock."""
+    async with asyncio.timeout(None) as deadline:
+        timer = clock.call_later(seconds, lambda: deadline.reschedule(0))
+        try:
+            yield deadline
+        finally:
+            timer.cancel()

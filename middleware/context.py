@@ -9,8 +9,8 @@ from msgspec import Struct, field
 from multidict import CIMultiDict
 
 from middleware.errors import Failure
-from middleware.events import Event, Pending, Spent, Status, TurnResult
-from middleware.messages import Message, Part, ToolResult
+from middleware.events import Event, Pending, ReasoningEvent, Spent, Status, TextEvent, TurnResult
+from middleware.messages import Message, Part, Reasoning, Text, ToolResult
 from middleware.request import EMPTY_REQUEST, Request
 from middleware.sink import Sink
 from middleware.tools import Tool
@@ -18,6 +18,7 @@ from middleware.transcript import Transcript
 from middleware.usage import NANO, NO_USAGE, Price, Usage
 
 if TYPE_CHECKING:
+    from middleware.guardrails.wording import Wording
     from middleware.rules import Limit
 
 BYTES_PER_TOKEN = 4
@@ -107,6 +108,14 @@ class Turn(Context, kw_only=True):
     begun: bool = False
     """Whether its input is in the transcript."""
     replaying: bool = False
+    resumed: bool = False
+    approvals: list[str] = field(default_factory=list)
+    """The ids of those that its tool calls have waited for."""
+    held_input: str = ""
+    """The id of the approval that its input waits for."""
+    held: str = ""
+    """Why this step's reply needs approval. Until then it is shown to nobody."""
+    judging: bool = False
     began_at: int = 0
     depth_left: int = 0
     context_tokens: int = 0
@@ -116,6 +125,10 @@ class Turn(Context, kw_only=True):
     failure: Failure | None = None
     outcome: TurnResult | None = None
 
+    @property
+    def can_pause(self) -> bool:
+        return self.transcript.log is not None
+
     def instruct(self, text: str) -> None:
         """Adds a paragraph to the instructions."""
         if text:
@@ -124,6 +137,11 @@ class Turn(Context, kw_only=True):
     def emit(self, event: Event) -> None:
         if self.stream:
             self.sink.write(event)
+
+    def emit_whole(self, reply: Message) -> None:
+        for part in reply.parts:
+            if isinstance(part, Text | Reasoning) and part.text:
+                self.emit((TextEvent if isinstance(part, Text) else ReasoningEvent)(part.text))
 
     async def ask(self, instructions: str, text: str, model: str = "") -> str:
         """A model call on the side, with no tools and no history. The turn pays for it."""
@@ -180,6 +198,18 @@ class ToolCall(Context, kw_only=True):
     agent: str = ""
     user: str = ""
     turn: Turn | None = None
+    """None for a call from outside, as on /mcp."""
+
+    # The rest is between a host and the built-in layers.
+    host: Any = None
+    tools: Mapping[str, Tool] = field(default_factory=dict)
+    awaited: tuple[str, ...] = ()
+    """The points at which it has waited for an approval before."""
+    began: bool = False
+    """Whether a tool that is not idempotent has been set going."""
+    note: str = ""
+    """For whoever reads its result."""
+    cache_scope: tuple[str, ...] = ()
 
     def checkpoint(self) -> Any:
         return self.tool, deepcopy(self.arguments)
@@ -227,9 +257,23 @@ class ModelCall(Context, kw_only=True):
     shadow_refusals: tuple[str, ...] = ()
     hold: Correctable | None = None
 
+    turn: Turn | None = None
+    """The hosted turn that makes this call."""
+    once_vetted: list[Callable[[], Awaitable[None]]] | None = None
+    """While a guardrail is yet to see the reply: what must wait until it has let that pass unchanged."""
+
     @property
     def usd(self) -> float:
         return self.cost / NANO
+
+    @property
+    def judging(self) -> bool:
+        """Whether a guardrail makes this call, to have a model judge another."""
+        return self.turn is not None and self.turn.judging
+
+    def wording(self) -> "Wording | None":
+        """For a host that knows where its dialects keep their texts."""
+        return None
 
     def follow_edits(self) -> None:
         """For a host that derives `price` and other fields from `model` and `request`: do so again."""

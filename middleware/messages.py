@@ -58,6 +58,11 @@ class ToolResult(_Part, frozen=True, tag="tool_result"):
     content: str
     is_error: bool = False
 
+    @property
+    def marked(self) -> str:
+        """For a dialect that has no flag for an error."""
+        return f"Error: {self.content}" if self.is_error else self.content
+
 
 class Opaque(_Part, frozen=True, tag="opaque"):
     source: dict[str, Any]

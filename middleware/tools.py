@@ -3,11 +3,13 @@
 import asyncio
 import re
 from collections.abc import Awaitable, Callable, Mapping
-from typing import TYPE_CHECKING, Any, Literal, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import msgspec
 
 from middleware.errors import UpstreamError
+from middleware.events import Pending
+from middleware.reply import Answer
 from middleware.units import parse_positive_count, parse_positive_duration
 
 if TYPE_CHECKING:
@@ -36,8 +38,9 @@ class Unanswered(UpstreamError):
 class Pause(Exception):
     """The call can't have its result until a person has spoken."""
 
-    def __init__(self, kind: Literal["question", "approval"]) -> None:
-        self.kind = kind
+    def __init__(self, pending: Pending, point: str = "", reason: str = "") -> None:
+        """`point` and `reason` are an approval's."""
+        self.pending, self.point, self.reason = pending, point, reason
 
 
 class Tool:
@@ -71,6 +74,8 @@ class Tool:
         self.size = len(name) + len(description) + len(msgspec.json.encode(self.parameters))
         self.encodings: dict[str, bytes] = {}
         """Its description, by dialect."""
+        self.listing: Mapping[str, Any] = {}
+        """What its MCP server says of it, if it has one."""
 
     def __repr__(self) -> str:
         return f"<Tool {self.name}>"
@@ -80,3 +85,28 @@ class Tool:
 class ToolSource(Protocol):
     def tools(self) -> Mapping[str, Tool]:
         """The same object for as long as nothing has changed."""
+
+
+def text_of_result(result: Any) -> str:
+    if isinstance(result, str | Answer):
+        return result if isinstance(result, str) else result.text
+    try:
+        return (
+            result.decode()
+            if isinstance(result, bytes)
+            else msgspec.json.encode(result, enc_hook=_plain).decode()
+        )
+    except (TypeError, ValueError, OverflowError, RecursionError):
+        return repr(result)
+
+
+def is_content(call: "ToolCall", result: Any) -> bool:
+    """Whether it is an MCP server's result in its own form, as a call from outside gets it."""
+    from_a_server = (
+        call.turn is None and (tool := call.tools.get(call.tool)) is not None and bool(tool.listing)
+    )
+    return from_a_server and isinstance(result, dict) and isinstance(result.get("content"), list)
+
+
+def _plain(value: Any) -> Any:
+    return value.model_dump(mode="json") if hasattr(value, "model_dump") else str(value)

@@ -35,9 +35,15 @@ def build_agents(
             scope: stacks.layers(entries, (*place, "stack", scope))
             for scope, entries in asdict(section.stack).items()
         }
+        fields["guardrails"] = [
+            layer
+            for index, each in enumerate(section.guardrails)
+            for layer in stacks.guardrail(each, (*place, "guardrails", index))
+        ]
         with loaded.faults.caught(place):
             agents[name] = Agent(
                 name,
+                policy=[*map(schema.given, section.policy)],
                 voice=asdict(section.voice),
                 tools=[toolbox.matching(section.tools)],
                 stop_when=_conditions(section.stop_when),

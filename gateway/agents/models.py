@@ -13,11 +13,10 @@ from gateway.upstream.call import ProxiedCall
 from gateway.upstream.router import Router
 from middleware import Answer, Reply, Sink, UpstreamError
 from middleware.agents import Agent
-from middleware.context import Turn
+from middleware.context import Context, Turn
 from middleware.errors import invalid
-from middleware.events import ReasoningEvent, TextEvent
 from middleware.layer import Next
-from middleware.messages import Message, Reasoning, Text, plain
+from middleware.messages import Message, Text, plain
 from middleware.stack import stack_of
 
 _WIRES = {wire.name: wire for wire in (CHAT, RESPONSES, MESSAGES)}
@@ -33,12 +32,30 @@ class TeamModels:
         self.window = router.window
 
     def terminal(self, agent: Agent) -> Callable[[Turn], Awaitable[Message]]:
-        chain, preferred = stack_of(agent.stack.get("model", ())).run(self._team_chain), agent.dialect
+        return self._caller(stack_of(agent.layers("model")).run(self._team_chain), agent.dialect)
 
+    async def judge(self, ctx: Context, model: str, instructions: str, text: str) -> str:
+        """A guardrail's own model call, for which the team whose call is judged pays."""
+        aside = Turn(
+            team=ctx.team,
+            key=ctx.key,
+            session=ctx.session,
+            request_id=ctx.request_id,
+            model=model,
+            instructions=instructions,
+            messages=[Message.user(text)],
+            parent=ctx if isinstance(ctx, Turn) else getattr(ctx, "turn", None),
+            judging=True,
+        )
+        return (await self._caller(self._team_chain, "")(aside)).text
+
+    def _caller(self, chain: Next, preferred: str) -> Callable[[Turn], Awaitable[Message]]:
         async def call_model(turn: Turn) -> Message:
             dialect = self._router.dialect_for_agents(turn.model, preferred)
             codec, wire = CODECS[dialect], _WIRES[dialect]
-            listener = _Listener(codec.assembly(turn.emit), turn.sink)
+            listener = _Listener(
+                codec.assembly(lambda event: None if turn.held else turn.emit(event)), turn.sink
+            )
             call = ProxiedCall(
                 team=turn.team,
                 key=turn.key,
@@ -47,6 +64,7 @@ class TeamModels:
                 request_id=turn.request_id,
                 sink=listener,
                 headers=CIMultiDict(codec.headers),
+                turn=turn,
                 wire=wire,
                 dialect=dialect,
                 router=self._router,
@@ -82,8 +100,8 @@ class TeamModels:
                     )
                 except _ODD_SHAPE:
                     raise _unreadable() from None
-            if turn.stream and not listener.started:
-                _emit_whole(turn, message)
+            if turn.stream and not listener.started and not turn.held:
+                turn.emit_whole(message)
             return message
 
         return call_model
@@ -115,12 +133,6 @@ class _Listener(Sink):
                 self.assembly.take(decode(data))
             except _ODD_SHAPE:
                 raise _unreadable() from None
-
-
-def _emit_whole(turn: Turn, message: Message) -> None:
-    for part in message.parts:
-        if isinstance(part, Text | Reasoning) and part.text:
-            turn.emit((TextEvent if isinstance(part, Text) else ReasoningEvent)(part.text))
 
 
 def _in_our_words(error: UpstreamError) -> UpstreamError:

@@ -16,10 +16,10 @@ _ONLY_FOR = {
     "description": ("http", "python", "agent"),
 }
 _BUILT_IN = {
-    "turn": ("retry", "timeout", "lint"),
-    "step": ("lint",),
-    "model": ("cache", "retry", "timeout", "tracing", "lint"),
-    "tool": ("cache", "retry", "timeout", "lint"),
+    "turn": ("guardrail", "retry", "timeout", "lint"),
+    "step": ("guardrail", "lint"),
+    "model": ("cache", "guardrail", "retry", "timeout", "tracing", "lint"),
+    "tool": ("cache", "guardrail", "retry", "timeout", "lint"),
 }
 _OF_LAYERS = {"memory": ("remember", "forget"), "questions": ("ask_user",)}
 
@@ -31,6 +31,7 @@ def check_agents(config: Config, faults: Faults) -> None:
     for name, agent in config.agents.items():
         _check_agent(agent, ("agents", name), config, faults)
     for name, team in config.teams.items():
+        _check_tool_patterns(team.tools, ("teams", name), config, faults)
         for index, pattern in enumerate(team.agents):
             if not any(matches(pattern, agent) for agent in config.agents):
                 missing = f"`{faults.shown(pattern)}` matches no entry of `agents`"
@@ -72,17 +73,7 @@ def _check_agent(agent: Agent, place: Place, config: Config, faults: Faults) -> 
         if model is not None and ("*" in model or not any(matches(entry, model) for entry in config.models)):
             missing = f"`{faults.shown(model)}` is no model of `models`"
             faults.add((*place, *where), missing + suggest(model, config.models))
-    known = [f"{name}__*" if tool.mcp else name for name, tool in config.tools.items()]
-    for index, pattern in enumerate(agent.tools):
-        if pattern in config.tools or any(overlap(pattern, name) for name in known):
-            continue
-        if pattern not in config.agents:
-            missing = f"`{faults.shown(pattern)}` matches no entry of `tools` or `agents`"
-            faults.add((*place, "tools", index), missing + suggest(pattern, [*known, *config.agents]))
-        elif not is_tool_name(pattern):
-            faults.add(
-                (*place, "tools", index), "this agent's name can't be a tool's; give it an entry in `tools`"
-            )
+    _check_tool_patterns(agent.tools, place, config, faults)
     for key, names in _OF_LAYERS.items():
         for name in names if getattr(agent, key) else ():
             if name in config.tools and any(matches(pattern, name) for pattern in agent.tools):
@@ -95,6 +86,25 @@ def _check_agent(agent: Agent, place: Place, config: Config, faults: Faults) -> 
         faults.add((*place, "settings", name), "the gateway sets this field itself")
     for scope, entries in asdict(agent.stack).items():
         _check_layers(entries, scope, (*place, "stack", scope), faults)
+
+
+def tool_names(config: Config) -> list[str]:
+    """An MCP server's are a pattern."""
+    return [f"{name}__*" if tool.mcp else name for name, tool in config.tools.items()]
+
+
+def _check_tool_patterns(patterns: list[str], place: Place, config: Config, faults: Faults) -> None:
+    known = tool_names(config) if patterns else []
+    for index, pattern in enumerate(patterns):
+        if pattern in config.tools or any(overlap(pattern, name) for name in known):
+            continue
+        if pattern not in config.agents:
+            missing = f"`{faults.shown(pattern)}` matches no entry of `tools` or `agents`"
+            faults.add((*place, "tools", index), missing + suggest(pattern, [*known, *config.agents]))
+        elif not is_tool_name(pattern):
+            faults.add(
+                (*place, "tools", index), "this agent's name can't be a tool's; give it an entry in `tools`"
+            )
 
 
 def _check_layers(entries: list[LayerEntry], scope: str, place: Place, faults: Faults) -> None:

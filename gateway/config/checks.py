@@ -8,6 +8,7 @@ from msgspec.structs import asdict
 
 from gateway.config.agent_checks import check_agents
 from gateway.config.faults import Faults, Place, suggest
+from gateway.config.oversight_checks import check_oversight
 from gateway.config.schema import AdminKey, Config, Key, LayerEntry, RuleSection, Scope
 from middleware.patterns import overlap
 
@@ -44,6 +45,7 @@ def check(config: Config, faults: Faults) -> None:
     _check_stacks(config, faults)
     _check_rules(config, faults)
     check_agents(config, faults)
+    check_oversight(config, faults)
 
 
 def scopes(config: Config) -> Iterator[tuple[Place, str, str, Scope]]:

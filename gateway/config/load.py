@@ -7,6 +7,7 @@ from gateway.config.checks import check
 from gateway.config.convert import Converter
 from gateway.config.document import SyntaxFault, parse
 from gateway.config.faults import ConfigError, Faults
+from gateway.config.oversight_checks import guardrails_of
 from gateway.config.schema import Config
 from middleware.store.redis.address import RedisAddress
 
@@ -32,6 +33,8 @@ class Loaded:
             found += [provider.api_key or "", (provider.proxy and provider.proxy.password) or ""]
         named = [provider.headers for provider in self.config.providers.values()]
         named += [tool.headers | tool.env for tool in self.config.tools.values()]
+        named += [each.headers or {} for _, each in guardrails_of(self.config)]
+        named += [self.config.approvals.webhook.headers] if self.config.approvals.webhook else []
         for name, value in (pair for pairs in named for pair in pairs.items()):
             if any(word in name.lower() for word in ("auth", "key", "token", "secret", "password")):
                 found.append(value.removeprefix("Bearer "))

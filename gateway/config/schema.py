@@ -12,6 +12,7 @@ from msgspec.structs import asdict
 from gateway.config import values
 from gateway.config.values import Address
 from middleware import units
+from middleware.guardrails.scanner import parse_pattern
 from middleware.store.cache import DEFAULT_SIZE
 from middleware.store.redis.address import RedisAddress
 
@@ -107,10 +108,10 @@ class Key(Scope, kw_only=True):
 
 
 class Team(Scope, kw_only=True):
-    unsupported = ("tools",)
     keys: dict[Name, Key] = field(default_factory=dict)
     models: list[ModelName] | None = None
     agents: list[str] = field(default_factory=list)
+    tools: list[str] = field(default_factory=list)
     stack: list[LayerEntry] = field(default_factory=list)
     share: Annotated[float, values.parse_ratio] = 1
 
@@ -186,6 +187,51 @@ class TimeoutOptions(Section, kw_only=True):
     idle: Deadline | None = None
 
 
+class Webhook(Section, kw_only=True):
+    shorthand = "url"
+    url: Annotated[SplitResult, values.parse_http_url]
+    headers: Headers = field(default_factory=dict)
+
+
+class GuardrailOptions(Section, kw_only=True):
+    shorthand = "check"
+    check: Annotated[str, values.parse_check]
+    name: Name | None = None
+    at: list[Literal["input", "output", "tool_call", "tool_result"]] | None = None
+    action: Literal["block", "redact", "require_approval"] = "block"
+    stream: Literal["buffer", "window", "observe"] = "buffer"
+    window: Count | None = None
+    roles: list[Literal["system", "user", "assistant", "tool"]] | None = None
+    timeout: Deadline | None = None
+    on_failure: Literal["block", "allow"] | None = None
+
+    # Each of these is for some checks alone.
+    patterns: list[Annotated[str, parse_pattern]] | None = None
+    kinds: list[str] | None = None
+    replacement: str | None = None
+    url: Annotated[SplitResult, values.parse_http_url] | None = None
+    headers: Headers | None = None
+    model: ModelName | None = None
+    instructions: str | None = None
+    options: dict[Name, Any] | None = None
+
+
+class PolicyRule(Section, kw_only=True):
+    effect: Literal["allow", "deny", "require_approval"]
+    team: list[str] | None = None
+    agent: list[str] | None = None
+    tool: list[str] | None = None
+    arguments: dict[Annotated[str, str], Any] | None = None
+    name: Name | None = None
+    reason: str | None = None
+
+
+class Approvals(Section, kw_only=True):
+    expires: Deadline = 86_400
+    wait: Duration = 4
+    webhook: Webhook | None = None
+
+
 BUILT_IN_LAYERS: dict[str, type[Section]] = {
     "metrics": Section,
     "team": Section,
@@ -194,10 +240,11 @@ BUILT_IN_LAYERS: dict[str, type[Section]] = {
     "cache": CacheOptions,
     "retry": RetryOptions,
     "timeout": TimeoutOptions,
+    "guardrail": GuardrailOptions,
     "tracing": Section,
     "lint": Section,
 }
-UNSUPPORTED_LAYERS = ("guardrail", "otel")
+UNSUPPORTED_LAYERS = ("otel",)
 
 
 def _default_stack() -> list[LayerEntry]:
@@ -283,7 +330,6 @@ class AgentStack(Section, kw_only=True):
 
 
 class Agent(Section, kw_only=True):
-    unsupported = ("policy",)
     model: ModelName
     description: str = ""
     instructions: Instructions = field(default_factory=Instructions)
@@ -305,6 +351,8 @@ class Agent(Section, kw_only=True):
     prepare_step: Reference | None = None
     after_step: Reference | None = None
     stack: AgentStack = field(default_factory=AgentStack)
+    guardrails: list[GuardrailOptions] = field(default_factory=list)
+    policy: list[PolicyRule] = field(default_factory=list)
 
 
 class Stores(Section, kw_only=True):
@@ -315,7 +363,6 @@ class Stores(Section, kw_only=True):
 
 
 class Config(Section, kw_only=True):
-    unsupported = ("policy",)
     providers: dict[Name, Provider]
     models: dict[ModelName, Model]
     teams: dict[Name, Team]
@@ -324,6 +371,8 @@ class Config(Section, kw_only=True):
     tools: dict[Annotated[str, values.parse_tool_name], Tool] = field(default_factory=dict)
     tool_stack: list[LayerEntry] = field(default_factory=list)
     agents: dict[Name, Agent] = field(default_factory=dict)
+    policy: list[PolicyRule] = field(default_factory=list)
+    approvals: Approvals = field(default_factory=Approvals)
     session_retention: Deadline = 30 * 86_400
 
     listen: Listen = Address("127.0.0.1", 8080)

@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import SplitResult, urlsplit
 
+from gateway.config.faults import suggest
 from middleware.store.redis.address import RedisAddress, parse_redis_url
 from middleware.tools import is_tool_name
 
+CHECKS = ("secrets", "pii", "patterns", "webhook", "judge")
 _HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 _FRAMING_HEADERS = (
     "content-length",
@@ -63,6 +65,17 @@ def parse_reference(text: str) -> str:
     if not re.fullmatch(r"[\w.]+:[\w.]+", text := text.strip()):
         raise ValueError("expected module:attribute")
     return text
+
+
+def parse_check(text: str) -> str:
+    if ":" in text:
+        return parse_reference(text)
+    spelled = re.sub(r"[ -]", "_", text.strip().lower())
+    if (name := {"personal_data": "pii", "pattern": "patterns"}.get(spelled, spelled)) not in CHECKS:
+        raise ValueError(
+            f"not a known check (your own is written `module:attribute`){suggest(spelled, CHECKS)}"
+        )
+    return name
 
 
 def parse_depth(text: str) -> int:

@@ -42,6 +42,8 @@ class _Line(msgspec.Struct, gc=False, omit_defaults=True):
     shadow_refusals: tuple[str, ...] = ()
     cache: str = ""
     turn: str = ""
+    tool: str = ""
+    tool_outcome: str = ""
     waited_ms: float = 0
     code: str | None = None
     limit: str | None = None
@@ -105,6 +107,8 @@ class AccessLog:
             call.cache,
             call.turn_status,
         )
+        if call.tool_outcome[0]:
+            line.tool, line.tool_outcome = call.tool_outcome
         if call.waited_ns:
             line.waited_ms = call.waited_ns // 1000 / 1000
         if failure is not None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry
@@ -11,17 +12,33 @@ from gateway.dialects import CHAT
 from gateway.http import ledger_routes, reports, scrape
 from gateway.http.auth import bearer
 from gateway.http.client_sink import ClientSink
+from gateway.http.oversight_routes import OversightRoutes
 from gateway.http.side_routes import no_such_route, store_unreadable
 from middleware import Refusal
 from middleware.store.base import Store, StoreError
 
 
+class AdminKey(NamedTuple):
+    name: str
+    role: str
+
+    def require(self, *roles: str) -> None:
+        if self.role not in roles:
+            raise Refusal(
+                f"This route needs a key with the role {' or '.join(roles)}, and this one's is {self.role}."
+            )
+
+
+_NO_KEY = AdminKey("", "")
+
+
 @dataclass
 class Admin:
-    roles: Mapping[bytes, str]
-    """By the hash of each admin key."""
+    keys: Mapping[bytes, AdminKey]
+    """By their hashes."""
     teams: Collection[str]
     store: Store
+    oversight: OversightRoutes
     registry: CollectorRegistry
     before_scrape: Callable[[], Awaitable[None]]
     draining: bool = False
@@ -38,7 +55,8 @@ class Admin:
         return sink.close()
 
     async def _route(self, request: web.BaseRequest, sink: ClientSink) -> None:
-        role = self._authenticate(request) if request.path.startswith("/admin/") else None
+        key = self._authenticate(request) if request.path.startswith("/admin/") else _NO_KEY
+        folder, _, name = request.path.rpartition("/")
         match "GET" if request.method == "HEAD" else request.method, request.path:
             case "GET", "/healthz":
                 sink.send_json({"status": "ok"})
@@ -54,20 +72,31 @@ class Admin:
                 sink.send((scrape.as_snapshot if for_supervisor else scrape.as_text)(self.registry))
             case "GET", "/admin/usage":
                 sink.send_json(await reports.org_usage(self.store, self.teams))
-            case _, "/admin/ledger" if role != "admin":
-                raise Refusal(f"This route needs a key with the role admin, and this one is a {role}.")
             case "GET", "/admin/ledger" if request.method == "GET":
+                key.require("admin")
                 await ledger_routes.export(self.store, request.query.get("team"), sink)
             case "POST", "/admin/ledger":
-                await ledger_routes.take_in(self.store, request, sink)
+                key.require("admin")
+                count = await ledger_routes.take_in(self.store, request)
+                await self.oversight.record("ledger.imported", key.name, f"{count:,} records")
+                sink.send_json({"records": count})
+            case "GET", "/admin/audit":
+                sink.send_json(await self.oversight.audit_page(request.query))
+            case "GET", "/admin/approvals":
+                sink.send_json(await self.oversight.pending(request.query))
+            case "GET", _ if folder == "/admin/approvals":
+                sink.send_json(await self.oversight.one(name))
+            case "POST", _ if folder == "/admin/approvals":
+                key.require("admin", "approver")
+                sink.send_json(await self.oversight.decide(name, request, key.name))
             case _:
                 raise no_such_route(" This is the admin listener.")
 
-    def _authenticate(self, request: web.BaseRequest) -> str:
-        if not self.roles:
+    def _authenticate(self, request: web.BaseRequest) -> AdminKey:
+        if not self.keys:
             raise no_such_route(" /admin/* is off until the config has an admin key.")
-        if (role := self.roles.get(digest(bearer(request.headers)))) is None:
+        if (key := self.keys.get(digest(bearer(request.headers)))) is None:
             raise Refusal(
                 "This route needs `Authorization: Bearer` with an admin key.", code="invalid_api_key"
             )
-        return role
+        return key

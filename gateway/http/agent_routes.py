@@ -11,6 +11,7 @@ from gateway.http.agent_model import answer_as_a_model
 from gateway.http.auth import Caller
 from gateway.http.body import read_body
 from gateway.http.client_sink import ClientSink
+from gateway.http.parameters import limit_in, require_known
 from gateway.http.side_routes import no_such_route
 from gateway.http.turn_sinks import EventSink, note_spend
 from gateway.upstream.call import ProxiedCall
@@ -48,10 +49,10 @@ class AgentRoutes:
             case "GET", "sessions", name:
                 sink.send_json(session_views.whole(await self._sessions.read(team, name)))
             case "DELETE", "sessions", name:
-                await self._sessions.delete(team, name)
+                await self._runner.delete(team, name)
                 sink.send_json({"session": name, "deleted": True})
             case "GET", "sessions":
-                limit = _limit(query.get("limit", "50"))
+                limit = limit_in(query, 50, _MOST_LISTED)
                 page = await self._sessions.page(
                     team, session_views.read_cursor(query.get("after")), limit + 1
                 )
@@ -91,7 +92,7 @@ class AgentRoutes:
         return Request(await read_body(request, self._max_body) or b"{}")
 
     async def _turn(self, agent: Agent, body: Request, call: ProxiedCall, sink: ClientSink) -> None:
-        _require_known(body, "input", "session", "user", "stream")
+        require_known(body, "input", "session", "user", "stream")
         if not (text := body.get("input", "", str)).strip():
             raise invalid("The field `input` is required, and is a text.")
         call.model, session, user = (
@@ -104,7 +105,7 @@ class AgentRoutes:
     async def _resume(
         self, caller: Caller, name: str, body: Request, call: ProxiedCall, sink: ClientSink
     ) -> None:
-        _require_known(body, "answers", "wait", "stream")
+        require_known(body, "answers", "wait", "stream")
         answers, seconds = body.get("answers", {}, dict[str, str] | str), _wait_of(body)
         agents = {each: self._agents[each] for each in caller.agents}
 
@@ -112,6 +113,8 @@ class AgentRoutes:
             deadline = asyncio.get_running_loop().time() + seconds
             while True:
                 try:
+                    if (left := deadline - asyncio.get_running_loop().time()) > 0:
+                        await self._runner.until_decided(caller.team, name, left)
                     return await self._runner.resume(agents, name, asker, answers)
                 except Refusal as refusal:
                     if (
@@ -145,24 +148,12 @@ async def _answer(
         sink.send_json(session_views.result_of(result))
 
 
-def _require_known(body: Request, *names: str) -> None:
-    for name in body:
-        if name not in names:
-            raise invalid(f"The field `{name[:50]}` is unknown; the fields are {', '.join(names)}.")
-
-
 def _wait_of(body: Request) -> float:
     wait = body.get("wait", 0, bool | float | str)
     try:
         return min(parse_duration("60s" if wait is True else wait or 0), _LONGEST_WAIT_SECONDS)
     except ValueError as error:
         raise invalid(f"The field `wait` is not valid: {error}.") from None
-
-
-def _limit(text: str) -> int:
-    if not (text.isascii() and text.isdecimal() and len(text) < 5 and 0 < int(text) <= _MOST_LISTED):
-        raise invalid(f"`limit` is from 1 to {_MOST_LISTED}.")
-    return int(text)
 
 
 def _user_in(query: Mapping[str, Any]) -> str:

@@ -26,7 +26,7 @@ async def export(store: Store, team: str | None, sink: ClientSink) -> None:
     sink.write(transfer.encode_lines([transfer.End(count)]))
 
 
-async def take_in(store: Store, request: web.BaseRequest, sink: ClientSink) -> None:
+async def take_in(store: Store, request: web.BaseRequest) -> int:
     body = await read_body(request, MAX_IMPORT, "`scallion usage --import` takes any size")
     try:
         header, unread = transfer.read(body.splitlines())
@@ -34,4 +34,4 @@ async def take_in(store: Store, request: web.BaseRequest, sink: ClientSink) -> N
     except ValueError as error:
         raise invalid(f"Nothing was imported: {error}.") from None
     await store.take_in(header.ledger, records)
-    sink.send_json({"records": len(records)})
+    return len(records)

@@ -1,6 +1,6 @@
 """The routes around model calls. None of them takes anything from a limit."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from urllib.parse import quote
 
 from aiohttp import web
@@ -15,8 +15,10 @@ from gateway.upstream.provider import Provider
 from gateway.upstream.router import Router
 from middleware import Refusal, Reply
 from middleware.errors import invalid
+from middleware.layer import Onion
 from middleware.layers import Timeout
 from middleware.rules import LimitIndex
+from middleware.stack import stack_of
 from middleware.store.base import Store
 from middleware.store.counter_set import holder_of
 
@@ -24,7 +26,15 @@ _ON_A_RESPONSE = {("GET", ""), ("DELETE", ""), ("POST", "cancel"), ("GET", "inpu
 
 
 class SideRoutes:
-    def __init__(self, router: Router, store: Store, limits: Sequence[LimitIndex], timeout: Timeout) -> None:
+    def __init__(
+        self,
+        router: Router,
+        store: Store,
+        limits: Sequence[LimitIndex],
+        timeout: Timeout,
+        guardrails_of: Callable[[str], Sequence[Onion]],
+    ) -> None:
+        self._guardrails_of = guardrails_of
         self._router = router
         self._store = store
         self._limits = limits
@@ -48,7 +58,7 @@ class SideRoutes:
 
     async def count_tokens(self, call: ProxiedCall) -> Reply:
         assert call.route is not None
-        return await self._forward(call, call.route.provider, *call.outgoing(call.request))
+        return await self._forward(call, call.route.provider, lambda: call.outgoing(call.request))
 
     async def stored_response(self, call: ProxiedCall, request: web.BaseRequest) -> Reply:
         name, _, action = request.path.removeprefix("/v1/responses/").partition("/")
@@ -61,15 +71,20 @@ class SideRoutes:
         call.path = f"/responses/{quote(name, safe='')}/{action}".rstrip("/")
         lines = provider.client_lines(call.headers, call.received)
         head = provider.head(request.method, call.path, call.query, call.dialect, lines, 0)
-        return await self._forward(call, provider, head, ())
+        return await self._forward(call, provider, lambda: (head, ()))
 
     async def _forward(
-        self, call: ProxiedCall, provider: Provider, head: bytes, body: Sequence[bytes | memoryview]
+        self,
+        call: ProxiedCall,
+        provider: Provider,
+        outgoing: Callable[[], tuple[bytes, Sequence[bytes | memoryview]]],
     ) -> Reply:
-        async def exchange(call: ProxiedCall) -> Reply:
-            return await Exchange(provider, Unread(), call.sink, stream=False).run(head, body)
+        """Through the team's guardrails, since a prompt to count and a stored reply are texts too."""
 
-        reply: Reply = await self._timeout(call, exchange)
+        async def exchange(call: ProxiedCall) -> Reply:
+            return await Exchange(provider, Unread(), call.sink, stream=False).run(*outgoing())
+
+        reply: Reply = await stack_of([*self._guardrails_of(call.team), self._timeout]).run(exchange)(call)
         return reply
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,7 +31,7 @@ _MODEL_ROUTES = {
     "/v1/responses/compact": RESPONSES,
 }
 _COUNTING_ROUTES = ("/v1/messages/count_tokens", "/v1/responses/input_tokens")
-_LOGGED_PATHS = {*_MODEL_ROUTES, *_COUNTING_ROUTES, "/v1/models", "/v1/usage"}
+_LOGGED_PATHS = {*_MODEL_ROUTES, *_COUNTING_ROUTES, "/v1/models", "/v1/usage", "/mcp"}
 
 log = logging.getLogger("scallion.traffic")
 
@@ -43,6 +44,7 @@ class Traffic:
     limits: Limits
     side: SideRoutes
     agents: AgentRoutes
+    mcp: Callable[[web.BaseRequest, ProxiedCall], Awaitable[Reply]] | None
     metrics: Metrics | None
     access_log: AccessLog | None
     max_body: int
@@ -141,6 +143,12 @@ class Traffic:
             raise Refusal(
                 "The gateway has no WebSocket routes; use HTTP.", code="invalid_request", status=426
             )
+        if path in ("/mcp", "/mcp/"):
+            self._identify(request, call)
+            if self.mcp is None:
+                raise no_such_route(" /mcp is off until a team in the config has `tools`.")
+            sink.send(await self.mcp(request, call))
+            return
         if not path.startswith("/v1/") or path.startswith("/v1/v1/"):
             raise no_such_route(
                 " A base URL ends in /v1 for OpenAI's clients, and without it for Anthropic's."

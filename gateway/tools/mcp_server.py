@@ -158,9 +158,11 @@ class McpServer:
     def _tool(self, ours: str, tool: Any) -> Tool:
         parameters = {"type": "object", "properties": {}} | tool.input_schema
         run, check = partial(self._call, tool.name), checker_of(parameters)
-        return Tool(ours, plain(tool.description or ""), parameters, run, check, **self._options(tool.name))
+        made = Tool(ours, plain(tool.description or ""), parameters, run, check, **self._options(tool.name))
+        made.listing = _as_sent(tool)
+        return made
 
-    async def _call(self, name: str, call: ToolCall) -> str:
+    async def _call(self, name: str, call: ToolCall) -> Any:
         for _ in range(2):
             client = await self._connected()
             try:
@@ -179,7 +181,7 @@ class McpServer:
                 raise ToolError(f"The MCP server `{self._name}` refused: {self._scrub(str(error))}") from None
             if result.is_error:
                 raise ToolError(self._scrub(_text(result)) or "The tool failed.")
-            return _text(result)
+            return _text(result) if call.turn else _as_sent(result, "content", "structured_content")
         raise UpstreamError(f"Not run: the MCP server `{self._name}` keeps forgetting its session.")
 
     async def _connected(self) -> mcp.Client:
@@ -215,6 +217,10 @@ def _name_for_models(name: str) -> str:
         return name
     mark = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:6]
     return f"{re.sub(r'[^A-Za-z0-9_-]', '_', name)[:57]}_{mark}"
+
+
+def _as_sent(model: pydantic.BaseModel, *only: str) -> dict[str, Any]:
+    return model.model_dump(mode="json", by_alias=True, exclude_none=True, include=set(only) or None)
 
 
 def _text(result: Any) -> str:

@@ -17,6 +17,7 @@ from middleware.tools import Tool, is_tool_name
 if TYPE_CHECKING:
     from gateway.tools.mcp_server import McpServer
 
+NEEDS_THE_EXTRA = "MCP needs an extra: in a clone of Scallion, `pip install '.[mcp]'`"
 _FIRST_LISTING_SECONDS = 10
 """How long a start waits for MCP servers. One that takes longer joins in when it is ready."""
 
@@ -55,6 +56,10 @@ class Toolbox:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self._http.close()
 
+    def find(self, name: str) -> Tool | None:
+        sources = (self.fixed, *(server.tools for server in self.servers.values()))
+        return next((tools[name] for tools in sources if name in tools), None)
+
     def matching(self, patterns: Sequence[str]) -> "Selection":
         """An agent's name, spelled out, is a tool too."""
         config = self._loaded.config
@@ -81,7 +86,7 @@ class Toolbox:
         try:
             from gateway.tools.mcp_server import McpServer
         except ImportError:
-            raise ValueError("MCP needs an extra: in a clone of Scallion, `pip install '.[mcp]'`") from None
+            raise ValueError(NEEDS_THE_EXTRA) from None
         return McpServer(
             name, section, self._loaded.folder, partial(_options, section), self._scrub, self._changed
         )

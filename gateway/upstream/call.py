@@ -5,10 +5,12 @@ from typing import Any
 
 from gateway.dialects import Dialect
 from gateway.dialects.base import Terms
+from gateway.dialects.wording import WORDINGS
 from gateway.upstream.headers import Outbound
 from gateway.upstream.router import Route, Router
 from middleware import ModelCall, Request
 from middleware.context import Estimate
+from middleware.guardrails.wording import Wording
 
 _NO_TERMS = Terms("", False, None)
 _CHANGED_BY_A_CALL = ("conversation", "thread", "container")
@@ -26,6 +28,8 @@ class ProxiedCall(ModelCall, kw_only=True):
     first_sent_at: int = 0
     turn_status: str = ""
     """If the request was for a hosted agent's turn."""
+    tool_outcome: tuple[str, str] = ("", "")
+    """If it was a call on /mcp: the tool, and `ok` or the code of its error."""
     _request_read: Request | None = None
     _model_routed: str | None = None
     _estimate: Estimate | None = None
@@ -46,6 +50,9 @@ class ProxiedCall(ModelCall, kw_only=True):
             self.route = route = self.router.route(self.model, self.dialect)
             self.provider, self.price = route.provider.name, route.price(self.terms.tier)
             self._model_routed, self._estimate = self.model, None
+
+    def wording(self) -> Wording:
+        return WORDINGS[self.dialect]
 
     def checkpoint(self) -> Any:
         return self.model, self.request, self.headers.copy(), self._request_read

@@ -10,6 +10,7 @@ _CUMULATIVE = ("counter", "histogram")
 _LOWEST_OF_ALL = (
     "gateway_store_up",
     "gateway_budget_remaining_ratio",
+    "gateway_approvals_pending",
     "process_start_time_seconds",
     "process_max_fds",
 )

@@ -7,6 +7,7 @@ from typing import Any
 from middleware.agents.delegation import agent_tool
 from middleware.clock import Clock
 from middleware.function_tools import tool
+from middleware.guardrails import Guardrail
 from middleware.layer import Next, Onion
 from middleware.layers.compaction import Compaction
 from middleware.layers.conclusion import Conclusion
@@ -23,6 +24,9 @@ from middleware.layers.summarize import Summarize
 from middleware.layers.system_prompt import SystemPrompt
 from middleware.layers.tool_dispatch import ToolDispatch
 from middleware.layers.tool_loop import ToolLoop
+from middleware.layers.turn_gates import InputGate, ReplyGate
+from middleware.oversight import Oversight
+from middleware.policy import Policy
 from middleware.tools import Tool, ToolSource
 
 SCOPES = ("turn", "step", "model", "tool")
@@ -57,18 +61,33 @@ class Agent:
     prepare_step: Hook | None = None
     after_step: Hook | None = None
     stack: Mapping[str, Sequence[Onion]] = field(default_factory=dict)
+    guardrails: Sequence[Guardrail] = ()
+    policy: Sequence[Mapping[str, Any]] = ()
 
     def __post_init__(self) -> None:
         if unknown := self.stack.keys() - SCOPES:
             raise ValueError(f"a stack is for {', '.join(SCOPES)}, and not for `{min(unknown)}`")
         self._tools = [_as_tool(each) for each in self.tools]
+        self._policy = Policy(self.policy, f"agents.{self.name}.policy")
+        if not all(isinstance(each, Guardrail) for each in self.guardrails):
+            raise TypeError("each of `guardrails` is a Guardrail: write Guardrail(check)")
+        listed = (layer for layers in self.stack.values() for layer in layers if isinstance(layer, Guardrail))
+        self._guardrails = list(dict.fromkeys((*self.guardrails, *listed)))
         self._compiled: dict[object, Any] = {}
         """By the runner that compiled it."""
 
     def __repr__(self) -> str:
         return f"<Agent {self.name}>"
 
-    def turn_layers(self, outermost: Sequence[Onion], tool_chain: Next, clock: Clock) -> list[Onion]:
+    def layers(self, scope: str) -> list[Onion]:
+        """Wherever a guardrail is listed, it runs at its own points."""
+        own = [layer for layer in self.stack.get(scope, ()) if not isinstance(layer, Guardrail)]
+        return [*self._guardrails, *own] if scope == "model" else own
+
+    def turn_layers(
+        self, outermost: Sequence[Onion], tool_chain: Next, oversight: Oversight, clock: Clock
+    ) -> list[Onion]:
+        guarded = bool(self._guardrails or oversight.guardrails or oversight.team_guardrails)
         layers = [
             self.on_event and EventHandler(self.on_event),
             *outermost,
@@ -76,7 +95,8 @@ class Agent:
             SystemPrompt(self.instructions),
             Persona(self._tools, **self.voice),
             self.questions and Question(),
-            *self.stack.get("turn", ()),
+            *self.layers("turn"),
+            InputGate(oversight, self._guardrails),
             self.memory and Memory(),
             self.retrieval and Retrieval(self.retrieval),
             self.summarize is not False and Summarize(**_options(self.summarize)),
@@ -87,8 +107,9 @@ class Agent:
             (self.before_step or self.after_step) and StepHooks(self.before_step, self.after_step),
             self.compaction is not False and Compaction(**_options(self.compaction)),
             self.prepare_step and PrepareStep(self.prepare_step),
-            *self.stack.get("step", ()),
+            *self.layers("step"),
             ToolDispatch(tool_chain, self.max_parallel_tools),
+            ReplyGate(oversight) if guarded else None,
         ]
         return [layer for layer in layers if layer is not None and layer is not False]
 

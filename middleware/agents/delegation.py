@@ -22,14 +22,14 @@ def agent_tool(name: str, description: str, find: Callable[[], Any], **options: 
             task: All that it needs to know, since it sees nothing of this conversation.
         """
         parent, agent = call.turn, find()
-        assert parent is not None
-        if parent.depth_left <= 0:
+        if parent is None:
+            result: TurnResult = await call.host.run_for(call, agent, task)
+        elif parent.depth_left <= 0:
             raise ToolError("Not run: sub-agents may go no deeper. Do this yourself.")
-        if reason := parent.overspent():
+        elif reason := parent.overspent():
             raise ToolError(f"Not run: the turn has reached its limit of {reason}.")
-        result: TurnResult = await parent.host.delegate(
-            agent, task, parent, _Prefixed(parent.sink, agent.name)
-        )
+        else:
+            result = await parent.host.delegate(agent, task, parent, _Prefixed(parent.sink, agent.name))
         if result.status == "completed":
             return result.output
         cause = result.error.message if result.error else result.stop_reason

@@ -6,14 +6,16 @@ from typing import Any, NamedTuple, Protocol
 from prometheus_client import CollectorRegistry
 
 from middleware.agents.agent import Agent
+from middleware.approvals import binding_of
 from middleware.clock import Clock
 from middleware.context import ToolCall, Turn
 from middleware.errors import Refusal, invalid
-from middleware.events import TurnResult
+from middleware.events import Pending, TurnResult
 from middleware.layer import Next, Onion
 from middleware.layers.agent_metrics import ToolMetrics, TurnMetrics
-from middleware.layers.tool_dispatch import run_tool
+from middleware.layers.tool_gate import ToolGate, pause_for
 from middleware.messages import Message, Text, plain
+from middleware.oversight import Oversight, needing_the_store
 from middleware.sink import Sink
 from middleware.stack import Stack, stack_of
 from middleware.store.sessions import OpenSession, Sessions, require_user
@@ -48,6 +50,7 @@ class Runner:
         self,
         models: Models,
         sessions: Sessions,
+        oversight: Oversight,
         clock: Clock,
         *,
         scrub: Callable[[str], str],
@@ -57,6 +60,7 @@ class Runner:
         """`tool_layers` are the org's, and run inside an agent's own."""
         self.scrub = scrub
         self.sessions = sessions
+        self.oversight = oversight
         self.window = models.window
         self._models = models
         self.clock = clock
@@ -69,11 +73,29 @@ class Runner:
         for metrics in self._tool_metrics:
             metrics.exit(call, metrics.enter(call), NotRun(""))
 
+    def tool_stack(self, gate: ToolGate, own: Sequence[Onion] = ()) -> Stack:
+        return stack_of([*self._tool_metrics, *gate.outer_layers(), *own, *self._tool_layers])
+
+    async def recall_approvals(self, call: ToolCall) -> None:
+        """A decision binds a resumed call even if nothing would ask for it now. Raises `Pause`."""
+        for point in ("tool_result", "tool_call"):
+            with needing_the_store():
+                approval = await self.oversight.approvals.find(binding_of(point, call.idempotency_key))
+            if approval is not None:
+                if approval.status == "pending":
+                    raise pause_for(approval, call)
+                call.awaited += (point,)
+
     def compile(self, agent: Agent) -> _Compiled:
         compiled: _Compiled | None = agent._compiled.get(self)
         if compiled is None:
-            tools = stack_of([*self._tool_metrics, *agent.stack.get("tool", ()), *self._tool_layers])
-            turns = stack_of(agent.turn_layers(self._turn_metrics, tools.run(run_tool), self.clock))
+            for guardrail in agent._guardrails:
+                guardrail.reviewer.audit = self.oversight.audit
+            gate = ToolGate(self.oversight, agent._guardrails, agent._policy)
+            tools = self.tool_stack(gate, agent.layers("tool"))
+            turns = stack_of(
+                agent.turn_layers(self._turn_metrics, tools.run(gate), self.oversight, self.clock)
+            )
             model = self._models.terminal(agent)
             compiled = agent._compiled[self] = _Compiled(
                 turns.run(model), model, {"turn": turns, "tool": tools}
@@ -102,15 +124,38 @@ class Runner:
                 raise Refusal(f"This session's agent, `{opened.info.agent}`, is no longer yours to use.")
             transcript = opened.transcript()
             last, answers = transcript.result, _by_id(answers, transcript)
-            if not transcript.turn_id:
+            awaited = _approvals_in(last)
+            if not transcript.turn_id and not awaited and (last is None or last.status != "blocked"):
                 raise invalid("This session has no turn to resume.")
-            if last is None or last.status == "failed" or answers:
-                text = transcript.messages[transcript.turn_start].text
-                fields = {"input": text, "spent": transcript.spent, "answers": answers, "begun": True}
+            decided = len(await self.oversight.approvals.undecided(each.id for each in awaited)) < len(
+                awaited
+            )
+            if last is None or last.status == "failed" or answers or decided:
+                fields: dict[str, Any] = {"spent": transcript.spent, "answers": answers, "resumed": True}
+                if awaited and not awaited[0].tool and "input" in awaited[0].arguments:
+                    fields |= {"input": awaited[0].arguments["input"], "held_input": awaited[0].id}
+                else:
+                    fields |= {"input": transcript.messages[transcript.turn_start].text, "begun": True}
                 return await self._in_session(agent, caller, opened, transcript, **fields)
         if caller.sink is not None:
             caller.sink.write(last)
         return last
+
+    async def until_decided(self, team: str, session: str, seconds: float) -> None:
+        """Holds nothing while it waits."""
+        await self.oversight.approvals.until_decided(await self._awaited_by(team, session), seconds)
+
+    async def delete(self, team: str, session: str) -> None:
+        awaited = await self._awaited_by(team, session)
+        await self.sessions.delete(team, session)
+        await self.oversight.approvals.withdraw(awaited)
+
+    async def run_for(self, call: ToolCall, agent: Agent, task: str) -> TurnResult:
+        """An agent as the tool of a caller outside."""
+        caller = Caller(call.team, call.key, call.request_id)
+        turn = await self.converse(agent, [Message.user(plain(task))], caller, session=call.session)
+        assert turn.outcome is not None
+        return turn.outcome
 
     async def converse(
         self, agent: Agent, messages: Sequence[Message], caller: Caller, **fields: Any
@@ -136,8 +181,28 @@ class Runner:
         info = opened.info
         turn = self._turn(agent, caller, session=info.id, user=info.user, transcript=transcript, **fields)
         opened.on_cancel, turn.cancel_asked = turn.cancel, opened.cancel_asked
-        result: TurnResult = await self.compile(agent).turn(turn)
+        earlier, awaited = transcript.turn_id, [each.id for each in _approvals_in(transcript.result)]
+        try:
+            result: TurnResult = await self.compile(agent).turn(turn)
+        finally:
+            # A failed turn can be resumed, and so its own approvals stand.
+            failed = transcript.result is None or transcript.result.status == "failed"
+            dropped = (
+                {*awaited, *turn.approvals}
+                if not failed
+                else set(awaited if transcript.turn_id != earlier else ())
+            )
+            dropped -= {each.id for each in _approvals_in(transcript.result)}
+            withdrawn = self.oversight.approvals.withdraw(dropped) if dropped else None
+        if withdrawn is not None:
+            await withdrawn
         return result
+
+    async def _awaited_by(self, team: str, session: str) -> list[str]:
+        if (await self.sessions.describe(team, session)).status != "paused":
+            return []
+        stored = await self.sessions.read(team, session)
+        return [each.id for each in _approvals_in(Transcript(stored=stored.chunks).result)]
 
     def _turn(self, agent: Agent, caller: Caller, **fields: Any) -> Turn:
         return Turn(
@@ -157,6 +222,10 @@ class Runner:
         )
 
 
+def _approvals_in(result: TurnResult | None) -> list[Pending]:
+    return [each for each in result.pending if each.kind == "approval"] if result else []
+
+
 def _by_id(answers: Mapping[str, str] | str, transcript: Transcript) -> dict[str, str]:
     """Answers that the turn has had already are left aside, so that a resume can be sent twice."""
     last = transcript.result
@@ -165,6 +234,8 @@ def _by_id(answers: Mapping[str, str] | str, transcript: Transcript) -> dict[str
         if answers and len(asked) > 1:
             raise invalid(f"{len(asked)} questions are pending: give `answers` by their ids.")
         return dict.fromkeys(asked if answers else (), answers)
+    if any(name.startswith("apr_") for name in answers):
+        raise invalid("An approval is not the caller's to answer: an approver decides it, with an admin key.")
     if last is None or last.status == "failed":
         return dict(answers)
     if asked and not all(name.startswith(f"{transcript.turn_id}-") for name in answers):

@@ -84,10 +84,14 @@ def _failed(ctx: Turn, error: Exception) -> TurnResult:
 def _record(ctx: Turn, result: TurnResult) -> None:
     """A turn that was refused before it began leaves the session as it was, but for making a new one."""
     transcript, ctx.outcome = ctx.transcript, result
-    resumable = transcript.log is not None and result.status in ("paused", "failed")
+    resumable = ctx.can_pause and result.status in ("paused", "failed")
     if ctx.begun and not resumable:
         close_open_calls(ctx, f"the turn was {'ended' if result.status == 'failed' else result.status}")
-    if stored := ctx.begun or not transcript.messages:
+    if ctx.held_input:  # after a failure, it is still held
+        stored = ctx.begun or result.status != "failed"
+    else:
+        stored = ctx.begun or result.status == "paused" or not transcript.messages
+    if stored:
         transcript.add(Ended(result))
     if transcript.log is not None:
         transcript.log.close(result.status if stored else "")

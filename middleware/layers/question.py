@@ -1,4 +1,5 @@
 from middleware.context import ToolCall, Turn
+from middleware.events import Pending
 from middleware.function_tools import tool
 from middleware.layer import Layer
 from middleware.tools import Pause
@@ -13,7 +14,7 @@ class Question(Layer):
         self._tool = tool(ask_user, idempotent=True)
 
     def before(self, ctx: Turn) -> None:
-        if ctx.transcript.log is not None:
+        if ctx.can_pause:
             ctx.tools[self._tool.name] = self._tool
 
 
@@ -25,5 +26,5 @@ async def ask_user(question: str, call: ToolCall, options: tuple[str, ...] = ())
     """
     assert call.turn is not None
     if (answer := call.turn.answers.get(call.idempotency_key)) is None:
-        raise Pause("question")
+        raise Pause(Pending(call.idempotency_key, "question", call.tool, call.arguments))
     return answer

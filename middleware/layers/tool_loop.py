@@ -6,6 +6,7 @@ from middleware.layer import Layer, Next
 from middleware.layers.compaction import view_of
 from middleware.layers.tool_dispatch import close_open_calls
 from middleware.messages import Message, Text, plain
+from middleware.tools import Pause
 from middleware.transcript import Began
 
 
@@ -23,7 +24,10 @@ class ToolLoop(Layer):
         ctx.replaying = transcript.messages[-1].role != "user"
         while True:
             ctx.step, ctx.messages = transcript.steps + (not ctx.replaying), view_of(transcript)
-            step: Step = await next(ctx)
+            try:
+                step: Step = await next(ctx)
+            except Pause as pause:  # for the reply itself
+                return ctx.result("paused", pause.pending.kind, (pause.pending,))
             ctx.replaying = False
             if step.pending:
                 return ctx.result("paused", step.pending[0].kind, step.pending)

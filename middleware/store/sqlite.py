@@ -10,7 +10,7 @@ from typing import TypeVar
 from middleware.store.base import StoreError
 from middleware.threads import Threads
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _APPLICATION_ID = 0x5343414C  # "SCAL"
 
 # Days count from 1970-01-01 UTC, and costs are nano-dollars.
@@ -52,6 +52,16 @@ _MIGRATIONS = {
         team TEXT, user TEXT, id TEXT, text TEXT, created INTEGER, PRIMARY KEY (team, user, id)
     ) WITHOUT ROWID;
     CREATE INDEX facts_by_age ON facts (created);
+    """,
+    # The JSON of `approvals.py` and of `audit.py`.
+    3: """
+    CREATE TABLE approvals (
+        name TEXT PRIMARY KEY, revision TEXT, team TEXT, pending INTEGER, due INTEGER, data BLOB
+    );
+    CREATE INDEX approvals_by_due ON approvals (due, name);
+    CREATE INDEX approvals_pending ON approvals (team) WHERE pending;
+    CREATE TABLE audit (number INTEGER PRIMARY KEY, shelf TEXT, entry BLOB);
+    CREATE INDEX audit_by_shelf ON audit (shelf, number);
     """,
 }
 """From each format to the next."""

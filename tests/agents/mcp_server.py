@@ -14,6 +14,16 @@ TOOLS = [
     types.Tool(name=name, input_schema={"type": "object"}) for name in ("fail", "die", "env", "odd.name")
 ]
 TOOLS.append(types.Tool(name="echo", description="Says it back.", input_schema=TEXT))
+CARD = types.Tool(
+    name="card",
+    title="A card",
+    description="Draws a card.",
+    input_schema=TEXT,
+    output_schema=TEXT,
+    annotations=types.ToolAnnotations(read_only_hint=True),
+    _meta={"made/up": 1},
+)
+TOOLS += [CARD] * ("WITH_CARD" in os.environ)
 
 
 async def list_tools(context, params):
@@ -26,6 +36,10 @@ async def list_tools(context, params):
 async def call_tool(context, params):
     if params.name == "die":
         os._exit(1)
+    if params.name == "card":
+        picture = types.ImageContent(data="AKIA" + "A" * 20, mime_type="image/png")
+        content = [types.TextContent(text=params.arguments["text"]), picture]
+        return types.CallToolResult(content=content, structured_content=params.arguments)
     seen = " ".join(name for name in ("GIVEN", "NOT_FOR_TOOLS") if name in os.environ)
     text = {"fail": "It broke.", "env": seen}.get(params.name) or params.arguments["text"]
     return types.CallToolResult(

@@ -16,7 +16,7 @@ from tests.support import wire
 from tests.support.gateway import KEY, config_for, model, served
 from tests.support.provider import Provider, answer
 
-PROOF = "the-tool-really-ran"
+PROOF = "it-has-run." * 2
 
 
 def bring_up_loopback():
@@ -26,16 +26,28 @@ def bring_up_loopback():
 
 
 def command_for(agent, programs, url, home):
-    if agent == "claude":
+    if agent.startswith("claude"):
         environment = {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_API_KEY": KEY}
         environment |= {"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1", "DISABLE_TELEMETRY": "1"}
-        return [programs / "claude", "-p", "Read the note.", "--allowedTools", "Read"], environment
+        options = ["--allowedTools", "Read"]
+        if agent.endswith("/mcp"):
+            server = {"type": "http", "url": f"{url}/mcp", "headers": {"Authorization": f"Bearer {KEY}"}}
+            options = [
+                "--allowedTools",
+                "mcp__gateway",
+                "--mcp-config",
+                json.dumps({"mcpServers": {"gateway": server}}),
+            ]
+        return [programs / "claude", "-p", "Read the note.", *options], environment
     settings = f'model = "gpt-5.5"\nopenai_base_url = "{url}/v1"\n'
-    if agent == "codex":
+    if agent != "codex as OpenAI":
         settings = (
             'model = "gpt-5.5"\nmodel_provider = "gateway"\n[model_providers.gateway]\nname = "gateway"\n'
         )
         settings += f'base_url = "{url}/v1"\nenv_key = "CODEX_API_KEY"\n'
+    if agent.endswith("/mcp"):
+        settings += f'[mcp_servers.gateway]\nurl = "{url}/mcp"\nbearer_token_env_var = "CODEX_API_KEY"\n'
+        settings += 'default_tools_approval_mode = "approve"\n'
     (home / "config.toml").write_text(f"{settings}[analytics]\nenabled = false\n")
     options = ["--skip-git-repo-check", "--sandbox", "danger-full-access"]
     return [programs / "codex", "exec", *options, "Read the note."], {
@@ -49,6 +61,9 @@ async def main(agent, budget, programs, home):
     tool = (
         ("Read", {"file_path": str(note)}) if agent == "claude" else ("exec_command", {"cmd": f"cat {note}"})
     )
+    if agent.endswith("/mcp"):
+        name = "mcp__gateway__repeat" if agent.startswith("claude") else "mcp__gateway.repeat"
+        tool = (name, {"text": PROOF[:11], "times": 2})
     counts = wire.Counts(10, 20, read=2000, written=500)
 
     async def script(request, seen):
@@ -60,8 +75,12 @@ async def main(agent, budget, programs, home):
         config = config_for(
             provider.url, models={"*": model()}, team={"budget": {"usd": budget, "per": "session"}}
         )
+        config["tools"] = {"repeat": {"python": "tests.agents.toys:repeat"}}
+        config["teams"]["a"]["tools"] = ["repeat"]
         (home / "scallion.yaml").write_text(json.dumps(config))
-        async with served("serve", "--config", home / "scallion.yaml") as gateway:
+        async with served(
+            "serve", "--config", home / "scallion.yaml", env={"PYTHONPATH": os.getcwd()}
+        ) as gateway:
             command, environment = command_for(agent, programs, gateway.url, home)
             process = await asyncio.create_subprocess_exec(
                 *command,

@@ -48,3 +48,12 @@ def test_a_spent_budget_stops_it_after_one_request(agent, tmp_path):
     got = run(agent, "0/day", tmp_path)
     assert (got["exit"] != 0, got["served"]) == (True, 0)
     assert [line["code"] for line in got["log"] if line["route"].startswith("POST")] == ["insufficient_quota"]
+
+
+@pytest.mark.parametrize("agent", ["claude on /mcp", "codex on /mcp"])
+def test_it_calls_a_tool_through_the_mcp_endpoint(agent, tmp_path):
+    got = run(agent, "20/day", tmp_path)
+    assert (got["exit"], got["ran"], got["leaked"]) == (0, True, False), got["said"]
+    assert [(line["tool"], line["tool_outcome"]) for line in got["log"] if "tool" in line] == [
+        ("repeat", "ok")
+    ]

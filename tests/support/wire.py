@@ -83,6 +83,8 @@ def whole(dialect, counts=USUAL, *, tool=None, name="1", words=WORDS):
     if tool:
         item = {"type": "function_call", "id": f"fc_{name}", "call_id": f"call_{name}", "name": tool[0]}
         item["arguments"] = json.dumps(tool[1])
+        if "." in tool[0]:
+            item["namespace"], item["name"] = tool[0].split(".")
     reply |= {"id": f"resp_{name}", "object": "response", "created_at": 1, "status": "completed"}
     reply |= {"parallel_tool_calls": True, "tool_choice": "auto", "tools": []}
     return reply | {"output": [item | {"status": "completed"}]}

@@ -7,7 +7,7 @@ import msgspec
 
 from middleware.context import Turn
 from middleware.events import Event
-from middleware.messages import Message, ToolResult, ToolUse
+from middleware.messages import Message, ToolUse
 from middleware.request import without_surrogates
 from middleware.tools import Tool
 
@@ -100,8 +100,3 @@ def fit(name: str) -> str:
 def valid_arguments(use: ToolUse) -> str:
     """Some servers refuse a history with arguments that they can't parse, though they wrote them."""
     return use.arguments if use.arguments.strip() and use.parsed() is not None else "{}"
-
-
-def marked(result: ToolResult) -> str:
-    """For a dialect that has no flag for an error."""
-    return f"Error: {result.content}" if result.is_error else result.content

@@ -7,7 +7,6 @@ from gateway.dialects.conversation.base import (
     Codec,
     Json,
     fit,
-    marked,
     others,
     text_of,
     valid_arguments,
@@ -117,7 +116,7 @@ class ChatCodec(Codec):
     def _items(self, message: Message) -> list[Json]:
         if message.role == "tool":
             results = (part for part in message.parts if isinstance(part, ToolResult))
-            return [{"role": "tool", "tool_call_id": each.id, "content": marked(each)} for each in results]
+            return [{"role": "tool", "tool_call_id": each.id, "content": each.marked} for each in results]
         item: Json = {"role": message.role, "content": message.text}
         if images := [part.url for part in message.parts if isinstance(part, Image)]:
             item["content"] = [{"type": "text", "text": message.text}] if message.text else []

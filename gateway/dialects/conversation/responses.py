@@ -6,7 +6,6 @@ from gateway.dialects.conversation.base import (
     Codec,
     Json,
     fit,
-    marked,
     others,
     text_of,
     valid_arguments,
@@ -86,7 +85,7 @@ class ResponsesCodec(Codec):
         items: list[Json] = []
         for part in message.parts:
             if isinstance(part, ToolResult):
-                items.append({"type": "function_call_output", "call_id": part.id, "output": marked(part)})
+                items.append({"type": "function_call_output", "call_id": part.id, "output": part.marked})
             elif isinstance(part, ToolUse):
                 arguments = valid_arguments(part)
                 call = {

@@ -71,7 +71,9 @@ class Keys:
             arguments = _in_order(call.arguments)
         except (TypeError, ValueError, RecursionError):
             return None
-        return self._begin(call, "tool", call.tool, arguments).hexdigest()
+        # An MCP server's result keeps its form for a call from outside, and is a text for a turn.
+        scope = (*call.cache_scope, *(["outside"] if call.host is not None and call.turn is None else []))
+        return self._begin(call, "tool", call.tool, arguments, *scope).hexdigest()
 
     def _begin(self, call: ModelCall | ToolCall, *parts: object) -> "hashlib._Hash":
         return hashlib.sha256(ascii((_KEY_FORMAT, None if self._shared else call.team, *parts)).encode())

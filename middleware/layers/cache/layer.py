@@ -2,6 +2,7 @@ import asyncio
 from collections.abc import Iterable
 from contextlib import suppress
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 from middleware.clock import SECOND, SYSTEM_CLOCK, Clock
@@ -133,7 +134,11 @@ class Cache(Layer):
             events = flight.events if flight.started else None
             flight.packed = pack(self._clock.wall(), result, flight.head, events, flight.tokens, flight.cost)
         if flight.packed is not None and len(flight.packed) <= self._max_entry:
-            await self._entries.put(key, flight.packed, self._ttl)
+            keep = partial(self._entries.put, key, flight.packed, self._ttl)
+            if isinstance(ctx, ModelCall) and ctx.once_vetted is not None:
+                ctx.once_vetted.append(keep)
+            else:
+                await keep()
         return result
 
 

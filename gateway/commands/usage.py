@@ -11,17 +11,15 @@ from itertools import islice
 from pathlib import Path
 from typing import IO
 
-from gateway.client import Client, CommandError, url_of
-from gateway.config import ConfigError, load
+from gateway.commands.client import ADMIN_KEY_VARIABLE, Client, CommandError, admin_client
 from middleware.store import transfer
 
-KEY_VARIABLE = "SCALLION_ADMIN_KEY"
 _RECORDS_A_REQUEST = 1_000
 _COLUMNS = ("requests", "input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--url", help=f"of the admin listener; the key is then ${KEY_VARIABLE}, if set")
+    parser.add_argument("--url", help=f"of the admin listener; the key is then ${ADMIN_KEY_VARIABLE}, if set")
     parser.add_argument("--team", metavar="NAME", help="only this team")
     action = parser.add_mutually_exclusive_group()
     action.add_argument(
@@ -33,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    admin = Client(*_address_and_key(arguments), KEY_VARIABLE)
+    admin = admin_client(arguments)
     try:
         if arguments.export:
             asyncio.run(_export(admin, arguments.export, arguments.team))
@@ -45,18 +43,6 @@ def run(arguments: argparse.Namespace) -> None:
         raise
     except OSError as error:
         raise CommandError(f"{arguments.export or arguments.source}: {error.strerror}") from None
-
-
-def _address_and_key(arguments: argparse.Namespace) -> tuple[str, str]:
-    url, key = arguments.url, os.environ.get(KEY_VARIABLE, "") if arguments.url else ""
-    if not key and (not url or arguments.config.exists()):
-        admin = load(arguments.config).config.admin
-        named = sorted(admin.keys.values(), key=lambda each: each.role != "admin")
-        key = admin.key or next((each.secret[0] for each in named if each.secret), "")
-        key, url = key or os.environ.get(KEY_VARIABLE, ""), url or url_of(admin.listen)
-    if not key:
-        raise ConfigError(f"no admin key: set {KEY_VARIABLE}, or give a --config that has one")
-    return url, key
 
 
 async def _show(admin: Client, team: str | None) -> None:

@@ -12,7 +12,7 @@ from urllib.parse import quote
 import aiohttp
 import msgspec
 
-from gateway.client import Client, CommandError, url_of
+from gateway.commands.client import Client, CommandError, url_of
 from gateway.config import ConfigError, load
 from gateway.dialects import sse
 from middleware.patterns import matches_any
@@ -20,6 +20,8 @@ from middleware.patterns import matches_any
 KEY_VARIABLE = "SCALLION_KEY"
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SHOWN_OF_A_TOOL = 200
+_APPROVAL_WAIT = "30s"
+"""Less than the client waits for a silent gateway."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,11 +56,18 @@ class _Chat:
         self._client, self.agent, self.session, self._user = client, agent, session, user
 
     def take_turn(self, text: str) -> None:
-        asked = {"input": text, "session": self.session, "user": self._user}
+        asked: dict[str, Any] = {"input": text, "session": self.session, "user": self._user}
         result = asyncio.run(self._show(f"/v1/agents/{quote(self.agent, safe='')}/turns", asked))
-        while questions := [each for each in result["pending"] if each["kind"] == "question"]:
-            answers = {each["id"]: _ask(each["arguments"]) for each in questions}
-            result = asyncio.run(self._show(f"/v1/sessions/{self.session}/resume", {"answers": answers}))
+        announced = set()
+        while pending := result["pending"]:
+            for each in (
+                each for each in pending if each["kind"] == "approval" and each["id"] not in announced
+            ):
+                _note(f"[waiting for an approver: scallion approvals approve {each['id']}]")
+                announced.add(each["id"])
+            answers = {each["id"]: _ask(each["arguments"]) for each in pending if each["kind"] == "question"}
+            asked = {"answers": answers} if answers else {"wait": _APPROVAL_WAIT}
+            result = asyncio.run(self._show(f"/v1/sessions/{self.session}/resume", asked))
         if result["status"] != "completed":
             _note(f"[{result['status']}: {result.get('error', {}).get('message') or result['stop_reason']}]")
 

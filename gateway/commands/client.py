@@ -1,5 +1,6 @@
 """What the commands that are clients of a running gateway share."""
 
+import argparse
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -8,9 +9,10 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from gateway.config import ConfigError
+from gateway.config import ConfigError, load
 from gateway.config.values import Address, parse_base_url, parse_secret
 
+ADMIN_KEY_VARIABLE = "SCALLION_ADMIN_KEY"
 _ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
@@ -48,6 +50,20 @@ class Client:
             raise CommandError(f"can't reach {self._url}: {cause}; is the gateway running?") from None
         except (aiohttp.ClientError, TimeoutError):
             raise CommandError(f"{self._url} broke off its answer; its log may have the cause") from None
+
+
+def admin_client(arguments: argparse.Namespace, own_key_first: bool = False) -> Client:
+    """With `own_key_first`, the environment's key wins, so that the audit log names its holder."""
+    url, given = arguments.url, os.environ.get(ADMIN_KEY_VARIABLE, "")
+    key = given if url or own_key_first else ""
+    if not url or (not key and arguments.config.exists()):
+        admin = load(arguments.config).config.admin
+        named = sorted(admin.keys.values(), key=lambda each: each.role)
+        key = key or admin.key or next((each.secret[0] for each in named if each.secret), given)
+        url = url or url_of(admin.listen)
+    if not key:
+        raise ConfigError(f"no admin key: set {ADMIN_KEY_VARIABLE}, or give a --config that has one")
+    return Client(url, key, ADMIN_KEY_VARIABLE)
 
 
 def url_of(address: Address) -> str:

@@ -1,0 +1,1 @@
+"""From a config to its guardrails, policy, approvals and audit log."""

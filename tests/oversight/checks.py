@@ -1,0 +1,53 @@
+"""Users' own checks and layers, for the tests' configs."""
+
+import asyncio
+
+from middleware.guardrails import Verdict
+from tests.agents.toys import gates, log, thread_gate
+
+
+def by_word(ctx, subject):
+    log.append((subject.point, subject.role, subject.kind, subject.tool, subject.text))
+    if "forbidden" in subject.text:
+        return Verdict.block("It is forbidden")
+    if "risky" in subject.text:
+        return Verdict.require_approval("It is risky")
+    if "crash" in subject.text:
+        raise KeyError("a-private-detail")
+    if "nonsense" in subject.text:
+        return True
+    return Verdict.rewrite(subject.text.replace("darn", "gosh"))
+
+
+async def slow(ctx, subject):
+    log.append("checking")
+    await gates["check"].wait()
+    return Verdict.block("On reflection, no")
+
+
+def stuck(ctx, subject):
+    log.append("checking")
+    thread_gate.wait(10)
+
+
+async def set_a(ctx, subject, to):
+    await asyncio.sleep(0)
+    log.append((subject.point, subject.arguments or subject.text))
+    return Verdict.rewrite(subject.arguments | {"a": to}) if subject.kind == "tool_call" else None
+
+
+def quoting(ctx, subject):
+    return Verdict.block(f"I saw {subject.text}")
+
+
+async def around(ctx, next):
+    log.append("before")
+    ctx.arguments["b"] = 10
+    log.append(("after", result := await next(ctx)))
+    return result
+
+
+async def stamped(ctx, next):
+    log.append("stamp")
+    ctx.arguments["b"] = log.count("stamp")
+    return await next(ctx)

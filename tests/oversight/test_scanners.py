@@ -1,0 +1,179 @@
+import asyncio
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from middleware import Answer, ModelCall, Refusal, Request, Stack, ToolCall
+from middleware.guardrails import Guardrail, Patterns, PersonalData, Secrets
+from middleware.testing import Lint, ScriptedModel
+from tests.support.oversight import PRIVATE_KEY, SECRET
+
+RANDOM = "aB3dE5fG7hJ9kL1mN2pQ4rS6tU8vW0xY1zC3eF5g"
+
+
+async def redacted(check, text):
+    chain = Stack().use(Lint()).use(Guardrail(check, action="redact")).run(ScriptedModel(text))
+    return (await chain(ModelCall())).text
+
+
+@pytest.mark.parametrize(
+    "before, secret, after",
+    [
+        *(
+            ("It is ", prefix + RANDOM, ", I think.")
+            for prefix in (
+                "sk-",
+                "sk-ant-api03-",
+                "sk-admin-",
+                "ghp_",
+                "github_pat_",
+                "glpat-",
+                "xoxb-1-",
+                "hf_",
+                "AIza",
+                "sk_live_",
+                "xai-",
+            )
+        ),
+        ("", "AKIA" + "MADEUP0123456789", ""),
+        ("glued", SECRET, "\n"),
+        ("鍵は", "sk-" + "test-0123456789abcdefghij", "です"),
+        ("KEY_", "sk-" + "test-0123456789abcdefghij", ""),
+        ("Bearer ", "eyJhbGciOiJub25lIn0" + ".eyJzdWIiOiJ4In0." + RANDOM, "."),
+        ("Authorization: Bearer ", RANDOM, "\n"),
+        ("postgres://app:", "hunter2!", "@db/main"),
+        ("amqp://app:", "h&ü", "@queue"),
+        ('aws_secret_access_key = "', RANDOM, '"'),
+        ("Here:\n", PRIVATE_KEY, "\nand more."),
+        ("Cut off: ", PRIVATE_KEY[:80], ""),
+    ],
+)
+async def test_a_secret_is_found_and_nothing_around_it(before, secret, after):
+    assert await redacted(Secrets(), before + secret + after) == f"{before}[REDACTED]{after}"
+    # However a body spells it, the quick look at its bytes must not clear it.
+    text = before + secret + after
+    spellings = [json.dumps(text), json.dumps(json.dumps(text)), json.dumps(text).replace("/", r"\/")]
+    for at, character in enumerate(text):
+        spellings.append(
+            f"{json.dumps(text[:at])[:-1]}\\u{ord(character):04x}{json.dumps(text[at + 1 :])[1:]}"
+        )
+    assert not any(Secrets().clears(each.encode()) for each in spellings)
+
+
+@pytest.mark.parametrize(
+    "found",
+    [
+        "jo.doe+x@mail.example.org",
+        "zoë@exämple.de",
+        "+44 20 7946 0958",
+        "+14155550123",
+        "+1 (415) 555-0123",
+        "(415) 555-0123",
+        "415-555-0123",
+        "020 7946 0958",
+        "4111111111111111",
+        "4111 1111 1111 1111",
+        "5555-5555-5555-4444",
+        "3782 822463 10005",
+        "DE89370400440532013000",
+        "GB82 WEST 1234 5698 7654 32",
+    ],
+)
+async def test_personal_data_is_found(found):
+    assert await redacted(PersonalData(), f"Née à Köln: {found}, OK.") == "Née à Köln: [REDACTED], OK."
+
+
+@pytest.mark.parametrize(
+    "text, expected",
+    [
+        ("4111 1111 1111 1111 123", "[REDACTED] 123"),
+        ("2024 4111 1111 1111 1111", "2024 [REDACTED]"),
+        ("BE68 5390 0754 7034 EUR", "[REDACTED] EUR"),
+        ('{"card": 4111111111111111, "to": "a\\nb@c.de"}', '{"card": "[REDACTED]", "to": "a\\n[REDACTED]"}'),
+    ],
+)
+async def test_what_stands_beside_a_number_does_not_hide_it(text, expected):
+    assert await redacted(PersonalData(), text) == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "4111 1111 1111 1112 and DE89370400440532013001 fail their checksums",
+        "0.4111111111111111, +3.14159265, 1700000000000, 2030-01-15T12:00:00+01:00, 192.168.100.200",
+        "logo@2x.png, react@18.2.0, @app.route, 550e8400-e29b-41d4-a716-446655440000",
+        "task-management-and-risk-assessment, sk-learn-is-not-a-key-at-all",
+        "token = get_token_from_environment(), password: ${DATABASE_PASSWORD}, secret=my_app_secret_name_2",
+        "postgres://user:password@host, https://host:8080/a@b, Bearer YOUR_ACCESS_TOKEN_GOES_HERE",
+        "-----BEGIN PUBLIC KEY-----",
+    ],
+)
+async def test_what_only_looks_so_is_left(text):
+    assert (await redacted(PersonalData(), text), await redacted(Secrets(), text)) == (text, text)
+
+
+async def test_kinds_replacements_and_groups_can_be_chosen():
+    assert (
+        await redacted(PersonalData("email", replacement="<mail>"), "a@b.de 415-555-0123")
+        == "<mail> 415-555-0123"
+    )
+    assert (
+        await redacted(Patterns([r"PIN (?P<redact>\d+)", "^x", r"y\z"]), "xx PIN 12 yy")
+        == "[REDACTED]x PIN [REDACTED] y[REDACTED]"
+    )
+
+
+@pytest.mark.parametrize(
+    "make, cause",
+    [
+        (lambda: Patterns(["(?<=a)b"]), "no lookaround"),
+        (lambda: Patterns(["a*"]), "matches the empty text"),
+        (lambda: Secrets(["keys"]), "api_key"),
+        (lambda: Guardrail(lambda text: None), r"\(ctx, subject\)"),
+        (lambda: Guardrail(lambda ctx, subject: None, stream="window"), "a whole text"),
+        (lambda: Guardrail(Secrets(), at="inputs"), "tool_call"),
+    ],
+)
+def test_a_bad_option_is_named(make, cause):
+    with pytest.raises(ValueError, match=cause):
+        make()
+
+
+async def test_a_pattern_that_would_backtrack_for_ever_is_answered():
+    text = "a" * 200_000 + "!"
+    assert await redacted(Patterns(["(a+)+$"]), text) == text
+
+
+TEXTS = st.text(st.sampled_from(' "\\/\n\té😀\ud83d[]{},:'), max_size=6)
+
+
+@given(TEXTS, TEXTS, st.booleans(), st.sampled_from([None, 1]), st.booleans())
+def test_a_rewrite_leaves_every_other_byte_of_a_request(before, after, ascii_only, indent, nested):
+    def body(secret):
+        text = f"{before} {secret} {after} {secret}"
+        value = {"x": [1.50, before], "messages": [json.dumps({"k": text}) if nested else text, after]}
+        return json.dumps(value, ensure_ascii=ascii_only, indent=indent).encode(errors="backslashreplace")
+
+    async def terminal(ctx):
+        return ctx.request.body
+
+    chain = Stack().use(Guardrail(Secrets(), action="redact", at="input")).run(terminal)
+    assert asyncio.run(chain(ModelCall(request=Request(body(SECRET))))) == body("[REDACTED]")
+
+
+async def test_a_guardrail_works_in_a_stack_of_ones_own():
+    async def echo(call):
+        return {"got": call.arguments, "mail": "a@b.de"}
+
+    chain = Stack().use(Lint()).use(Guardrail(PersonalData(), action="redact")).run(echo)
+    assert await chain(ToolCall(arguments={"to": ["c@d.de"], "n": 1})) == {
+        "got": {"to": ["[REDACTED]"], "n": 1},
+        "mail": "[REDACTED]",
+    }
+    chain = Stack().use(Lint()).use(Guardrail(Secrets())).run(ScriptedModel("Fine.", f"It is {SECRET}"))
+    assert await chain(ModelCall(stream=True)) == Answer("Fine.")
+    with pytest.raises(Refusal, match="api_key"):
+        await chain(ctx := ModelCall(stream=True))
+    assert not ctx.sink.started
