@@ -15,7 +15,7 @@ from gateway.agents.models import TeamModels
 from gateway.config import Loaded
 from gateway.config.checks import digest, digests
 from gateway.config.load import scrub
-from gateway.config.oversight_checks import guardrails_of
+from gateway.config.oversight_checks import check_policy_arguments, guardrails_of
 from gateway.http.access_log import AccessLog
 from gateway.http.admin import Admin, AdminKey
 from gateway.http.agent_routes import AgentRoutes
@@ -79,6 +79,7 @@ class Gateway:
 
         self.agents: dict[str, Agent] = {}
         self._toolbox = Toolbox(loaded, self.agents, without_secrets)
+        check_policy_arguments(config, self._toolbox.fixed, loaded.faults)
         models = TeamModels(router, stacks.chains)
         overseer.ask_judge = models.judge
         self.runner = Runner(
@@ -91,7 +92,7 @@ class Gateway:
             tool_layers=stacks.tool_layers,
         )
         build_agents(loaded, stacks, self._toolbox, self.runner, self.agents)
-        self._mcp = mcp_endpoint(loaded, self._toolbox, self.runner)
+        self.mcp = mcp_endpoint(loaded, self._toolbox, self.runner)
         loaded.faults.raise_any()
 
         self._access_log = AccessLog(log_to, config.workers > 1) if log_to and config.access_log else None
@@ -109,7 +110,7 @@ class Gateway:
             limits,
             side,
             AgentRoutes(self.agents, self.runner, config.max_body),
-            self._mcp.handle if self._mcp else None,
+            self.mcp.handle if self.mcp else None,
             stacks.metrics,
             self._access_log,
             config.max_body,
@@ -145,8 +146,8 @@ class Gateway:
                 bound(self.config.listen, self.config.admin.listen)
             )
             self.url, self.admin_url = url_of(traffic[0]), url_of(admin[0])
-            if self._mcp is not None:
-                await opened.enter_async_context(self._mcp)
+            if self.mcp is not None:
+                await opened.enter_async_context(self.mcp)
             self._listener = await self._listen(opened, self._traffic.handle, traffic)
             await self._listen(opened, self._admin.handle, admin)
             opened.push_async_callback(self.runner.sessions.interrupt)

@@ -148,3 +148,5 @@ def _explain(arguments: argparse.Namespace) -> None:
     for name, agent in gateway.agents.items():
         for scope, stack in gateway.runner.compile(agent).stacks.items():
             print(f"# Agent {name}, each {'turn' if scope == 'turn' else 'tool call'}\n\n{stack.source()}")
+    if gateway.mcp is not None:
+        print(f"# /mcp, each tool call\n\n{gateway.mcp.stack.source()}")

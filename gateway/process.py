@@ -13,19 +13,20 @@ from typing import BinaryIO
 from gateway.app import Gateway
 from gateway.config.load import scrub
 from gateway.http.sockets import Sockets
+from middleware.guardrails import Secrets
 
 log = logging.getLogger("scallion")
 
 
 class _Scrubbing(logging.Formatter):
-    """A layer's exception can say anything."""
+    """A layer's, a check's or a tool's exception can say anything."""
 
     def __init__(self, secrets: Sequence[str]) -> None:
         super().__init__("%(asctime)s %(levelname)s %(message)s")
-        self._secrets = secrets
+        self._secrets, self._scanner = secrets, Secrets()
 
     def format(self, record: logging.LogRecord) -> str:
-        return scrub(self._secrets, super().format(record))
+        return self._scanner.redacted(scrub(self._secrets, super().format(record)))
 
 
 def log_to_stderr(secrets: Sequence[str]) -> None:

@@ -80,6 +80,20 @@ def binding_of(*parts: Any) -> str:
     return hashlib.sha256(_in_order(parts)).hexdigest()[:32]
 
 
+def identity_of(team: str, key: str, tool: str, arguments: dict[str, Any]) -> str:
+    """Outside of a turn, a call has nothing to be known by but what it asks for."""
+    return binding_of(team, key, tool, _whole_as_integers(arguments))
+
+
+def _whole_as_integers(value: Any) -> Any:
+    """A model that repeats a call may write 77.0 for 77."""
+    if isinstance(value, dict):
+        return {name: _whole_as_integers(inner) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [*map(_whole_as_integers, value)]
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+
+
 _decode = msgspec.json.Decoder(Approval).decode
 _encode = msgspec.json.Encoder(enc_hook=str).encode
 
@@ -126,7 +140,7 @@ class Approvals:
             if awaited and (
                 approval is None or approval.id != awaited or approval.taken_by not in ("", taker)
             ):
-                raise Refusal(f"Not run: an equal call has had the decision on {awaited}.")
+                raise Refusal(f"An equal call has had the decision on {awaited}.")
             if approval is None or approval.taken_by not in ("", taker):
                 if plea is None:
                     return None
@@ -224,12 +238,17 @@ class Approvals:
             id=f"apr_{binding}{secrets.token_hex(4)}", created=now, expires=now + self._life_ms, **fields
         )
         if len(_encode(new)) > MAX_SIZE:
-            raise Refusal(f"This needs approval, and is too large to be held for it ({MAX_SIZE >> 20} MiB).")
+            raise self._unasked(ctx, plea, f"is too large to be held for it ({MAX_SIZE >> 20} MiB)")
         try:
             if await self._swap(old, new, "requested", reason=plea.reason):
                 self._announce(new)
         except TooManyPending:
-            raise Refusal(f"This needs approval, and the team already has {MAX_PENDING:,} pending.") from None
+            raise self._unasked(ctx, plea, f"the team already has {MAX_PENDING:,} pending") from None
+
+    def _unasked(self, ctx: Context, plea: Plea, why: str) -> Refusal:
+        message = f"This needs approval, and {why}."
+        self._audit.record("approval.refused", **about(ctx), point=plea.point, reason=message)
+        return Refusal(message)
 
     async def _swap(self, old: Approval | None, new: Approval | None, action: str, **fields: Any) -> bool:
         approval = new or old

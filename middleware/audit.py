@@ -23,7 +23,7 @@ SHELVES = {
     **dict.fromkeys(
         ("approval.requested", "approval.used", "approval.expired", "approval.withdrawn"), "approvals"
     ),
-    **dict.fromkeys(("guardrail.blocked", "policy.denied"), "blocks"),
+    **dict.fromkeys(("guardrail.blocked", "policy.denied", "approval.refused"), "blocks"),
     **dict.fromkeys(("guardrail.rewritten", "guardrail.observed", "guardrail.failed"), "notes"),
 }
 """Every action, and its shelf."""

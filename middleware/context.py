@@ -115,7 +115,13 @@ class Turn(Context, kw_only=True):
     """The id of the approval that its input waits for."""
     held: str = ""
     """Why this step's reply needs approval. Until then it is shown to nobody."""
+    held_calls: tuple[tuple[str, Any, str], ...] = ()
+    """Calls of this step's reply that need approval: the tool, the arguments and why."""
+    view: Sequence[Message] = ()
+    """`messages` as the transcript gave them, before any user's layer."""
     judging: bool = False
+    recap: bool = False
+    """Whether it is a call on the side that only retells its parent's transcript."""
     began_at: int = 0
     depth_left: int = 0
     context_tokens: int = 0
@@ -145,6 +151,13 @@ class Turn(Context, kw_only=True):
 
     async def ask(self, instructions: str, text: str, model: str = "") -> str:
         """A model call on the side, with no tools and no history. The turn pays for it."""
+        return await self._aside(instructions, text, model, recap=False)
+
+    async def retell(self, instructions: str, text: str, model: str = "") -> str:
+        """For the built-in layers: `ask`, about a text that is made from the transcript alone."""
+        return await self._aside(instructions, text, model, recap=True)
+
+    async def _aside(self, instructions: str, text: str, model: str, recap: bool) -> str:
         assert self.call_model is not None
         names = {"team": self.team, "key": self.key, "session": self.session, "request_id": self.request_id}
         aside = Turn(
@@ -153,6 +166,7 @@ class Turn(Context, kw_only=True):
             instructions=instructions,
             messages=[Message.user(text)],
             parent=self,
+            recap=recap,
         )
         return (await self.call_model(aside)).text
 
@@ -203,10 +217,16 @@ class ToolCall(Context, kw_only=True):
     # The rest is between a host and the built-in layers.
     host: Any = None
     tools: Mapping[str, Tool] = field(default_factory=dict)
+    identity: str = ""
+    """What its approvals are bound to."""
+    held: str = ""
+    """Why it needs approval, if that was found in the reply that made it."""
     awaited: tuple[str, ...] = ()
     """The points at which it has waited for an approval before."""
     began: bool = False
     """Whether a tool that is not idempotent has been set going."""
+    altered: bool = False
+    """Whether a guardrail or an approver has changed its result."""
     note: str = ""
     """For whoever reads its result."""
     cache_scope: tuple[str, ...] = ()

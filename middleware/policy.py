@@ -19,6 +19,8 @@ _KEYS = ("team", "agent", "tool", "arguments", "effect", "reason", "name")
 _COMPARISONS = {"gt": operator.gt, "gte": operator.ge, "lt": operator.lt, "lte": operator.le}
 _OPERATORS = ("equals", "in", "matches", *_COMPARISONS, "exists", "not")
 _ABSENT = object()
+_UNCLEAR = object()
+"""Where a path meets a value that has no members, such as JSON in a string."""
 _TRUTHS = {"true": True, "false": False, "1": True, "0": False}
 
 Test = Callable[[Any], bool | None]
@@ -50,7 +52,10 @@ class PolicyRule:
         return all(matches_any(patterns, getattr(call, field)) for field, patterns in self._names)
 
     def holds_for(self, arguments: dict[str, Any]) -> bool:
-        outcomes = ([*map(test, _values_at(path, arguments))] for path, test in self._tests)
+        outcomes = (
+            [None if value is _UNCLEAR else test(value) for value in _values_at(path, arguments)]
+            for path, test in self._tests
+        )
         if self.decision.effect == "allow":
             return all(all(each) for each in outcomes)
         return all(any(outcome is not False for outcome in each) for each in outcomes)
@@ -130,16 +135,14 @@ def _equals(value: Any, choice: Any, patterns: bool) -> bool | None:
     if isinstance(value, dict):
         return None
     if isinstance(choice, bool):
-        return (
-            value is choice
-            if isinstance(value, bool)
-            else None
-            if _TRUTHS.get(str(value), choice) is choice
-            else False
-        )
+        if isinstance(value, bool):
+            return value is choice
+        return None if _TRUTHS.get(str(value), choice) is choice else False
     if isinstance(choice, str):
         same = matches(choice, str(value)) if patterns else choice == str(value)
-        return same if isinstance(value, str) else None if same or isinstance(value, bool) else False
+        if isinstance(value, str):
+            return same
+        return None if same or isinstance(value, bool) else False
     return None if (number := _number(value)) is None else number == _number(choice)
 
 
@@ -156,8 +159,10 @@ def _values_at(path: Sequence[str], node: Any) -> list[Any]:
         return [value for item in node for value in _values_at(path, item)] or [_ABSENT]
     if not path:
         return [node]
+    if not isinstance(node, Mapping):
+        return [_ABSENT if node is None else _UNCLEAR]
     found = []
-    for name, inner in node.items() if isinstance(node, Mapping) else ():
+    for name, inner in node.items():
         if list(path[: len(steps := str(name).casefold().split("."))]) == steps:
             found += _values_at(path[len(steps) :], inner)
     return found or [_ABSENT]

@@ -1,6 +1,6 @@
 """What must hold of a config's guardrails and policy."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import asdict
 
@@ -11,6 +11,7 @@ from gateway.config.values import CHECKS
 from middleware.guardrails.verdict import POINTS
 from middleware.patterns import matches, overlap
 from middleware.policy import test_of
+from middleware.tools import Tool
 
 _SCANNERS = ("secrets", "pii", "patterns")
 _OWN = "module:attribute"
@@ -48,6 +49,25 @@ def check_oversight(config: Config, faults: Faults) -> None:
                     ("stack", index),
                     "a shared cache would answer for a team's guardrail: list it after `team`",
                 )
+
+
+def check_policy_arguments(config: Config, tools: Mapping[str, Tool], faults: Faults) -> None:
+    """A rule on a misspelt argument would never match."""
+    policies: dict[Place, list[PolicyRule]] = {("policy",): config.policy}
+    policies |= {("agents", name, "policy"): agent.policy for name, agent in config.agents.items()}
+    for place, rules in policies.items():
+        for index, rule in enumerate(rules):
+            if not rule.tool or not all(name in tools for name in rule.tool):
+                continue
+            known = [
+                each.casefold() for name in rule.tool for each in tools[name].parameters.get("properties", ())
+            ]
+            for path in (rule.arguments or ()) if known else ():
+                if path.casefold() not in known and path.casefold().split(".")[0] not in known:
+                    faults.warn(
+                        (*place, index, "arguments", path),
+                        f"is no argument of this tool{suggest(path, known)}",
+                    )
 
 
 def guardrails_of(config: Config) -> Iterator[tuple[Place, GuardrailOptions]]:

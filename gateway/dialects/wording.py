@@ -7,7 +7,7 @@ newer than this file is checked too.
 from typing import Any
 
 from gateway.dialects import sse
-from middleware.guardrails.wording import Channel, Texts, Walk, Wording, to_bytes
+from middleware.guardrails.wording import Channel, Texts, Walk, Wording, every_string, to_bytes
 
 _NOT_TEXT = frozenset(
     (
@@ -41,7 +41,16 @@ _BINARY_DATA = ("base64", "redacted_thinking", "reasoning.encrypted", "image", "
 _ARGUMENTS = frozenset(("arguments", "input", "action", "actions", "operation", "code", "queries", "command"))
 _CHAT_CALLS = ("function", "custom", "function_call")
 _REASONING = ("reasoning", "reasoning_content", "reasoning_details", "thinking_blocks")
-_NEED_A_LOOK = _ARGUMENTS | {*_CHAT_CALLS, *_REASONING, "data", "result", "tools", "logprobs", "audio"}
+_NEED_A_LOOK = _ARGUMENTS | {
+    *_CHAT_CALLS,
+    *_REASONING,
+    "data",
+    "result",
+    "tools",
+    "logprobs",
+    "audio",
+    "variables",
+}
 _ROLES = {
     "developer": "system",
     "system": "system",
@@ -56,7 +65,10 @@ _PROMPT = {
     "input": "user",
     "prompt": "user",
     "prediction": "user",
+    "context_management": "system",
 }
+_SCHEMAS = ("tools", "functions", "response_format", "text", "output_config", "output_format")
+_SHOWN_OF_A_SCHEMA = ("default", "examples", "input_examples", "enum", "const")
 _REPLY = ("choices", "content", "output", "output_text", "data")
 
 
@@ -70,7 +82,7 @@ class _Walker:
         self, node: Any, role: str, kind: str = "text", tool: str = "", channel: Channel | None = None
     ) -> None:
         if isinstance(node, str):
-            if node and not (node.startswith("data:") and ";base64," in node[:100] and " " not in node):
+            if node:
                 self._texts.add(node, role, kind, tool, channel)
         elif isinstance(node, dict):
             self._item(node, role, kind, tool, channel)
@@ -81,13 +93,17 @@ class _Walker:
     def descriptions(self, node: Any) -> None:
         """The rest of a tool's entry may have a credential that its provider needs."""
         for name, inner in node.items() if isinstance(node, dict) else enumerate(node):
-            if isinstance(inner, dict | list):
+            if name in _SHOWN_OF_A_SCHEMA:
+                every_string(self._texts, inner, "system")
+            elif isinstance(inner, dict | list):
                 self.descriptions(inner)
             elif name == "description":
                 self.walk(inner, "system")
 
     def _item(self, item: dict[str, Any], role: str, kind: str, tool: str, channel: Channel | None) -> None:
         sort, calls = item.get("type"), False
+        # A tool's own data, unlike a block, can have any names.
+        not_text = ("file_data",) if kind == "tool_result" and sort is None else _NOT_TEXT
         if kind != "tool_result":
             if "role" in item:
                 role = _ROLES.get(str(item["role"]), "user")
@@ -101,7 +117,7 @@ class _Walker:
             elif sort in ("thinking", "reasoning"):
                 role, kind = "assistant", "reasoning"
         for name, inner in item.items():
-            if name in _NOT_TEXT or not inner:
+            if name in not_text or not inner or (name.endswith("url") and _is_data_url(inner)):
                 continue
             within = None if channel is None else (*channel, name)
             if name not in _NEED_A_LOOK:
@@ -110,6 +126,8 @@ class _Walker:
                 self._call(item, inner, "")
             elif name == "tools" and kind != "tool_result" and isinstance(inner, list):
                 self.descriptions(inner)
+            elif name == "variables" and isinstance(inner, dict):
+                self.walk(list(inner.values()), role, kind, tool, within)
             elif name in ("logprobs", "audio") and role == "assistant":
                 self._texts.repeated = True
                 self.walk(
@@ -138,7 +156,7 @@ class _DialectWording(Wording):
         for name, node in body.items():
             if role := _PROMPT.get(name.casefold()):
                 walker.walk(node, role)
-            elif name.casefold() in ("tools", "functions") and isinstance(node, list):
+            elif name.casefold() in _SCHEMAS and isinstance(node, dict | list):
                 walker.descriptions(node)
         texts.repeated = False  # a provider doesn't show a model its old log probabilities
 
@@ -277,6 +295,10 @@ WORDINGS: dict[str, Wording] = {
 
 def _is_binary(sort: Any, name: str) -> bool:
     return (name == "data" and sort in _BINARY_DATA) or (name == "result" and sort == "image_generation_call")
+
+
+def _is_data_url(node: Any) -> bool:
+    return isinstance(node, str) and node.startswith("data:") and ";base64," in node[:100]
 
 
 def _name(item: dict[str, Any]) -> str:

@@ -45,7 +45,8 @@ class AgentRoutes:
             case "POST", "sessions", name, "resume":
                 await self._resume(caller, name, await self._body(request), call, sink)
             case "POST", "sessions", name, "cancel":
-                sink.send_json(session_views.summary(await self._sessions.cancel(team, name)))
+                asker = runner.Caller(team, caller.key, call.request_id)
+                sink.send_json(session_views.summary(await self._runner.cancel(self._agents, name, asker)))
             case "GET", "sessions", name:
                 sink.send_json(session_views.whole(await self._sessions.read(team, name)))
             case "DELETE", "sessions", name:

@@ -1,6 +1,7 @@
 """Makes a config's guardrails, and keeps its approvals and its audit log going."""
 
 import asyncio
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -108,7 +109,13 @@ class Overseer:
         found = imports.resolve(options.check, self._loaded.folder)
         if isinstance(found, type):
             return found(**options.options or {})
-        return partial(found, **options.options) if options.options else found
+        if not options.options:
+            return found
+        try:
+            inspect.signature(found).bind("ctx", "subject", **options.options)
+        except TypeError as error:
+            raise ValueError(f"its `options` don't fit the function: {error}") from None
+        return partial(found, **options.options)
 
     async def _keep_up(self) -> None:
         for checks in count(1):

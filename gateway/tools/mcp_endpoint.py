@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from importlib.metadata import version
 from typing import Any, Self
 
@@ -14,14 +14,16 @@ from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from multidict import CIMultiDict
 
 from gateway.http.body import read_body
+from gateway.tools.schemas import checker_of
 from gateway.upstream.call import ProxiedCall
 from middleware import Reply, ToolCall
 from middleware.agents.runner import Runner
+from middleware.approvals import identity_of
 from middleware.errors import Failure
 from middleware.layers.tool_gate import ToolGate
 from middleware.layers.tool_run import describe_failure, for_its_reader
 from middleware.messages import ToolUse
-from middleware.tools import NotRun, Pause, Tool, ToolSource, is_content, text_of_result
+from middleware.tools import NotRun, Pause, Tool, ToolError, ToolSource, is_content, text_of_result
 
 _NOT_FOR_THE_SDK = (b"authorization", b"x-api-key", b"content-length", b"content-encoding")
 _META = "scallion/"
@@ -39,7 +41,7 @@ class _Exchange:
 class McpEndpoint:
     def __init__(self, teams: Mapping[str, ToolSource], runner: Runner, max_body: int) -> None:
         self._teams, self._runner, self._max_body = teams, runner, max_body
-        gate = ToolGate(runner.oversight)
+        self._gate = gate = ToolGate(runner.oversight)
         self.stack = runner.tool_stack(gate)
         self._chain = self.stack.run(gate)
         server: Server[Any] = Server(
@@ -142,7 +144,12 @@ class McpEndpoint:
     async def _run(self, call: ToolCall, tool: Tool, asker: ProxiedCall) -> types.CallToolResult:
         asker.tool_outcome = tool.name, "cancelled"
         try:
+            if self._gate.may_hold(call):
+                call.identity = identity_of(call.team, call.key, call.tool, call.arguments)
+                await self._runner.recall_approvals(call)
             result = _result(call, tool, await self._chain(call))
+            if call.altered:
+                _require_its_schema(tool, result)
         except Pause as pause:
             error, text = {"code": "approval_pending", "approval": pause.pending.id}, _how_to_go_on(pause)
         except Exception as failure:
@@ -167,12 +174,27 @@ def _listed(tool: Tool) -> types.Tool:
 
 
 def _result(call: ToolCall, tool: Tool, returned: Any) -> types.CallToolResult:
-    if not is_content(call, returned):
-        return types.CallToolResult(
-            content=[types.TextContent(text=for_its_reader(call, tool, text_of_result(returned)))]
-        )
-    note = [{"type": "text", "text": call.note}] if call.note else []
-    return types.CallToolResult.model_validate(returned | {"content": [*returned["content"], *note]})
+    if is_content(call, returned):
+        note = [{"type": "text", "text": call.note}] if call.note else []
+        with suppress(ValueError):  # an approver or a layer may have made anything of it
+            return types.CallToolResult.model_validate(returned | {"content": [*returned["content"], *note]})
+    return types.CallToolResult(
+        content=[types.TextContent(text=for_its_reader(call, tool, text_of_result(returned)))]
+    )
+
+
+def _require_its_schema(tool: Tool, result: types.CallToolResult) -> None:
+    """A client raises on a result that doesn't fit, and its model would never read it."""
+    if (schema := tool.listing.get("outputSchema")) is not None:
+        try:
+            # As a member, since it need not be an object; with an id, so that its own `$ref`s hold.
+            check = checker_of({"properties": {"result": {"$id": "urn:output"} | schema}})
+            check({"result": result.structured_content})
+        except ValueError:
+            text = "\n".join(each.text for each in result.content if each.type == "text")
+            raise ToolError(
+                f"The tool ran, and its result was changed so that it doesn't fit its schema: {text}"
+            ) from None
 
 
 def _how_to_go_on(pause: Pause) -> str:

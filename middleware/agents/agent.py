@@ -24,7 +24,7 @@ from middleware.layers.summarize import Summarize
 from middleware.layers.system_prompt import SystemPrompt
 from middleware.layers.tool_dispatch import ToolDispatch
 from middleware.layers.tool_loop import ToolLoop
-from middleware.layers.turn_gates import InputGate, ReplyGate
+from middleware.layers.turn_gates import AnsweredInput, InputGate, ReplyGate
 from middleware.oversight import Oversight
 from middleware.policy import Policy
 from middleware.tools import Tool, ToolSource
@@ -88,6 +88,7 @@ class Agent:
         self, outermost: Sequence[Onion], tool_chain: Next, oversight: Oversight, clock: Clock
     ) -> list[Onion]:
         guarded = bool(self._guardrails or oversight.guardrails or oversight.team_guardrails)
+        gate, own = InputGate(oversight, self._guardrails), self.layers("turn")
         layers = [
             self.on_event and EventHandler(self.on_event),
             *outermost,
@@ -95,8 +96,9 @@ class Agent:
             SystemPrompt(self.instructions),
             Persona(self._tools, **self.voice),
             self.questions and Question(),
-            *self.layers("turn"),
-            InputGate(oversight, self._guardrails),
+            AnsweredInput(gate) if guarded and own else None,
+            *own,
+            gate,
             self.memory and Memory(),
             self.retrieval and Retrieval(self.retrieval),
             self.summarize is not False and Summarize(**_options(self.summarize)),
@@ -109,7 +111,7 @@ class Agent:
             self.prepare_step and PrepareStep(self.prepare_step),
             *self.layers("step"),
             ToolDispatch(tool_chain, self.max_parallel_tools),
-            ReplyGate(oversight) if guarded else None,
+            ReplyGate(oversight, self._guardrails) if guarded else None,
         ]
         return [layer for layer in layers if layer is not None and layer is not False]
 

@@ -1,6 +1,7 @@
 """Runs agents' turns: it finds the session, makes the context and awaits the agent's compiled chain."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
 from prometheus_client import CollectorRegistry
@@ -18,7 +19,7 @@ from middleware.messages import Message, Text, plain
 from middleware.oversight import Oversight, needing_the_store
 from middleware.sink import Sink
 from middleware.stack import Stack, stack_of
-from middleware.store.sessions import OpenSession, Sessions, require_user
+from middleware.store.sessions import OpenSession, SessionInfo, Sessions, require_user
 from middleware.tools import NotRun
 from middleware.transcript import Transcript
 
@@ -77,12 +78,12 @@ class Runner:
         return stack_of([*self._tool_metrics, *gate.outer_layers(), *own, *self._tool_layers])
 
     async def recall_approvals(self, call: ToolCall) -> None:
-        """A decision binds a resumed call even if nothing would ask for it now. Raises `Pause`."""
+        """A decision binds a resumed call even if nothing would ask for it now. In a turn, raises `Pause`."""
         for point in ("tool_result", "tool_call"):
             with needing_the_store():
-                approval = await self.oversight.approvals.find(binding_of(point, call.idempotency_key))
-            if approval is not None:
-                if approval.status == "pending":
+                approval = await self.oversight.approvals.find(binding_of(point, call.identity))
+            if approval is not None and approval.taken_by in ("", call.idempotency_key):
+                if approval.status == "pending" and call.turn is not None:
                     raise pause_for(approval, call)
                 call.awaited += (point,)
 
@@ -132,11 +133,9 @@ class Runner:
             )
             if last is None or last.status == "failed" or answers or decided:
                 fields: dict[str, Any] = {"spent": transcript.spent, "answers": answers, "resumed": True}
-                if awaited and not awaited[0].tool and "input" in awaited[0].arguments:
-                    fields |= {"input": awaited[0].arguments["input"], "held_input": awaited[0].id}
-                else:
-                    fields |= {"input": transcript.messages[transcript.turn_start].text, "begun": True}
-                return await self._in_session(agent, caller, opened, transcript, **fields)
+                return await self._in_session(
+                    agent, caller, opened, transcript, **fields, **_input_of(transcript)
+                )
         if caller.sink is not None:
             caller.sink.write(last)
         return last
@@ -144,6 +143,18 @@ class Runner:
     async def until_decided(self, team: str, session: str, seconds: float) -> None:
         """Holds nothing while it waits."""
         await self.oversight.approvals.until_decided(await self._awaited_by(team, session), seconds)
+
+    async def cancel(self, agents: Mapping[str, Agent], session: str, caller: Caller) -> SessionInfo:
+        """Also a turn that waits for approval, so that nobody approves what is no longer wanted."""
+        if await self._awaited_by(caller.team, session):
+            with suppress(Refusal):  # it has been resumed meanwhile
+                async with (opened := await self.sessions.open(caller.team, session)):
+                    agent, transcript = agents.get(opened.info.agent), opened.transcript()
+                    if agent is not None and _approvals_in(transcript.result):
+                        opened.cancel()
+                        fields = {"spent": transcript.spent, **_input_of(transcript)}
+                        await self._in_session(agent, caller, opened, transcript, **fields)
+        return await self.sessions.cancel(caller.team, session)
 
     async def delete(self, team: str, session: str) -> None:
         awaited = await self._awaited_by(team, session)
@@ -224,6 +235,14 @@ class Runner:
 
 def _approvals_in(result: TurnResult | None) -> list[Pending]:
     return [each for each in result.pending if each.kind == "approval"] if result else []
+
+
+def _input_of(transcript: Transcript) -> dict[str, Any]:
+    """A turn's fields, to take it up again. An input that is held is known by having no tool."""
+    for pending in _approvals_in(transcript.result):
+        if not pending.tool and "input" in pending.arguments:
+            return {"input": pending.arguments["input"], "held_input": pending.id}
+    return {"input": transcript.messages[transcript.turn_start].text, "begun": True}
 
 
 def _by_id(answers: Mapping[str, str] | str, transcript: Transcript) -> dict[str, str]:

@@ -16,6 +16,7 @@ _EVENT_OVERHEAD = 200
 _CONTEXT = 2
 """Characters before the held text, for a pattern to tell whether a word begins there."""
 _LONGEST_WORD = 16 * 1024
+_opens_as_json = re.compile(r'\s*(?:\{|\[\s*[\[{"])').match
 _word = re.compile(r"[A-Za-z0-9_.+/=@:%~\\-]*").match
 
 
@@ -47,6 +48,8 @@ class Run:
         self._before = ""
         self._checked = self._length = self._next_look = 0
         self.kind = first.kind
+        # A call is acted on whole, and JSON's escapes and strings can only be read from its start.
+        self._held_whole = first.kind == "tool_call"
 
     def subject(self) -> Subject:
         """What is not checked yet."""
@@ -66,16 +69,17 @@ class Run:
         deadline, held = time.monotonic() + seconds, self._length - self._checked
         if window is None and not self._checked:
             return scanner.findings([self.subject()], redact, deadline), held
-        # A call is acted on whole, so nothing is lost by holding it whole.
-        if window is not None and (
-            self.kind == "tool_call" or held <= window or self._length < self._next_look
-        ):
+        if window is not None and (self._held_whole or held <= window or self._length < self._next_look):
             return [], 0
         self._parts = ["".join(self._parts)]
+        if not self._checked and _opens_as_json(self._parts[0]):
+            self._held_whole = True
+            return [], 0
         text, offset = self._before + self._parts[0], len(self._before)
         matches, cut = scanner.matches(text, offset, deadline), len(text)
         if window is not None:
             cut = _outside_of_a_word(text, cut - window, offset)
+            cut = min(cut, scanner.undecided_from(text, offset))
             while matches and matches[-1].end > cut:
                 cut = min(cut, matches.pop().begins)
             # While much is held, it is searched ever more seldom, which keeps the whole linear.

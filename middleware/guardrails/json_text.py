@@ -19,6 +19,7 @@ _STRING = r'"(?:[^"\\]++|\\.?)*+"?'
 _LEAF = re.compile(rf'(?s){_STRING}|[^\s"{{}}\[\],:]++')
 _TOKEN = re.compile(rf"{_LEAF.pattern}|[{{}}\[\]]")
 _OPENS_AS_JSON = re.compile(r'\s*[{\["]').match
+_IS_A_NAME = re.compile(r"\s*:").match
 _any_value = msgspec.json.Decoder(msgspec.Raw).decode
 
 
@@ -109,17 +110,30 @@ class Unescaped:
 
 
 def within_leaves(text: str, edits: Sequence[Edit]) -> list[Edit]:
-    """The same edits, cut so that the JSON stays valid. A number that one touches becomes a string."""
+    """The same edits, cut so that the JSON stays valid. A number that one touches becomes a string.
+
+    Names are numbered from the second on, or two could become equal and a reader would drop a member.
+    """
     leaves = [found.span() for found in _LEAF.finditer(text)]
     ends, fitted = [end for _, end in leaves], list[Edit]()
+    names = 0
     for start, end, new in edits:
         for first, last in _overlapping(leaves, bisect_right(ends, start), end):
             if text[first] != '"':
                 if not fitted or fitted[-1].end <= first:
                     fitted.append(Edit(first, last, compact(new)))
             elif max(start, first + 1) < (inner_end := min(end, last - (text[last - 1] == '"'))):
-                fitted.append(Edit(max(start, first + 1), inner_end, compact(new)[1:-1]))
+                names += (is_name := _IS_A_NAME(text, last) is not None)
+                number = f"#{names}" if is_name and names > 1 else ""
+                fitted.append(Edit(max(start, first + 1), inner_end, compact(new)[1:-1] + number))
     return fitted
+
+
+def strings_in(text: str) -> Iterator[tuple[int, str]]:
+    """Where each string value's text begins, and that text with its escapes."""
+    for found in _LEAF.finditer(text):
+        if found[0].startswith('"') and not _IS_A_NAME(text, found.end()):
+            yield found.start() + 1, found[0][1:].removesuffix('"')
 
 
 def rewritten(document: str, node: Located, edits: Sequence[Edit]) -> Edit:

@@ -41,7 +41,9 @@ class Judge(Check):
         try:
             answer = await self._ask(ctx, self._model, self._instructions, plain("\n".join(lines)))
         except Failure as failure:
-            raise CheckFailed(f"its model call ended with `{failure.code}`") from None
+            raise CheckFailed(f"its model call ended with `{failure.code}`") from (
+                failure if getattr(failure, "limit", None) else None
+            )
         if (word := _first_word(answer)) is None:
             raise CheckFailed("its model answered neither ALLOW nor BLOCK")
         places = range(len(subjects)) if word[1].lower() == "block" else ()

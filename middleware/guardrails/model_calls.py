@@ -137,19 +137,28 @@ def _hold_reply(
     guardrail: "Guardrail", ctx: ModelCall, point: str, ruling: Ruling, subjects: Sequence[Subject]
 ) -> None:
     """The reply goes on to its turn, which shows it to nobody until it is approved."""
-    if ctx.turn is None or not ctx.turn.can_pause:
-        raise guardrail.reviewer.block_for_want_of_a_pause(ctx, point, ruling, NO_PAUSE)
-    ctx.reusable = False
-    only_calls = all(subjects[finding.place].kind == "tool_call" for finding in ruling.held)
-    if not (only_calls and "tool_call" in guardrail.points):  # or each would be approved twice
-        ctx.turn.held = guardrail.reviewer.request_for_approval(point, ruling)
+    turn, reviewer, ctx.reusable = ctx.turn, guardrail.reviewer, False
+    if turn is not None and turn.recap and turn.parent is not None and turn.parent.can_pause:
+        return  # a session's summary, which only the model reads, of texts that were approved
+    if turn is None or not turn.can_pause:
+        raise reviewer.block_for_want_of_a_pause(ctx, point, ruling, NO_PAUSE)
+    held = [(subjects[finding.place], Ruling({}, [finding])) for finding in ruling.held]
+    if "tool_call" in guardrail.points and all(subject.kind == "tool_call" for subject, _ in held):
+        # Each waits as a call, or it would be approved twice.
+        turn.held_calls += tuple(
+            (subject.tool, subject.arguments, reviewer.request_for_approval("tool_call", alone))
+            for subject, alone in held
+        )
+    else:
+        turn.held = reviewer.request_for_approval(point, ruling)
 
 
 def _checked_on_entry(turn: Turn) -> Callable[[Subject], bool]:
-    transcript = turn.transcript
-    first = 0 if transcript.log is not None else transcript.turn_start  # before it is the client's history
+    first = _end_of_clients_history(turn.parent if turn.recap and turn.parent else turn)
+    if turn.recap and not first:
+        return lambda subject: subject.role == "user"
     texts = set()
-    for message in transcript.messages[first:]:
+    for message in turn.transcript.messages[first:] if first else turn.view:
         texts.add(message.text)
         for part in message.parts:
             if isinstance(part, Text):
@@ -157,3 +166,7 @@ def _checked_on_entry(turn: Turn) -> Callable[[Subject], bool]:
             elif isinstance(part, ToolResult):
                 texts.update((part.content, part.marked))
     return lambda subject: subject.text in texts or (subject.role == "assistant" and not first)
+
+
+def _end_of_clients_history(turn: Turn) -> int:
+    return 0 if turn.can_pause else turn.transcript.turn_start

@@ -15,7 +15,8 @@ _PHONES = (
 )
 _groups = re.compile(rb"[A-Z0-9]+").finditer
 _is_a_fraction = re.compile(rb"\+\d+\.\d+").fullmatch
-_FILE_ENDINGS = (b".png", b".jpg", b".jpeg", b".gif", b".svg", b".webp")
+_is_code = re.compile(rb"(?i)git@.*|.*@(?:self|\d+\.\d+)\..*|.*\.(?:png|jpe?g|gif|svg|webp)").fullmatch
+"""A remote, a product of matrices, a package's version, or logo@2x.png."""
 
 
 def _prefixes(data: bytes, start: int, end: int) -> Iterator[tuple[str, int]]:
@@ -45,12 +46,15 @@ def _iban(data: bytes, start: int, end: int) -> int:
 def _phone(data: bytes, start: int, end: int) -> int:
     if data[start - 1 : start].isalnum() and data[start - 2 : start - 1] != b"\\":  # a sum, or a time's zone
         return 0
-    stops = (stop for digits, stop in _prefixes(data, start, end) if 8 <= len(digits) <= 15)
+    if data[end : end + 1] == b"_":  # a file's name in a diff
+        return 0
+    least = 11 if data.startswith(b"+1", start) else 8
+    stops = (stop for digits, stop in _prefixes(data, start, end) if least <= len(digits) <= 15)
     return 0 if _is_a_fraction(data, start, end) else next(stops, 0)
 
 
 def _email(data: bytes, start: int, end: int) -> int:
-    return 0 if data[start:end].lower().endswith(_FILE_ENDINGS) else end  # as in logo@2x.png
+    return 0 if _is_code(data, start, end) else end
 
 
 _KINDS = (

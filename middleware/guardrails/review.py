@@ -69,6 +69,8 @@ class Reviewer:
             log.error("%s: the guardrail `%s` failed", ctx.request_id, self.name, exc_info=error)
             cause = f"it failed, and the gateway's log has the cause, under {ctx.request_id}"
         if not self._fail_open:
+            if isinstance(error, CheckFailed) and isinstance(limit := error.__cause__, Refusal):
+                raise limit
             return [Finding(0, "fail", cause)]
         self.note(ctx, point, "failed", cause)
         return []
@@ -78,10 +80,7 @@ class Reviewer:
         for finding in findings:
             if finding.action == "rewrite":
                 ruling.edits[finding.place], rewrite = finding.edits, finding
-            elif finding.action == "require_approval" or (finding.action, self.action) == (
-                "block",
-                "require_approval",
-            ):
+            elif finding.action != "fail" and "require_approval" in (finding.action, self.action):
                 ruling.held.append(finding)
             else:
                 raise self.block(ctx, point, finding.reason)
@@ -118,11 +117,7 @@ _SECRETS = Secrets()
 
 def _fit_to_show(reason: str) -> str:
     """A user's check may quote what it found."""
-    reason = plain(str(reason))[: 4 * _MAX_REASON]
-    edits = [
-        Edit(each.start, each.end, _SECRETS.replacement) for each in _SECRETS.matches(reason, 0, float("inf"))
-    ]
-    return edited(reason, edits)[:_MAX_REASON]
+    return _SECRETS.redacted(plain(str(reason))[: 4 * _MAX_REASON])[:_MAX_REASON]
 
 
 def _require_still_arguments(subject: Subject, edits: Sequence[Edit]) -> None:

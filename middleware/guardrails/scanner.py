@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 import re2
 
 from middleware.context import Context
-from middleware.guardrails.json_text import Unescaped, is_json, within_leaves
-from middleware.guardrails.verdict import REDACTED, Check, Edit, Finding, Subject
+from middleware.guardrails.json_text import Unescaped, is_json, strings_in, within_leaves
+from middleware.guardrails.verdict import REDACTED, Check, Edit, Finding, Subject, edited
 
 OFF_THE_LOOP_ABOVE = 256 * 1024
 _SUSPECT_OFF_THE_LOOP_ABOVE = 8 * 1024
 """Each match begins a new search, so many matches can cost far more than one pass."""
 _UNFIT_TO_JOIN = re2.compile(r"\\[AzQ]|\(\?[a-zA-Z]*-|\(\?P?<")
 """What would mean something else among other patterns, or in a text among other texts."""
+_ANCHOR = re2.compile(r"(?:^|[^\[\\])\^|\$|\\[Az]")
 
 
 class Kind(NamedTuple):
@@ -57,6 +58,7 @@ class Scanner(Check):
         # One search of all the texts together clears most calls.
         joined = "|".join(f"(?m:{kind.pattern.replace('(?P<redact>', '(')})" for kind, _ in self._kinds)
         self._any = compile_pattern("" if _UNFIT_TO_JOIN.search(joined) else joined)
+        self._anchored = any(_ANCHOR.search(kind.pattern) for kind, _ in self._kinds)
 
     async def inspect(
         self, ctx: Context, subjects: Sequence[Subject], redact: bool, seconds: float
@@ -71,13 +73,18 @@ class Scanner(Check):
     def findings(self, subjects: Sequence[Subject], redact: bool, deadline: float) -> list[Finding]:
         findings = []
         for place, subject in enumerate(subjects if self._suspects_any(subjects) else ()):
-            text = subject.text
-            view = Unescaped(text) if "\\" in text and _is_structured(subject) else None
-            if not (matches := self.matches(view.text if view else text, 0, deadline, only_one=not redact)):
+            text, structured = subject.text, _is_structured(subject)
+            if structured:
+                parts = [(0, text), *(strings_in(text) if self._anchored else ())]
+                matches = _merged(
+                    each for at, part in parts for each in self._in_json(at, part, deadline, not redact)
+                )
+            else:
+                matches = self.matches(text, 0, deadline, only_one=not redact)
+            if not matches:
                 continue
-            at = view.position if view else int
-            edits = [Edit(at(match.start), at(match.end), self.replacement) for match in matches]
-            if redact and _is_structured(subject):
+            edits = [Edit(match.start, match.end, self.replacement) for match in matches]
+            if redact and structured:
                 edits = within_leaves(text, edits)
             findings.append(Finding(place, "rewrite" if redact else "block", reason_for(matches[0]), edits))
         return findings
@@ -93,17 +100,27 @@ class Scanner(Check):
                 found.append(match)
                 if only_one:
                     break
-        merged: list[Match] = []
-        for match in sorted(found, key=lambda each: each.start):
-            if merged and match.start < (last := merged[-1]).end:
-                merged[-1] = last._replace(
-                    begins=min(last.begins, match.begins), end=max(last.end, match.end)
-                )
-            else:
-                merged.append(match)
-        return merged if len(data) == len(text) else _in_characters(merged, data)
+        return _merged(found) if len(data) == len(text) else _in_characters(_merged(found), data)
+
+    def redacted(self, text: str) -> str:
+        matches = self.matches(text, 0, float("inf"))
+        return edited(text, [Edit(each.start, each.end, self.replacement) for each in matches])
+
+    def undecided_from(self, text: str, start: int) -> int:
+        """Of a text that goes on: where something begins that may yet turn into a match, however long."""
+        return len(text)
+
+    def _in_json(self, offset: int, escaped: str, deadline: float, only_one: bool) -> Iterator[Match]:
+        if time.monotonic() > deadline:
+            raise TimeoutError
+        view = Unescaped(escaped)
+        for begins, start, end, kind in self.matches(view.text, 0, deadline, only_one):
+            begins, start, end = (offset + view.position(each) for each in (begins, start, end))
+            yield Match(begins, start, end, kind)
 
     def _suspects_any(self, subjects: Sequence[Subject]) -> bool:
+        if self._anchored and any(map(_is_structured, subjects)):
+            return True
         texts = [
             Unescaped(text).text if "\\" in (text := subject.text) and _is_structured(subject) else text
             for subject in subjects
@@ -150,6 +167,16 @@ def _matches_of(kind: Kind, regex: Any, data: bytes, position: int, deadline: fl
             position = confirmed
         else:
             position = max(start + 1, 0 if kind.short else found.end())
+
+
+def _merged(matches: Iterable[Match]) -> list[Match]:
+    merged: list[Match] = []
+    for match in sorted(matches, key=lambda each: each.start):
+        if merged and match.start < (last := merged[-1]).end:
+            merged[-1] = last._replace(begins=min(last.begins, match.begins), end=max(last.end, match.end))
+        else:
+            merged.append(match)
+    return merged
 
 
 def _in_characters(matches: Sequence[Match], data: bytes) -> list[Match]:

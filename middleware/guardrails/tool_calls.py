@@ -20,15 +20,20 @@ if TYPE_CHECKING:
 _NOT_TEXT = ("type", "mimeType", "data", "blob", "annotations")
 
 
+def joined(*requests: str) -> str:
+    """An approver decides once, and so must see every reason."""
+    return " ".join(dict.fromkeys(filter(None, requests)))
+
+
 async def check_call(guardrails: Iterable["Guardrail"], call: ToolCall, can_pause: bool) -> str:
-    request = ""
+    requests = []
     for guardrail in (each for each in guardrails if "tool_call" in each.points):
         subject = Subject(text_of_result(call.arguments), "assistant", "tool_call", call.tool)
         (text,), held = await check_texts(guardrail, call, "tool_call", [subject], can_pause)
         if text is not subject.text:
             call.arguments = msgspec.json.decode(plain(text))
-        request = request or held
-    return request
+        requests.append(held)
+    return joined(*requests)
 
 
 async def check_result(
@@ -48,6 +53,7 @@ async def check_result(
             continue
         texts, held = await check_texts(guardrail, call, "tool_result", subjects, can_pause)
         changed = {at: text for at, text in enumerate(texts) if text is not subjects[at].text}
+        call.altered |= bool(changed)
         if changed and as_content:
             edits = {at: [Edit(0, len(subjects[at].text), text)] for at, text in changed.items()}
             try:
@@ -58,7 +64,7 @@ async def check_result(
                 ) from None
         elif changed:
             result = parse(texts[0]) if isinstance(result, dict | list) and is_json(texts[0]) else texts[0]
-        request = request or held
+        request = joined(request, held)
     return result, request
 
 

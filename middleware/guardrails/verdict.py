@@ -91,7 +91,7 @@ class Check(ABC):
 
 
 class CheckFailed(Exception):
-    """Its message is ours, and so may be shown."""
+    """Its message is ours, and so may be shown. If a limit caused it, the caller gets that refusal."""
 
 
 def finding_of(verdict: Verdict, place: int, subject: Subject, redact: bool) -> Finding | None:

@@ -54,6 +54,7 @@ class Compaction(Layer):
         if (excess := _tokens(ctx.messages) - room) > 0 and (results := ctx.messages[-1]).role == "tool":
             each = (results.size - excess * BYTES_PER_TOKEN) // len(results.parts) - _SHRUNK_TO
             ctx.messages[-1] = _shrunk(results, max(each, _SHRUNK_TO))
+        ctx.view = tuple(ctx.messages)
 
     async def _summary(self, ctx: Turn, summary: str, messages: Sequence[Message], limit: int) -> str:
         """In as many calls as it takes for each to fit the window."""
@@ -62,9 +63,9 @@ class Compaction(Layer):
         text = "\n".join(line for message in messages for line in written_out(message, size // 4))
         for start in range(0, len(text), size):
             earlier = f"Summary of what came before:\n{summary}\n\nWhat followed:\n" if summary else ""
-            summary = (await ctx.ask(_INSTRUCTIONS, earlier + text[start : start + size], model) or summary)[
-                : size // 2
-            ]
+            summary = (
+                await ctx.retell(_INSTRUCTIONS, earlier + text[start : start + size], model) or summary
+            )[: size // 2]
         return summary
 
 

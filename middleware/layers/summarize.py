@@ -32,4 +32,4 @@ class Summarize(Layer):
         )
         if len(work) > 2 * half:
             work = f"{work[:half]}\n[Cut to save room.]\n{work[-half:]}"
-        return replace(result, output=await ctx.ask(self._instructions, work, model) or result.output)
+        return replace(result, output=await ctx.retell(self._instructions, work, model) or result.output)

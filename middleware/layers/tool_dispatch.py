@@ -57,6 +57,7 @@ class ToolDispatch(Layer):
 
     async def _answer(self, ctx: Turn, use: ToolUse, place: int) -> Pending | None:
         tool, arguments = ctx.tools.get(use.name), use.parsed()
+        identity = f"{ctx.transcript.turn_id}-{ctx.step}-{place}"
         call = ToolCall(
             team=ctx.team,
             key=ctx.key,
@@ -73,7 +74,9 @@ class ToolDispatch(Layer):
             arguments=arguments or {},
             idempotent=tool is not None and tool.idempotent,
             cacheable=tool is not None and tool.cacheable,
-            idempotency_key=f"{ctx.transcript.turn_id}-{ctx.step}-{place}",
+            idempotency_key=identity,
+            identity=identity,
+            held=_why_held(ctx, use) if ctx.held_calls else "",
         )
         try:
             if ctx.resumed and ctx.replaying:
@@ -116,6 +119,19 @@ def _finish(ctx: Turn, use: ToolUse, text: str, is_error: bool, announce: bool =
     ctx.transcript.add(Finished(ToolResult(use.id, text, is_error), ctx.spent))
     if announce and ctx.stream:
         ctx.emit(ToolResultEvent(use.id, use.name, text, is_error))
+
+
+def _why_held(ctx: Turn, use: ToolUse) -> str:
+    """If a layer has changed the call that was held beyond recognition, all of them are."""
+    reply = ctx.transcript.last_reply()
+    assert reply is not None
+    made = [(each.name, each.parsed()) for each in reply.calls]
+    reasons = (
+        reason
+        for tool, arguments, reason in ctx.held_calls
+        if (tool, arguments) == (use.name, use.parsed()) or (tool, arguments) not in made
+    )
+    return next(reasons, "")
 
 
 def _was_cut_off(ctx: Turn, use: ToolUse) -> bool:

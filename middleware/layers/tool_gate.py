@@ -1,22 +1,23 @@
 """The centre of a tool call's onion: guardrails on the call, policy, the tool, guardrails on its result."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from middleware.approvals import Approval, Plea, binding_of
 from middleware.audit import about
 from middleware.context import ToolCall
-from middleware.errors import DeadlineMissed, Refusal, UpstreamError
+from middleware.errors import DeadlineMissed, Failure, Refusal
 from middleware.events import Pending
 from middleware.guardrails import Guardrail
 from middleware.guardrails.json_text import is_json, parse
 from middleware.guardrails.model_calls import NO_PAUSE
-from middleware.guardrails.review import Blocked
-from middleware.guardrails.tool_calls import check_call, check_result
+from middleware.guardrails.tool_calls import check_call, check_result, joined
 from middleware.layer import Layer
 from middleware.layers.tool_run import fitting_tool, run_tool
 from middleware.oversight import Oversight, needing_the_store
 from middleware.policy import Decision, Policy, strictest
+from middleware.store.sessions import SessionLost
 from middleware.tools import Pause, ToolError, text_of_result
 
 
@@ -33,6 +34,12 @@ class ToolGate:
     def outer_layers(self) -> list[Layer]:
         return [] if self._idle else [_CacheRules(self._oversight, self._own, self._policies)]
 
+    def may_hold(self, call: ToolCall) -> bool:
+        rules = (rule for each in self._policies for rule in each.rules if rule.concerns(call))
+        return any(rule.decision.effect == "require_approval" for rule in rules) or any(
+            each.may_hold for each in self._oversight.guardrails_on(call.team, self._own)
+        )
+
     async def __call__(self, call: ToolCall) -> Any:
         if self._idle and not call.awaited:
             return await run_tool(call)
@@ -44,32 +51,19 @@ class ToolGate:
             raise
 
     async def _pass(self, call: ToolCall, guardrails: Sequence[Guardrail]) -> Any:
-        request = await self._vet(call, guardrails)
-        # Outside of a turn, a call has nothing to be known by but what it asks for.
-        stem = (call.idempotency_key,) if call.turn else (call.team, call.key, call.tool, call.arguments)
-        bindings = {point: binding_of(point, *stem) for point in ("tool_call", "tool_result")}
-        may_hold = call.turn is None and any(
-            each.may_hold and "tool_result" in each.points for each in guardrails
-        )
-        if (may_hold or "tool_result" in call.awaited) and (
-            held := await self._approval(call, bindings["tool_result"], None)
-        ):
-            return _released(held)
         if "tool_result" in call.awaited:
-            raise Refusal("The tool ran, and its result is no longer held for approval.")
-        if request or call.awaited:
+            return await self._release(call, guardrails, None)
+        if (request := await self._vet(call, guardrails) or call.held) or call.awaited:
             plea = Plea("tool_call", call.tool, call.arguments, request) if request else None
-            if (approval := await self._approval(call, bindings["tool_call"], plea)) is not None:
+            if (approval := await self._approval(call, "tool_call", plea)) is not None:
                 await self._adopt(call, approval, guardrails)
         try:
             result = await run_tool(call)
-        except UpstreamError as error:
-            if not isinstance(error, DeadlineMissed):
-                error.message = await self._vet_result(
-                    call, error.message, guardrails, bindings["tool_result"], failed=True
-                )
+        except Failure as error:
+            if not isinstance(error, DeadlineMissed | SessionLost):
+                error.message = await self._vet_result(call, error.message, guardrails, failed=True)
             raise
-        return await self._vet_result(call, result, guardrails, bindings["tool_result"], failed=False)
+        return await self._vet_result(call, result, guardrails, failed=False)
 
     async def _vet(self, call: ToolCall, guardrails: Sequence[Guardrail]) -> str:
         """Returns why a person must approve the call, if one must."""
@@ -78,7 +72,7 @@ class ToolGate:
         request = await check_call(guardrails, call, can_pause)
         if call.arguments is not arguments:
             fitting_tool(call)
-        return self._by_policy(call, can_pause) or request
+        return joined(self._by_policy(call, can_pause), request)
 
     def _by_policy(self, call: ToolCall, can_pause: bool) -> str:
         if (decision := strictest(self._policies, call)).effect == "allow":
@@ -107,35 +101,50 @@ class ToolGate:
             self._by_policy(call, can_pause=True)
 
     async def _vet_result(
-        self, call: ToolCall, result: Any, guardrails: Sequence[Guardrail], binding: str, failed: bool
+        self, call: ToolCall, result: Any, guardrails: Sequence[Guardrail], failed: bool
     ) -> Any:
-        try:
+        with _after_the_tool():
             result, request = await check_result(
                 guardrails, call, result, call.turn is None or call.turn.can_pause
             )
-        except Blocked as blocked:
-            raise Blocked(f"The tool ran. {blocked.message}") from None
         if not request:
             return result
-        held = {"failed": failed, "json": isinstance(result, dict | list), "note": call.note}
+        held = {
+            "failed": failed,
+            "json": isinstance(result, dict | list),
+            "note": call.note,
+            "altered": call.altered,
+        }
         plea = Plea("tool_result", call.tool, {"text": text_of_result(result)}, request, held)
-        approval = await self._approval(call, binding, plea)
-        assert approval is not None
-        return _released(approval)
+        return await self._release(call, guardrails, plea)
 
-    async def _approval(self, call: ToolCall, binding: str, plea: Plea | None) -> Approval | None:
+    async def _release(self, call: ToolCall, guardrails: Sequence[Guardrail], plea: Plea | None) -> Any:
+        with _after_the_tool():
+            if (approval := await self._approval(call, "tool_result", plea)) is None:
+                raise Refusal("Its result is no longer held for approval.")
+            if approval.status != "approved":
+                raise Refusal(approval.refusal("Its result"))
+            text = approval.arguments["text"]
+            result = parse(text) if approval.held["json"] and is_json(text) else text
+            if approval.edited:
+                call.altered = True
+                result, _ = await check_result(guardrails, call, result, can_pause=True)
+        if approval.held["failed"]:
+            raise ToolError(result)
+        return result
+
+    async def _approval(self, call: ToolCall, point: str, plea: Plea | None) -> Approval | None:
         """One that is decided, or none if there is nothing to ask. A pending one raises `Pause`."""
         wait = 0 if call.turn else self._oversight.wait
-        if (
-            approval := await self._oversight.approvals.obtain(
-                binding, call.idempotency_key, call, plea, wait
-            )
-        ) is None:
+        binding = binding_of(point, call.identity)
+        approval = await self._oversight.approvals.obtain(binding, call.idempotency_key, call, plea, wait)
+        if approval is None:
             return None
         call.reusable = False
         if approval.status == "pending":
             raise pause_for(approval, call)
-        call.note = approval.held["note"] if approval.held else call.note
+        if approval.held:
+            call.note, call.altered = approval.held["note"], approval.held["altered"]
         return approval
 
 
@@ -149,10 +158,10 @@ class _CacheRules(Layer):
         self._strict = [rule for each in policies for rule in each.rules if rule.decision.effect != "allow"]
 
     def before(self, ctx: ToolCall) -> None:
-        if ctx.cacheable and any(rule.concerns(ctx) for rule in self._strict):
+        if ctx.cacheable and (ctx.awaited or any(rule.concerns(ctx) for rule in self._strict)):
             ctx.cacheable = False
         elif ctx.cacheable and (guardrails := self._oversight.guardrails_on(ctx.team, self._own)):
-            ctx.cacheable = not any(each.reviewer.action == "require_approval" for each in guardrails)
+            ctx.cacheable = not any(each.may_hold and "tool_call" in each.points for each in guardrails)
             ctx.cache_scope = ctx.team, ctx.agent, *(each.reviewer.name for each in guardrails)
 
 
@@ -164,13 +173,14 @@ def pause_for(approval: Approval, call: ToolCall) -> Pause:
     return Pause(Pending(approval.id, "approval", approval.tool, arguments), approval.point, approval.reason)
 
 
-def _released(approval: Approval) -> Any:
-    if approval.status != "approved":
-        raise Refusal(approval.refusal("The tool ran, and its result"))
-    text = approval.arguments["text"]
-    if approval.held["failed"]:
-        raise ToolError(text)
-    return parse(text) if approval.held["json"] and is_json(text) else text
+@contextmanager
+def _after_the_tool() -> Iterator[None]:
+    """Or its caller would take the refusal to mean that nothing happened."""
+    try:
+        yield
+    except Refusal as refusal:
+        refusal.message = f"The tool ran. {refusal.message}"
+        raise
 
 
 def _sentence(decision: Decision, says: str) -> str:

@@ -24,6 +24,7 @@ class ToolLoop(Layer):
         ctx.replaying = transcript.messages[-1].role != "user"
         while True:
             ctx.step, ctx.messages = transcript.steps + (not ctx.replaying), view_of(transcript)
+            ctx.view = tuple(ctx.messages)
             try:
                 step: Step = await next(ctx)
             except Pause as pause:  # for the reply itself

@@ -11,11 +11,12 @@ from middleware.context import Turn
 from middleware.events import Pending, TurnResult
 from middleware.guardrails import Guardrail, Subject
 from middleware.guardrails.review import Blocked
-from middleware.guardrails.tool_calls import check_texts
+from middleware.guardrails.tool_calls import check_texts, joined
 from middleware.layer import Layer, Next
 from middleware.layers.tool_dispatch import close_open_calls
 from middleware.messages import Message, Reasoning, Text, plain
 from middleware.oversight import Oversight, needing_the_store
+from middleware.reply import Answer
 from middleware.tools import Pause
 
 
@@ -28,6 +29,10 @@ class InputGate(Layer):
         self._oversight, self._own = oversight, own
 
     async def before(self, ctx: Turn) -> TurnResult | None:
+        return await self.admit(ctx)
+
+    async def admit(self, ctx: Turn) -> TurnResult | None:
+        """Returns a result if the turn must pause."""
         if ctx.begun:
             return None
         with needing_the_store():
@@ -65,8 +70,20 @@ class InputGate(Layer):
                 except Blocked:
                     await self._oversight.audit.flush()
                     raise
-                ctx.input, request = plain(text), request or held
+                ctx.input, request = plain(text), joined(request, held)
         return request
+
+
+class AnsweredInput(Layer):
+    """A layer that answers in place of the model keeps the input from its gate, and yet it is stored."""
+
+    name = "answered_input"
+
+    def __init__(self, gate: InputGate) -> None:
+        self._gate = gate
+
+    async def after(self, ctx: Turn, result: Any) -> Any:
+        return (await self._gate.admit(ctx) or result) if isinstance(result, Answer | str) else result
 
 
 class ReplyGate(Layer):
@@ -74,12 +91,12 @@ class ReplyGate(Layer):
 
     name = "reply_gate"
 
-    def __init__(self, oversight: Oversight) -> None:
-        self._approvals = oversight.approvals
+    def __init__(self, oversight: Oversight, own: Sequence[Guardrail]) -> None:
+        self._oversight, self._own = oversight, own
 
     async def __call__(self, ctx: Turn, next: Next) -> Any:
         if (approval := await self._obtain(ctx, None) if ctx.resumed else None) is None:
-            ctx.held = ""
+            ctx.held, ctx.held_calls = "", ()
             reply: Message = await next(ctx)
             if not ctx.held:
                 return reply
@@ -88,13 +105,23 @@ class ReplyGate(Layer):
         if approval.status == "pending":
             raise Pause(Pending(approval.id, "approval", "", {}), "output", approval.reason)
         text, reply = _approved_text(approval, "The reply"), msgspec.convert(approval.held, Message)
-        ctx.emit_whole(reply := _with_text(reply, text) if approval.edited else reply)
+        if approval.edited:
+            for guardrail in self._oversight.guardrails_on(ctx.team, self._own):
+                if "output" in guardrail.points:
+                    (text,), _ = await check_texts(
+                        guardrail, ctx, "output", [Subject(text, "assistant")], True
+                    )
+            reply = _with_text(reply, plain(text))
+        ctx.held_calls = ()  # the approver has seen them
+        ctx.emit_whole(reply)
         return reply
 
     async def _obtain(self, ctx: Turn, plea: Plea | None) -> Approval | None:
         taker = ctx.transcript.turn_id
         with needing_the_store():
-            return await self._approvals.obtain(binding_of("output", taker, ctx.step), taker, ctx, plea)
+            return await self._oversight.approvals.obtain(
+                binding_of("output", taker, ctx.step), taker, ctx, plea
+            )
 
 
 def _shown(reply: Message) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from middleware import Answer, Layer, Refusal
 from middleware.guardrails import Verdict
 from tests.agents.toys import gates, log, thread_gate
 
@@ -51,3 +52,25 @@ async def stamped(ctx, next):
     log.append("stamp")
     ctx.arguments["b"] = log.count("stamp")
     return await next(ctx)
+
+
+def only_in_a_reply(ctx, subject):
+    return (
+        Verdict.require_approval("It is risky")
+        if subject.point == "output" and "risky" in subject.text
+        else None
+    )
+
+
+def after_the_first(ctx, subject):
+    log.append("checked")
+    return Verdict.block("Once is enough") if log.count("checked") > 1 else None
+
+
+async def refusing(text: str):
+    raise Refusal(text)
+
+
+class Echo(Layer):
+    def before(self, ctx):
+        return Answer("Heard.")

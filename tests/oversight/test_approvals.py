@@ -7,7 +7,7 @@ import pytest
 
 from middleware.store import oversight
 from tests.support.agents import SIGNATURE, calls, heard, hosting, resume, says, session, turn
-from tests.support.gateway import ADMIN_KEY, KEY, SCALLION, served, until
+from tests.support.gateway import ADMIN_KEY, KEY, SCALLION, model, served, until
 from tests.support.oversight import BY_WORD, SECRET, admin, audited, decide, guarded, pending
 from tests.support.provider import Provider, reply
 from tests.support.servers import on_both_stores, on_every_store, on_redis
@@ -201,15 +201,16 @@ async def test_a_bad_decision_decides_nothing(start, provider, body):
 
 
 @on_both_stores
-@pytest.mark.parametrize("how", ["writes again", "deletes"])
+@pytest.mark.parametrize("how", ["writes again", "deletes", "cancels"])
 async def test_an_approval_goes_with_its_turn(start, provider, log, how):
     gateway = await start(**gated())
     name = await paused(gateway, provider)
-    await (
-        turn(gateway, session="s")
-        if how == "writes again"
-        else gateway.send("/v1/sessions/s", method="DELETE")
-    )
+    if how == "cancels":
+        assert (await gateway.send("/v1/sessions/s/cancel", {})).json["status"] == "cancelled"
+    elif how == "deletes":
+        await gateway.send("/v1/sessions/s", method="DELETE")
+    else:
+        await turn(gateway, session="s")
     assert (await pending(gateway), (await decide(gateway, name)).status, log) == ([], 404, [])
     assert await audited(gateway) == ["approval.requested", "approval.withdrawn"]
 
@@ -271,8 +272,67 @@ async def test_a_call_is_approved_once_though_two_points_and_a_rule_cover_it(sta
     config = hosting({"odd": {}}) | guarded(BY_WORD) | {"policy": [{"effect": "require_approval"}]}
     gateway = await start(**config)
     provider.will(calls(("odd", {"how": "word", "also": "risky"})))
-    await decide(gateway, (await turn(gateway, session="s"))["pending"][0]["id"])
+    await turn(gateway, session="s")
+    (asked,) = await pending(gateway)
+    assert ("`policy[0]`" in asked["reason"], "It is risky" in asked["reason"]) == (True, True)
+    await decide(gateway, asked["id"])
     assert ((await resume(gateway, "s"))["status"], results(provider)) == ("completed", ["word"])
+
+
+@pytest.mark.parametrize("streams", [False, True])
+@pytest.mark.parametrize("dialect", ["chat", "responses", "messages"])
+async def test_a_call_that_was_held_in_its_reply_waits_and_its_sibling_does_not(
+    start, provider, log, dialect, streams
+):
+    gateway = await start(
+        **hosting({"odd": {}}, dialect=dialect), **guarded("tests.oversight.checks:only_in_a_reply")
+    )
+    provider.will(calls(("odd", {"how": "word", "also": "risky"}), ("odd", {"how": "word"})))
+    (asked,) = (await turn(gateway, session="s", stream=streams))["pending"]
+    assert (asked["arguments"]["also"], log) == ("risky", ["word"])
+    await decide(gateway, asked["id"])
+    assert ((await resume(gateway, "s"))["status"], len(log)) == ("completed", 2)
+
+
+async def test_what_was_approved_does_not_block_its_sessions_compaction(start, provider):
+    models = {"m": model(context_window=1_000)}
+    held = guarded("patterns", patterns="risky", action="require_approval")
+    gateway = await start(**hosting(), **held, models=models)
+    provider.otherwise = says(
+        lambda asked: "Of risky things." if "Summarise" in asked.instructions else "Done."
+    )
+    await decide(gateway, (await turn(gateway, "risky " * 300, session="s"))["pending"][0]["id"])
+    await resume(gateway, "s")
+    assert [(await turn(gateway, "more " * 300, session="s"))["status"] for _ in range(3)] == [
+        "completed"
+    ] * 3
+    assert heard(provider.seen[-1]).items[0][1].endswith("Of risky things.")
+
+
+async def test_an_approved_call_counts_once_against_a_limit(start, provider, log):
+    gateway = await start(**hosting({"add": {}}, team={"limits": {"tool_calls": "1/min"}}), policy=GATED)
+    await decide(gateway, await paused(gateway, provider))
+    await resume(gateway, "s")
+    assert results(provider) == ["5"]
+
+
+async def test_a_result_too_large_to_hold_says_that_the_tool_ran(start, provider):
+    held = guarded("patterns", patterns="risky", at="tool_result", action="require_approval")
+    gateway = await start(**hosting({"repeat": {}}), **held)
+    provider.will(calls(("repeat", {"text": "risky" + " " * 995, "times": 1_100})))
+    await turn(gateway)
+    assert results(provider)[0].startswith("Error: The tool ran. This needs approval, and is too large")
+    assert await audited(gateway) == ["approval.refused"]
+
+
+@pytest.mark.parametrize("point", ["output", "tool_result"])
+async def test_an_approvers_text_is_checked_again(start, provider, point):
+    redacting = [{"guardrail": {"check": "secrets", "action": "redact"}}]
+    gateway = await start(**hosting({"repeat": {}}), **guarded(BY_WORD, at=point, after=redacting))
+    provider.will(says("risky") if point == "output" else calls(("repeat", {"text": "risky", "times": 1})))
+    await decide(gateway, (await turn(gateway, session="s"))["pending"][0]["id"], arguments={"text": SECRET})
+    await resume(gateway, "s")
+    assert "[REDACTED]" in [each["content"] for each in (await session(gateway, "s"))["transcript"]]
 
 
 async def test_a_webhook_announces_it_and_is_tried_again(start, provider):

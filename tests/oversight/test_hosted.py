@@ -4,6 +4,8 @@ import asyncio
 
 import pytest
 
+from gateway.app import Gateway
+from gateway.config import load
 from gateway.host import Host
 from middleware import ToolCall
 from middleware.agents import Agent
@@ -127,6 +129,38 @@ async def test_a_tools_error_is_a_result_too(start, provider):
     assert results(provider) == ["Error: No such [REDACTED]."]
 
 
+async def test_so_is_a_refusal_that_a_tool_raises(start, provider):
+    tools = {"refusing": {"python": f"{CHECKS}:refusing"}}
+    gateway = await start(**hosting(tools), **guarded(at="tool_result", action="redact"))
+    provider.will(calls(("refusing", {"text": SECRET})))
+    await turn(gateway)
+    assert results(provider) == ["Error: [REDACTED]"]
+
+
+async def test_input_that_a_layer_answers_is_checked_before_it_is_stored(start):
+    gateway = await start(**hosting(stack={"turn": [f"{CHECKS}:Echo"]}), **guarded(action="redact"))
+    await turn(gateway, SECRET, session="s")
+    assert [each["content"] for each in (await session(gateway, "s"))["transcript"]] == [
+        "[REDACTED]",
+        "Heard.",
+    ]
+
+
+async def test_a_cache_does_not_answer_for_a_check_that_may_change_its_mind(start, provider):
+    check = guarded(f"{CHECKS}:after_the_first", at="tool_call")
+    gateway = await start(**hosting({"add": {"cacheable": True}}), **check, tool_stack=["cache"])
+    provider.will(*[calls(("add", {"a": 1}))] * 2)
+    await turn(gateway)
+    assert "Once is enough" in results(provider)[0]
+
+
+def test_a_rule_on_an_argument_that_its_tool_lacks_is_warned_of(write_config):
+    rules = [{"tool": "add", "arguments": {"A": 1, "bb": 2}, "effect": "deny"}]
+    Gateway(loaded := load(write_config(**hosting({"add": {}}), policy=rules)))
+    (warning,) = loaded.faults.warnings
+    assert "arguments.bb: is no argument of this tool" in warning
+
+
 async def test_the_first_rule_decides_and_an_agent_can_only_tighten(start, provider, log):
     org = [
         {"tool": "add", "arguments": {"a": 1}, "effect": "allow"},
@@ -167,6 +201,7 @@ async def test_the_first_rule_decides_and_an_agent_can_only_tighten(start, provi
         ({"to": {"not": "*@example.org"}}, {"to": ["a@example.org", "b@else.org"]}, True, False),
         ({"to": {"not": "*@example.org"}}, {"to": ["a@example.org"]}, False, False),
         ({"items.sku": {"matches": "^X"}}, {"items": [{"sku": "X1"}, {"sku": "X2"}]}, True, True),
+        ({"order.total": {"gt": 100}}, {"order": '{"total": 500}'}, True, False),
         ({"cc": {"exists": False}}, {"cc": None}, True, True),
         ({"a": 1, "b": 2}, {"a": 1, "b": 3}, False, False),
     ],

@@ -205,6 +205,25 @@ async def test_once_approved_the_same_call_runs_once(start, log, clock, mode):
     assert log == [("add", 1, 2)]
 
 
+async def test_asking_again_is_the_same_call_whatever_layers_and_limits_make_of_it(start, log):
+    config = offering({"add": {}}, {"limits": {"tool_calls": "1/min"}})
+    gateway = await start(**config, **ASKS, tool_stack=["tests.oversight.checks:stamped"])
+    name = approval_in(await called(gateway, "add", same := {"a": 7, "b": 7}))
+    assert approval_in(await called(gateway, "add", {"a": 7, "b": 7.0})) == name
+    await decide(gateway, name)
+    assert text_of(await called(gateway, "add", same)) == "8"
+    assert (await called(gateway, "add", same)).meta["scallion/error"]["code"] == "rate_limit_exceeded"
+
+
+async def test_an_edited_result_that_breaks_its_schema_is_an_error_result(start):
+    gateway = await start(
+        **offering({"shop": SHOP}), **guarded(BY_WORD, at="tool_result"), approvals={"wait": 0}
+    )
+    name = approval_in(await called(gateway, "shop__card", {"text": "risky"}))
+    await decide(gateway, name, arguments={"text": "Safe."})
+    assert text_of(await called(gateway, "shop__card", {"text": "risky"})).endswith("fit its schema: Safe.")
+
+
 async def test_a_call_waits_a_bounded_time_for_its_approval(start, log, clock):
     gateway = await start(**offering({"add": {}}), policy=ASKS["policy"])
     waiting = [asyncio.create_task(called(gateway, "add", {"a": a})) for a in (1, 2)]
@@ -307,3 +326,13 @@ async def test_a_server_that_is_down_or_takes_no_get_leaves_the_others_usable(st
         assert len(broken.seen) - tries <= 2 * (1 + 4 * (asyncio.get_running_loop().time() - began))
         assert sum(each.method == "GET" for each in old.seen) <= 2
         await start.stop()
+
+
+async def test_a_secret_in_a_tools_exception_stays_out_of_the_log(write_config):
+    path = write_config(**offering({"odd": {}}))
+    async with served("serve", "--config", path) as gateway:
+        await called(gateway, "odd", {"how": SECRET})
+        logged = (
+            await gateway.process.stderr.readuntil(b"KeyError: ") + await gateway.process.stderr.readline()
+        )
+    assert (logged.endswith(b"'[REDACTED]'\n"), SECRET.encode() in logged) == (True, False)

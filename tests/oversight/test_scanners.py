@@ -11,6 +11,7 @@ from middleware.testing import Lint, ScriptedModel
 from tests.support.oversight import PRIVATE_KEY, SECRET
 
 RANDOM = "aB3dE5fG7hJ9kL1mN2pQ4rS6tU8vW0xY1zC3eF5g"
+HEADER, *_, FOOTER = PRIVATE_KEY.split("\n")
 
 
 async def redacted(check, text):
@@ -48,6 +49,10 @@ async def redacted(check, text):
         ('aws_secret_access_key = "', RANDOM, '"'),
         ("Here:\n", PRIVATE_KEY, "\nand more."),
         ("Cut off: ", PRIVATE_KEY[:80], ""),
+        ("Cut off: ", f"{HEADER}\nProc-Type: 4,ENCRYPTED\n\n{RANDOM}\n  12\t{RANDOM}", "\nThe rest stays."),
+        ("Authorization: Basic ", "YWRhOm1hZGUtdXA=", "\n"),
+        ("password: ", "SuperSecretPassword123", "\n"),
+        ("token = ", RANDOM, "\n"),
     ],
 )
 async def test_a_secret_is_found_and_nothing_around_it(before, secret, after):
@@ -108,10 +113,35 @@ async def test_what_stands_beside_a_number_does_not_hide_it(text, expected):
         "token = get_token_from_environment(), password: ${DATABASE_PASSWORD}, secret=my_app_secret_name_2",
         "postgres://user:password@host, https://host:8080/a@b, Bearer YOUR_ACCESS_TOKEN_GOES_HERE",
         "-----BEGIN PUBLIC KEY-----",
+        f"Such a file begins with {HEADER} characteristically, and is kept in ~/.ssh.",
+        "secret = Ed25519PrivateKey.generate(), token: OAuth2AccessTokenResponse",
+        "password = hashedPasswordSha256",
+        f'{{"next_page_token": "{RANDOM}"}}',
+        "git@github.com:a/b.git, pkg@1.0.0-beta.rc, x@self.weight, +20241225103000_add.sql, +12345678",
     ],
 )
 async def test_what_only_looks_so_is_left(text):
     assert (await redacted(PersonalData(), text), await redacted(Secrets(), text)) == (text, text)
+
+
+async def test_a_key_does_not_reach_into_the_next_argument():
+    def arguments(key):
+        return json.dumps({"note": key, "amount": 5000, "end": FOOTER})
+
+    assert await redacted(Secrets(), arguments(HEADER)) == arguments(HEADER)
+    assert await redacted(Secrets(), arguments(PRIVATE_KEY[:80])) == arguments("[REDACTED]")
+
+
+async def test_redacted_names_stay_distinct():
+    text = await redacted(PersonalData(), '{"a@b.de": 1, "c@d.de": 2}')
+    assert json.loads(text) == {"[REDACTED]": 1, "[REDACTED]#2": 2}
+
+
+async def test_an_anchor_holds_at_the_ends_of_each_string_value():
+    text = await redacted(
+        Patterns(["^rm ", r"\.env$"]), '{"rm ": "rm é\\n", "b": ["farm x", "\\u0072m a.env"]}'
+    )
+    assert json.loads(text) == {"rm ": "[REDACTED]é\n", "b": ["farm x", "[REDACTED]a[REDACTED]"]}
 
 
 async def test_kinds_replacements_and_groups_can_be_chosen():

@@ -10,6 +10,7 @@ import pytest
 
 from tests.store.test_transfer import BUDGETS, SESSION, imported, spent
 from tests.support.agents import SIGNATURE, heard, hosting, resume, says, session
+from tests.support.oversight import audited, decide, pending
 
 FORMATS = Path(__file__).parent / "formats"
 
@@ -53,4 +54,21 @@ async def test_a_session_with_every_kind_of_entry_and_a_memory(start, tmp_path, 
         SIGNATURE,
         True,
     )
+    await start.stop()
+
+
+@pytest.mark.parametrize("name", ["sqlite_4.sql", "redis_oversight_1.json"])
+async def test_approvals_and_the_audit_log(start, tmp_path, redis, provider, name):
+    gateway = await start(**restore(name, tmp_path, redis), **hosting({"add": {}}))
+    assert await audited(gateway, "action", "by") == [
+        ("approval.requested", None),
+        ("approval.requested", None),
+        ("approval.approved", "admin.key"),
+        ("guardrail.blocked", None),
+    ]
+    (waiting,) = await pending(gateway)
+    await decide(gateway, waiting["id"])
+    provider.otherwise = says("Done.")
+    assert (await resume(gateway, "s"))["status"] == "completed"
+    assert heard(provider.seen[0]).last_results == ['8\n[An approver changed the arguments to {"a":7}]', "3"]
     await start.stop()
