@@ -32,7 +32,7 @@ from gateway.stacks import Stacks
 from gateway.stores import Stores
 from gateway.tools.endpoint import mcp_endpoint
 from gateway.tools.toolbox import Toolbox
-from gateway.upstream.provider import Provider
+from gateway.upstream.provider import ProviderEntry
 from gateway.upstream.router import Router
 from gateway.upstream.terminal import ModelTerminal
 from middleware.agents import Agent
@@ -62,12 +62,13 @@ class Gateway:
         self._stores = stores = Stores(loaded, keep_spend, clock)
         store = stores.ledger
         registry = CollectorRegistry()
-        providers = _providers(loaded)
-        terminal = ModelTerminal(store.owners, clock).call
+        self._router = router = Router(config, _providers(loaded), clock)
+        terminal = ModelTerminal(store, clock).call
         without_secrets = partial(scrub, loaded.secrets())
         self._overseer = overseer = Overseer(loaded, stores.oversight, without_secrets, clock)
-        self.stacks = stacks = Stacks(loaded, store, stores.cache, registry, terminal, overseer, clock)
-        self._router = router = Router(config.models, providers, clock)
+        self.stacks = stacks = Stacks(
+            loaded, store, stores.cache, registry, terminal, router.can_fail_over, overseer, clock
+        )
         callers: dict[bytes, Caller] = {}
         for team_name, team in config.teams.items():
             agents = [name for name in config.agents if matches_any(team.agents, name)]
@@ -80,7 +81,7 @@ class Gateway:
         self.agents: dict[str, Agent] = {}
         self._toolbox = Toolbox(loaded, self.agents, without_secrets)
         check_policy_arguments(config, self._toolbox.fixed, loaded.faults)
-        models = TeamModels(router, stacks.chains)
+        models = TeamModels(router, stacks.chains, callers.values())
         overseer.ask_judge = models.judge
         self.runner = Runner(
             models,
@@ -96,7 +97,7 @@ class Gateway:
         loaded.faults.raise_any()
 
         self._access_log = AccessLog(log_to, config.workers > 1) if log_to and config.access_log else None
-        self._monitor = Monitor(store, stacks.rate_limit, stacks.budget.limits.all, self._access_log)
+        self._monitor = Monitor(store, router, stacks.rate_limit, stacks.budget.limits.all, self._access_log)
         for collector in (self._monitor, overseer, overseer.audit):
             registry.register(collector)
         ProcessCollector(registry=registry)
@@ -182,10 +183,11 @@ class Gateway:
         }
         agents = loaded.config.agents
         judges = {each.model for _, each in guardrails_of(loaded.config) if each.model}
+        fallbacks = (name for model in loaded.config.models.values() for name in model.fallbacks)
         for name in spelled.union(
-            self._router.exact_names, judges, (agent.model for agent in agents.values())
+            self._router.exact_names, judges, fallbacks, (agent.model for agent in agents.values())
         ):
-            if any(route.price("") for _, route in self._router.routes(name)):
+            if any(route.price("") for route in self._router.own_routes(name)):
                 continue
             budgets = (
                 limit
@@ -201,11 +203,11 @@ class Gateway:
                 loaded.faults.add(("models", entry), f"{cause}; add `price: {{input: ..., output: ...}}`")
 
 
-def _providers(loaded: Loaded) -> dict[str, Provider]:
+def _providers(loaded: Loaded) -> dict[str, ProviderEntry]:
     providers, secrets = {}, loaded.secrets()
     for name, section in loaded.config.providers.items():
         try:
-            providers[name] = Provider(name, section, loaded.folder, secrets)
+            providers[name] = ProviderEntry(name, section, loaded.folder, secrets)
         except OSError as error:
             cause = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
             loaded.faults.add(("providers", name, "ca_file"), f"can't be used: {cause}")

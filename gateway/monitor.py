@@ -9,6 +9,7 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from gateway.http.access_log import AccessLog
+from gateway.upstream.router import Router
 from middleware.clock import SECOND
 from middleware.histogram import OVERHEAD_BUCKETS, Histogram, histogram_family
 from middleware.layers import RateLimit
@@ -21,11 +22,16 @@ _TICK_SECONDS = 0.25
 
 class Monitor:
     def __init__(
-        self, store: Store, rate_limit: RateLimit, budgets: Sequence[Limit], access_log: AccessLog | None
+        self,
+        store: Store,
+        router: Router,
+        rate_limit: RateLimit,
+        budgets: Sequence[Limit],
+        access_log: AccessLog | None,
     ) -> None:
         self._rate_limit = rate_limit
         self._accounts: list[Counter] = []
-        self._store = store
+        self._store, self._router = store, router
         self._budgets = [limit for limit in budgets if not limit.rule.per and not limit.rule.shadow]
         self._access_log = access_log
         self._lag = Histogram(OVERHEAD_BUCKETS)
@@ -53,6 +59,12 @@ class Monitor:
         for team, count in self._rate_limit.waiting().items():
             waiting.add_metric((team,), count)
         yield waiting
+        resting = GaugeMetricFamily(
+            "gateway_targets_resting", "Targets whose breaker has tripped.", labels=("provider",)
+        )
+        for provider, count in self._router.resting().items():
+            resting.add_metric((provider,), count)
+        yield resting
         dropped = self._access_log.dropped if self._access_log else 0
         yield CounterMetricFamily(
             "gateway_access_log_dropped", "Lines that could not be written.", value=dropped

@@ -12,12 +12,13 @@ from gateway.config.checks import amounts, has_layer, scopes
 from gateway.config.faults import Place
 from gateway.config.schema import Config, GuardrailOptions, LayerEntry, given
 from gateway.oversight.overseer import Overseer
+from gateway.upstream.failover import Failover
 from middleware import Layer, Rule, Stack, StackError
 from middleware.clock import Clock
 from middleware.guardrails import Guardrail
 from middleware.layer import Next, Onion, name_of
 from middleware.layers import Budget, Cache, Metrics, RateLimit, Retry, Timeout, Tracing
-from middleware.layers.admission import admission
+from middleware.layers.admission import Claimant, admission
 from middleware.layers.tool_limit import ToolLimit
 from middleware.stack import stack_of
 from middleware.store.base import Store
@@ -35,13 +36,14 @@ class Stacks:
         cache: Entries,
         registry: CollectorRegistry,
         terminal: Next,
+        can_fail_over: bool,
         overseer: Overseer,
         clock: Clock,
     ) -> None:
         config = loaded.config
         self._loaded = loaded
         self._clock = clock
-        self._terminal = terminal
+        self._terminal, self._can_fail_over = terminal, can_fail_over
         self._cache = cache
         self._overseer = overseer
         waiting = next((given(entry.options) for entry in config.stack if entry.name == "rate_limit"), {})
@@ -103,6 +105,8 @@ class Stacks:
 
     def _compile(self, team: str, own: list[Onion], place: Place) -> Next:
         layers = [*self._outer, *own, *self._inner]
+        if self._can_fail_over:
+            layers.insert(_place_for_failover(layers), Failover())
         stack = stack_of(layers)
         self.stacks[team] = ([name_of(layer) for layer in layers], stack)
         try:
@@ -156,6 +160,13 @@ class Stacks:
         if not isinstance(layer, Layer):
             inspect.signature(layer, follow_wrapped=False).bind("ctx", "next")
         return layer
+
+
+def _place_for_failover(layers: list[Onion]) -> int:
+    """Inside admission and `retry`, which are for all the routes, and outside of each one's deadline."""
+    outer = max((at for at, layer in enumerate(layers) if isinstance(layer, Claimant | Retry)), default=0)
+    deadlines = (at for at, layer in enumerate(layers) if at >= outer and isinstance(layer, Timeout))
+    return next(deadlines, len(layers))
 
 
 def _guardrails(layers: list[Onion]) -> list[Guardrail]:

@@ -267,6 +267,9 @@ class ModelCall(Context, kw_only=True):
     estimated_cost: int = 0
     attempts: tuple[tuple[str, str], ...] = ()
     """The provider and the outcome of each."""
+    handovers: tuple[tuple[int, str, Usage, int], ...] = ()
+    """On leaving a provider that has charged: the attempts, that provider, the usage and the cost so far."""
+    connect_seconds: float = 10
     upstream_ns: int = 0
     """From the start of the first attempt to the end of the last."""
     waited_ns: int = 0
@@ -274,6 +277,8 @@ class ModelCall(Context, kw_only=True):
     status: int = 200
 
     claims: tuple["Limit", ...] = ()
+    booked: bool = True
+    """False for a stand-in that only draws on rates: no crash makes it anyone's spend."""
     shadow_refusals: tuple[str, ...] = ()
     hold: Correctable | None = None
 

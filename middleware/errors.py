@@ -48,6 +48,10 @@ class Refusal(Failure):
         self.limit = limit
 
 
+class Unserved(Refusal):
+    """From a terminal that found nowhere to send a call. It takes nothing from the caller's limits."""
+
+
 def invalid(message: str) -> Refusal:
     return Refusal(message, code="invalid_request")
 

@@ -29,6 +29,7 @@ class Text(_Part, frozen=True, tag="text"):
 class Image(_Part, frozen=True, tag="image"):
     url: str
     """It may be a `data:` URL."""
+    detail: str = ""
 
 
 class Reasoning(_Part, frozen=True, tag="reasoning"):

@@ -61,7 +61,9 @@ class Rule(Struct, frozen=True, kw_only=True):
 class Limit:
     """One amount of one unit, for one scope."""
 
-    def __init__(self, rule: Rule, kind: Kind, unit: str, amount: int, period: str = "") -> None:
+    def __init__(
+        self, rule: Rule, kind: Kind, unit: str, amount: int, period: str = "", provider: str = ""
+    ) -> None:
         self.rule = rule
         self.kind = kind
         self.unit = unit
@@ -73,6 +75,8 @@ class Limit:
         self.depth = bool(rule.team) + bool(rule.key) + 3 * bool(rule.per)
         """The more, the fewer calls it binds."""
         self.owner = f"{rule.team}/{rule.key}" if rule.key else rule.team
+        if provider:
+            self.scope, self.owner = "provider", provider
         what = f"{unit}/{period}" if period else unit
         self.label = ":".join(part for part in (self.scope, self.owner, what, rule.name) if part)
         self.stored_name = " ".join((self.scope, self.owner, what, *sorted(rule.models)))
@@ -82,14 +86,14 @@ class Limit:
         return not self.rule.models or matches_any(self.rule.models, model)
 
 
-def rate_limits(rule: Rule) -> Iterator[Limit]:
+def rate_limits(rule: Rule, provider: str = "") -> Iterator[Limit]:
     if rule.usd is not None or rule.enforce == "strict":
         raise ValueError("`usd` and `enforce` belong in a budget, not in a rate limit")
     for unit, text in _amounts(rule):
         if unit == "concurrency":
-            yield Limit(rule, "concurrency", unit, units.parse_positive_count(text))
+            yield Limit(rule, "concurrency", unit, units.parse_positive_count(text), provider=provider)
         else:
-            yield Limit(rule, "rate", unit, *units.parse_rate(text))
+            yield Limit(rule, "rate", unit, *units.parse_rate(text), provider)
 
 
 def budgets(rule: Rule) -> Iterator[Limit]:

@@ -1,14 +1,15 @@
 """The centre of a turn's onion: one model call, through the agent's own layers and then the team's."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
 from multidict import CIMultiDict
 
-from gateway.dialects import CHAT, MESSAGES, RESPONSES, sse
+from gateway.dialects import CONVERSING, sse
 from gateway.dialects.conversation import CODECS
 from gateway.dialects.conversation.base import Assembly, decode
+from gateway.http.auth import Caller
 from gateway.upstream.call import ProxiedCall
 from gateway.upstream.router import Router
 from middleware import Answer, Reply, Sink, UpstreamError
@@ -19,14 +20,14 @@ from middleware.layer import Next
 from middleware.messages import Message, Text, plain
 from middleware.stack import stack_of
 
-_WIRES = {wire.name: wire for wire in (CHAT, RESPONSES, MESSAGES)}
 _SHOWN_OF_AN_ERROR = 1_000
 _MAX_STREAM = 256 * 2**20
 _ODD_SHAPE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
 class TeamModels:
-    def __init__(self, router: Router, chains: Mapping[str, Next]) -> None:
+    def __init__(self, router: Router, chains: Mapping[str, Next], callers: Iterable[Caller]) -> None:
+        self._may_use = {(each.team, each.key): each.may_use for each in callers if each.allowed}
         self._router = router
         self._chains = chains
         self.window = router.window
@@ -52,7 +53,7 @@ class TeamModels:
     def _caller(self, chain: Next, preferred: str) -> Callable[[Turn], Awaitable[Message]]:
         async def call_model(turn: Turn) -> Message:
             dialect = self._router.dialect_for_agents(turn.model, preferred)
-            codec, wire = CODECS[dialect], _WIRES[dialect]
+            codec, wire = CODECS[dialect], CONVERSING[dialect]
             listener = _Listener(
                 codec.assembly(lambda event: None if turn.held else turn.emit(event)), turn.sink
             )
@@ -69,8 +70,9 @@ class TeamModels:
                 dialect=dialect,
                 router=self._router,
                 path=wire.path,
+                may_use=self._may_use.get((turn.team, turn.key)),
             )
-            ceiling = self._router.route(turn.model, dialect).output_ceiling
+            ceiling = self._router.routes(turn.model, dialect).first.output_ceiling
             try:
                 body = codec.request(turn, turn.stream, ceiling)
             except UnicodeEncodeError:

@@ -3,17 +3,18 @@
 import hashlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import asdict
 
 from gateway.config.agent_checks import check_agents
 from gateway.config.faults import Faults, Place, suggest
 from gateway.config.oversight_checks import check_oversight
+from gateway.config.routing_checks import check_routing
 from gateway.config.schema import AdminKey, Config, Key, LayerEntry, RuleSection, Scope
 from middleware.patterns import overlap
 
 _ONCE_FOR_THE_ORG = ("metrics", "team", "rate_limit", "budget")
-_NEED_A_VERSION = ("api.openai.com", "api.anthropic.com")
 _MAX_WORKERS = 256
 _NOT_AMOUNTS = ("name", "models", "per", "shadow", "enforce")
 
@@ -33,14 +34,7 @@ def check(config: Config, faults: Faults) -> None:
         )
     if config.listen == config.admin.listen and config.listen.port:
         faults.add(("admin", "listen"), "is the same as `listen`; give it a port of its own")
-    for name, provider in config.providers.items():
-        if not provider.dialects:
-            faults.add(("providers", name, "dialects"), "is empty; list what the provider speaks")
-        if provider.base_url.hostname in _NEED_A_VERSION and not provider.base_url.path.strip("/"):
-            faults.add(("providers", name, "base_url"), "must end in /v1")
-        if provider.api_key == "":
-            faults.warn(("providers", name, "api_key"), "is empty, so calls go to it without a key")
-    _check_models(config, faults)
+    check_routing(config, faults)
     _check_keys(config, faults)
     _check_stacks(config, faults)
     _check_rules(config, faults)
@@ -65,29 +59,8 @@ def digests(key: Key | AdminKey) -> list[bytes]:
     return [*map(digest, key.secret), *key.sha256]
 
 
-def amounts(rule: RuleSection) -> dict[str, object]:
+def amounts(rule: RuleSection) -> dict[str, Any]:
     return {name: value for name, value in asdict(rule).items() if name not in _NOT_AMOUNTS and value}
-
-
-def _check_models(config: Config, faults: Faults) -> None:
-    for name, model in config.models.items():
-        if not model.targets:
-            faults.add(("models", name, "targets"), "is empty; name a provider")
-        spoken: set[str] = set()
-        for index, target in enumerate(model.targets):
-            place = ("models", name, "targets", index)
-            if (provider := config.providers.get(target.provider)) is None:
-                missing = f"no provider is named `{faults.shown(target.provider)}`"
-                faults.add((*place, "provider"), missing + suggest(target.provider, config.providers))
-                continue
-            if shared := spoken.intersection(provider.dialects):
-                faults.add(place, f"an earlier target speaks {min(shared)}, and this release doesn't balance")
-            spoken.update(provider.dialects)
-            price = target.price or model.price
-            if price and price.output is None and "embeddings" not in provider.dialects:
-                faults.add(
-                    (*place, "price") if target.price else ("models", name, "price"), "`output` is required"
-                )
 
 
 def _check_keys(config: Config, faults: Faults) -> None:

@@ -15,7 +15,6 @@ from gateway.config.schema import BUILT_IN_LAYERS, UNSUPPORTED_LAYERS, LayerEntr
 _VARIABLE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_]\w*)(?::-([^}]*))?\})?")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _JSON_SCALAR = re.compile(r"true|false|-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?([eE][+-]?[0-9]{1,2})?")
-_UNSUPPORTED = "this release doesn't support this; remove it"
 
 
 class Converter:
@@ -87,11 +86,6 @@ class Converter:
             if name in fields:
                 if (value := self.convert(node, fields[name].type, here)) is not None:
                     given[name] = value
-                if name in kind.inert:
-                    self._faults.warn(here, "has no effect in this release")
-            elif name in kind.unsupported:
-                if node.value:
-                    self._faults.add(here, _UNSUPPORTED, node.position)
             elif node.value is None and not re.fullmatch(r"[a-z_]{1,20}", name):
                 self._faults.add(place, "expected `key: value`, with a space after the colon", node.position)
             elif place or not name.startswith("x-"):  # top-level x- keys are a home for anchors

@@ -30,7 +30,7 @@ class Loaded:
         """The credentials of providers, tools and stores, to be kept out of what is passed on or logged."""
         found = []
         for provider in self.config.providers.values():
-            found += [provider.api_key or "", (provider.proxy and provider.proxy.password) or ""]
+            found += [*provider.api_key, (provider.proxy and provider.proxy.password) or ""]
         named = [provider.headers for provider in self.config.providers.values()]
         named += [tool.headers | tool.env for tool in self.config.tools.values()]
         named += [each.headers or {} for _, each in guardrails_of(self.config)]

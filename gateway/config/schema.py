@@ -4,7 +4,7 @@ from collections.abc import Callable
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
-from urllib.parse import SplitResult
+from urllib.parse import SplitResult, urlsplit
 
 from msgspec import Struct, field
 from msgspec.structs import asdict
@@ -46,10 +46,6 @@ Listen = Annotated[Address, values.parse_address]
 
 
 class Section(Struct, kw_only=True):
-    unsupported: ClassVar[tuple[str, ...]] = ()
-    """Keys that ask for something that this release doesn't do, and must not seem to."""
-    inert: ClassVar[tuple[str, ...]] = ()
-    """Keys that are valid, but concern only such things."""
     shorthand: ClassVar[str] = ""
     """The key that a single value in place of the mapping stands for."""
 
@@ -129,10 +125,14 @@ class Admin(Section, kw_only=True):
 
 
 class Provider(Section, kw_only=True):
-    unsupported = ("preset", "limits")
-    base_url: Annotated[SplitResult, values.parse_base_url]
-    dialects: list[Literal["chat", "responses", "messages", "embeddings"]]
-    api_key: Annotated[str, values.parse_optional_secret] | None = None
+    preset: str = ""
+    region: Annotated[str, values.parse_region] = ""
+    base_url: Annotated[SplitResult, values.parse_base_url] = urlsplit("")
+    dialects: list[Literal["chat", "responses", "messages", "embeddings"]] = field(default_factory=list)
+    api_key: list[Annotated[str, values.parse_optional_secret]] = field(default_factory=list)
+    limits: list[LimitRule] = field(default_factory=list)
+    drop: list[str] | None = None
+    max_tokens_field: Literal["max_tokens", "max_completion_tokens"] | None = None
     headers: Headers = field(default_factory=dict)
     proxy: Annotated[SplitResult, values.parse_proxy] | None = None
     ca_file: Annotated[Path, values.parse_path] | None = None
@@ -155,11 +155,16 @@ class Target(Section, kw_only=True):
 
 
 class Model(Section, kw_only=True):
-    unsupported = ("fallbacks",)
     targets: list[Target]
+    fallbacks: list[ModelName] = field(default_factory=list)
     price: PriceSection | None = None
     max_output_tokens: Count | None = None
     context_window: Count | None = None
+
+
+class Breaker(Section, kw_only=True):
+    failures: Count = 3
+    cooldown: Deadline = 5
 
 
 class RateLimitOptions(Section, kw_only=True):
@@ -183,6 +188,7 @@ class RetryOptions(Section, kw_only=True):
 
 
 class TimeoutOptions(Section, kw_only=True):
+    connect: Deadline | None = None
     first_event: Deadline | None = None
     idle: Deadline | None = None
 
@@ -366,6 +372,7 @@ class Config(Section, kw_only=True):
     providers: dict[Name, Provider]
     models: dict[ModelName, Model]
     teams: dict[Name, Team]
+    breaker: Breaker = field(default_factory=Breaker)
     org: Scope = field(default_factory=Scope)
     stack: list[LayerEntry] = field(default_factory=_default_stack)
     tools: dict[Annotated[str, values.parse_tool_name], Tool] = field(default_factory=dict)

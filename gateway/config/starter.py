@@ -13,12 +13,10 @@ store: sqlite:///scallion.db      # spend is kept here, beside this file
 
 providers:
   openai:
-    base_url: https://api.openai.com/v1
-    dialects: [chat, responses, embeddings]
+    preset: openai
     api_key: ${{OPENAI_API_KEY:-}}
   anthropic:
-    base_url: https://api.anthropic.com/v1
-    dialects: [messages]
+    preset: anthropic
     api_key: ${{ANTHROPIC_API_KEY:-}}
 
 # Prices come from a bundled catalogue. Under a budget in dollars, a model that it lacks is refused

@@ -43,6 +43,12 @@ def parse_base_url(text: str) -> SplitResult:
     return url
 
 
+def parse_region(text: str) -> str:
+    if not re.fullmatch(r"[a-z]+(?:-[a-z]+)+-[0-9]", text):
+        raise ValueError("expected a region such as eu-west-1")
+    return text
+
+
 def parse_http_url(text: str) -> SplitResult:
     if "@" in (url := _url(text, ("http", "https"), "http://127.0.0.1:9000/lookup")).netloc:
         raise ValueError("a URL can't hold a password; use `headers`")

@@ -6,9 +6,10 @@ from gateway.dialects.embeddings import Embeddings
 from gateway.dialects.messages import Messages
 from gateway.dialects.responses import Responses
 
-__all__ = ["CHAT", "EMBEDDINGS", "MESSAGES", "RESPONSES", "Dialect"]
+__all__ = ["CHAT", "CONVERSING", "EMBEDDINGS", "MESSAGES", "RESPONSES", "Dialect"]
 
 CHAT: Dialect = Chat()
 RESPONSES: Dialect = Responses()
 MESSAGES: Dialect = Messages()
 EMBEDDINGS: Dialect = Embeddings()
+CONVERSING = {dialect.name: dialect for dialect in (CHAT, RESPONSES, MESSAGES)}

@@ -1,6 +1,10 @@
 """Keeps what a provider stores for one team out of the others' reach, though all share one provider key."""
 
+from collections import defaultdict
+
 from gateway.dialects.base import Reach
+from gateway.upstream.call import ProxiedCall
+from gateway.upstream.provider import Provider
 from middleware import Refusal
 from middleware.errors import invalid
 from middleware.store.base import Owners
@@ -10,18 +14,36 @@ _LONGEST_ID = 1_024
 """No provider makes a longer one, so the store isn't asked about it."""
 
 
-async def require_own(owners: Owners, reach: Reach, team: str, provider: str) -> None:
+async def bind_to_holders(owners: Owners, reach: Reach, call: ProxiedCall) -> None:
+    """Refuses what is not the team's own, and has the call go where that is."""
+    assert call.routes is not None
+    accounts = {route.provider for route in call.routes.direct}
+    if not accounts:  # a translation passes on no id
+        return
     names = {*reach.own_objects, *reach.other_objects}
     if len(names) > _MAX_REFERENCES:
         raise invalid(f"The request refers to more than {_MAX_REFERENCES:,} stored objects.")
-    known = await owners.of({name for name in names if len(name) <= _LONGEST_ID})
-    at_provider = {name for name, _, holder in known if holder == provider}
-    for name in (*reach.own_objects, *at_provider):
-        if (name, team, provider) not in known:
-            raise _not_found(name, f" at the provider `{provider}`")
+    providers = dict.fromkeys(route.provider.name for route in call.routes.direct)
+    own: dict[str, set[Provider]] = defaultdict(set)
+    others = []
+    for name, team, holder in await owners.of({name for name in names if len(name) <= _LONGEST_ID}):
+        if (account := call.router.account_of(holder)) is not None and account in accounts:
+            if team == call.team:
+                own[name].add(account)
+            else:
+                others.append((name, account))
+    where = f" at the provider `{'` or `'.join(providers)}`"
+    for name, account in others:
+        if not any(each.name == account.name for each in own[name]):
+            raise _not_found(name, where)
+    for name in reach.own_objects:
+        if not (accounts := accounts & own[name]):
+            raise _not_found(name, where)
+    call.bound_to = accounts if reach.own_objects else ()
+    call.drawn_to = next((own[name] for name in reversed(reach.other_objects) if own[name]), ())
 
 
-async def provider_of(owners: Owners, name: str, team: str) -> str:
+async def holder_of(owners: Owners, name: str, team: str) -> str:
     for _, owner, provider in await owners.of([name]):
         if owner == team:
             return provider

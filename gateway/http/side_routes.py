@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from urllib.parse import quote
 
 from aiohttp import web
+from multidict import CIMultiDict
 
 from gateway.dialects import RESPONSES
 from gateway.dialects.reading import Unread
@@ -57,17 +58,22 @@ class SideRoutes:
         return await reports.own_usage(self._store, call.team, call.key, limits, holder_of(call))
 
     async def count_tokens(self, call: ProxiedCall) -> Reply:
-        assert call.route is not None
-        return await self._forward(call, call.route.provider, lambda: call.outgoing(call.request))
+        now, routes = self._store.ledger.clock.now(), call.untried()
+        if not (routes := [route for route in routes if route.name == call.model]):
+            body = b'{"input_tokens":%d}' % call.estimate().input_tokens
+            return Reply(headers=CIMultiDict({"x-gateway-estimated": "true"}), body=body)
+        route = next((each for each in routes if each.breaker.is_ready(now)), routes[0])
+        call.provider = route.provider.name
+        return await self._forward(call, route.provider, lambda: call.outgoing(route, call.request))
 
     async def stored_response(self, call: ProxiedCall, request: web.BaseRequest) -> Reply:
         name, _, action = request.path.removeprefix("/v1/responses/").partition("/")
         if (request.method, action) not in _ON_A_RESPONSE:
             raise no_such_route()
-        call.provider = await ownership.provider_of(self._store.owners, name, call.team)
-        provider = self._router.providers.get(call.provider)
+        provider = self._router.account_of(await ownership.holder_of(self._store.owners, name, call.team))
         if provider is None or RESPONSES.name not in provider.dialects:
             raise Refusal("The provider that holds this response is no longer configured.", code="not_found")
+        call.provider = provider.name
         call.path = f"/responses/{quote(name, safe='')}/{action}".rstrip("/")
         lines = provider.client_lines(call.headers, call.received)
         head = provider.head(request.method, call.path, call.query, call.dialect, lines, 0)

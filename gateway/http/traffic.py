@@ -15,7 +15,7 @@ from gateway.http.auth import Caller, Introduction, authenticate, without_secret
 from gateway.http.body import read_body
 from gateway.http.client_sink import ClientSink, Limits
 from gateway.http.listener import ClientConnection
-from gateway.http.ownership import require_own
+from gateway.http.ownership import bind_to_holders
 from gateway.http.side_routes import SideRoutes, batches_refused, no_such_route, store_unreadable
 from gateway.upstream.call import ProxiedCall
 from gateway.upstream.router import Router
@@ -71,7 +71,7 @@ class Traffic:
                     if self.metrics is not None:
                         self.metrics.count(call, call.team, call.model, refusal)
                     raise
-                if call.route is None:
+                if call.routes is None:
                     await self.agents.answer_as_a_model(caller, call, sink)
                 else:
                     sink.call = call
@@ -117,6 +117,8 @@ class Traffic:
         call.model = call.terms.model
         if self.agents.named_as_a_model(call.model):
             return caller
+        if caller.allowed:
+            call.may_use = caller.may_use
         try:
             call.follow_edits()
         except Refusal:
@@ -131,7 +133,7 @@ class Traffic:
                     raise Refusal(f"The gateway has no model `{model[:256]}`.", code="model_not_found")
             if reach.own_objects or reach.other_objects:
                 try:
-                    await require_own(self.owners, reach, call.team, call.provider)
+                    await bind_to_holders(self.owners, reach, call)
                 except StoreError:
                     raise store_unreadable() from None
         return caller
@@ -155,7 +157,7 @@ class Traffic:
             )
         if path in _COUNTING_ROUTES and method == "POST":
             await self._read_call(request, call)
-            if call.route is None:
+            if call.routes is None:
                 raise invalid("An agent's tokens can't be counted beforehand.")
             _deliver(await self.side.count_tokens(call), call, sink)
             return

@@ -1,16 +1,22 @@
 """A model call that came over HTTP. Its route, price and size follow what layers do to it."""
 
-from collections.abc import Sequence
+import hashlib
+import random
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from gateway.dialects import Dialect
 from gateway.dialects.base import Terms
+from gateway.dialects.opening import opening_of
 from gateway.dialects.wording import WORDINGS
 from gateway.upstream.headers import Outbound
-from gateway.upstream.router import Route, Router
-from middleware import ModelCall, Request
+from gateway.upstream.provider import Provider
+from gateway.upstream.router import Router
+from gateway.upstream.routes import Route, Routes
+from middleware import ModelCall, Request, UpstreamError
 from middleware.context import Estimate
 from middleware.guardrails.wording import Wording
+from middleware.usage import NO_USAGE
 
 _NO_TERMS = Terms("", False, None)
 _CHANGED_BY_A_CALL = ("conversation", "thread", "container")
@@ -23,7 +29,16 @@ class ProxiedCall(ModelCall, kw_only=True):
     path: str
     query: str = ""
     received: Outbound | None = None
-    route: Route | None = None
+    may_use: Callable[[str], bool] | None = None
+    """Unless its key may use every model."""
+    routes: Routes | None = None
+    bound_to: Collection[Provider] = ()
+    """Those that hold the objects that it refers to, if it does."""
+    drawn_to: Collection[Provider] = ()
+    """Those that hold items that it repeats."""
+    tried: tuple[Route, ...] = ()
+    last_failure: UpstreamError | None = None
+    """While it is on its way to another route."""
     terms: Terms = _NO_TERMS
     first_sent_at: int = 0
     turn_status: str = ""
@@ -33,6 +48,7 @@ class ProxiedCall(ModelCall, kw_only=True):
     _request_read: Request | None = None
     _model_routed: str | None = None
     _estimate: Estimate | None = None
+    _conversation: bytes = b""
 
     def read(self, request: Request, input_tokens: int | None = None) -> None:
         self.terms = terms = self.wire.terms(request)
@@ -47,9 +63,51 @@ class ProxiedCall(ModelCall, kw_only=True):
             if self.terms.model != named and self.model == named:
                 self.model = self.terms.model
         if self.model != self._model_routed:
-            self.route = route = self.router.route(self.model, self.dialect)
-            self.provider, self.price = route.provider.name, route.price(self.terms.tier)
+            routes = self.router.routes(self.model, self.dialect)
+            if routes.fallbacks and self.may_use is not None:
+                routes = routes.allowed_by(self.may_use)
+            self.routes, self.price = routes, routes.price(self.terms.tier)
+            if not self.attempts:
+                self.provider = routes.first.provider.name
             self._model_routed, self._estimate = self.model, None
+
+    def take(self, route: Route) -> None:
+        """For one attempt, which is charged at that route's price."""
+        if route.provider.name != self.provider and self.usage is not NO_USAGE:
+            self.handovers += ((len(self.attempts), self.provider, self.usage, self.cost),)
+        self.provider, self.price, self._model_routed = (
+            route.provider.name,
+            route.price(self.terms.tier),
+            None,
+        )
+
+    def untried(self) -> list[Route]:
+        """The best first."""
+        assert self.routes is not None
+        only_direct = bool(self.bound_to) or self.path != self.wire.path
+        routes = [
+            route
+            for route in self.routes.in_order(self._conversation_hash)
+            if not any(route.breaker is each.breaker for each in self.tried)
+            and not (only_direct and route.translations)
+            and (not self.bound_to or route.provider in self.bound_to)
+        ]
+        if self.drawn_to:
+            routes.sort(key=lambda route: bool(route.translations) or route.provider not in self.drawn_to)
+        return routes
+
+    def _conversation_hash(self) -> bytes:
+        if not self._conversation:
+            named = self.session or self.request.raw("prompt_cache_key") or ""
+            known = (
+                named
+                if named not in ("", b"null", b'""')
+                else self.dialect != "embeddings" and opening_of(self.request)
+            )
+            self._conversation = (
+                hashlib.sha256(ascii(known).encode()).digest() if known else random.randbytes(8)
+            )
+        return self._conversation
 
     def wording(self) -> Wording:
         return WORDINGS[self.dialect]
@@ -64,26 +122,23 @@ class ProxiedCall(ModelCall, kw_only=True):
         self.request = request
 
     def destination(self) -> tuple[str, ...] | None:
-        route = self.route
-        assert route is not None
+        assert self.routes is not None
         if not self.request.names.isdisjoint(_CHANGED_BY_A_CALL):
             return None
-        return self.dialect, self.path, self.query, self.model, route.provider.url, route.model
+        return self.dialect, self.path, self.query, self.model, *self.routes.places
 
     def estimate(self) -> Estimate:
         if self._estimate is None:
-            assert self.route is not None and self._request_read is not None
+            assert self.routes is not None and self._request_read is not None
             if self.input_tokens is None:
                 self.input_tokens = self.wire.estimator.estimate(self._request_read)
             cap = self.terms.output_cap
-            most = self.route.output_ceiling if cap is None else cap
+            most = self.routes.output_ceiling if cap is None else cap
             self._estimate = Estimate(self.input_tokens, most * self.terms.choices, cap is not None)
         return self._estimate
 
-    def outgoing(self, request: Request) -> tuple[bytes, Sequence[bytes | memoryview]]:
+    def outgoing(self, route: Route, request: Request) -> tuple[bytes, Sequence[bytes | memoryview]]:
         """The head and the pieces of the body that go upstream, with the model as its provider names it."""
-        route = self.route
-        assert route is not None
         body: Sequence[bytes | memoryview] = (request.body,)
         size = len(request.body)
         if self.terms.model != route.model:

@@ -29,6 +29,8 @@ class Exchange:
     sent = False
     status = 0
     started = False
+    connect_seconds = 10.0
+    raises_errors_in_a_200 = False
     _relay: Relay | None = None
     _result: Reply | Exception | None = None
     _waiter: asyncio.Future[None] | None = None
@@ -121,7 +123,7 @@ class Exchange:
 
     async def _connect(self) -> Connection:
         try:
-            connection = await self.provider.pool.connect()
+            connection = await self.provider.pool.connect(self.connect_seconds)
             if not connection.usable:
                 raise Unreachable("it closed the connection at once")
         except Unreachable as cause:
@@ -148,7 +150,7 @@ class Exchange:
                 )
                 raise UpstreamError(message, retryable=False) from None
             if self.reading.error is not None:
-                if self._wants_stream:  # a client would read it as an empty stream
+                if self._wants_stream or self.raises_errors_in_a_200:  # or it would pass for an empty reply
                     raise opening_error(self.provider, reply.headers, self.reading.error)
                 reply.body = self.provider.scrub(reply.body)
             self._resolve(reply)

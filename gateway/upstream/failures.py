@@ -29,10 +29,19 @@ class StreamError(UpstreamError):
     def __init__(self, provider: Provider, error: dict[str, Any], delivered: bool) -> None:
         message = str(error.get("message") or f"The provider `{provider.name}` failed in mid-stream.")
         super().__init__(provider.scrub(message.encode()).decode(), retryable=False)
+        self.stands_for = _status_of(error)
         self.delivered = delivered
         """Whether the caller already has it, in a form on which every client raises."""
         if isinstance(code := error.get("code"), str) and re.fullmatch(r"[a-z_]{1,64}", code):
             self.code = code
+
+
+def is_the_targets_fault(error: BaseException | None) -> bool:
+    """As opposed to the request's, which any other target would refuse too."""
+    if not isinstance(error, UpstreamError):
+        return False
+    status = error.stands_for if isinstance(error, StreamError) else error.status
+    return status >= 500 or status in (402, 408, 429)
 
 
 def error_reply(provider: Provider, status: int, headers: CIMultiDict[str], body: bytes) -> UpstreamError:
@@ -61,13 +70,15 @@ def error_reply(provider: Provider, status: int, headers: CIMultiDict[str], body
 
 def opening_error(provider: Provider, headers: CIMultiDict[str], error: dict[str, Any]) -> UpstreamError:
     """A 200 whose first event is an error becomes the HTTP error that it stands for."""
-    code = error.get("code")
-    status = _STATUS_OF_ERROR.get(str(code)) or _STATUS_OF_ERROR.get(str(error.get("type")), 502)
-    if isinstance(code, int) and 400 <= code < 600:
-        status = code
     headers["content-type"] = "application/json"
-    body = {"type": "error", "error": error | {"code": code or "upstream_error"}}
-    return error_reply(provider, status, headers, msgspec.json.encode(body))
+    body = {"type": "error", "error": error | {"code": error.get("code") or "upstream_error"}}
+    return error_reply(provider, _status_of(error), headers, msgspec.json.encode(body))
+
+
+def _status_of(error: dict[str, Any]) -> int:
+    if isinstance(code := error.get("code"), int) and 400 <= code < 600:
+        return code
+    return _STATUS_OF_ERROR.get(str(code)) or _STATUS_OF_ERROR.get(str(error.get("type")), 502)
 
 
 def _wait_hint(headers: CIMultiDict[str]) -> float | None:

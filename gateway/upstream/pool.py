@@ -16,7 +16,6 @@ import aiohappyeyeballs
 
 from gateway.upstream.connection import MAX_HEAD, Connection
 
-CONNECT_SECONDS = 10
 _MAX_IDLE = 1_024
 _MAX_IDLE_SECONDS = 30
 _MAX_AGE_SECONDS = 300
@@ -45,12 +44,12 @@ class Pool:
                 return connection
         return None
 
-    async def connect(self) -> Connection:
+    async def connect(self, seconds: float = 10) -> Connection:
         try:
-            async with asyncio.timeout(CONNECT_SECONDS):
+            async with asyncio.timeout(seconds):
                 return await self._connect()
         except TimeoutError:
-            raise Unreachable(f"no connection within {CONNECT_SECONDS} s") from None
+            raise Unreachable(f"no connection within {seconds:g} s") from None
         except ssl.SSLCertVerificationError as error:
             raise Unreachable(f"its TLS certificate was rejected ({error.verify_message})") from None
         except ssl.SSLError as error:

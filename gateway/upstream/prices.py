@@ -1,13 +1,14 @@
 """A model's price: from the config, else from the catalogue that genai-prices bundles. Nothing is fetched."""
 
 import re
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec.structs import asdict
 
 from gateway.config.schema import PriceSection
-from middleware import Price
+from middleware import Price, Usage
 from middleware.clock import SECOND, Clock
 
 if TYPE_CHECKING:
@@ -42,6 +43,17 @@ class Fixed:
 
     def price(self, tier: str) -> Price:
         return self._price
+
+
+class Dearest(Price):
+    def __init__(self, prices: Sequence[Price]) -> None:
+        self._prices = prices
+
+    def cost(self, usage: Usage) -> int:
+        return max([price.cost(usage) for price in self._prices])
+
+    def quote(self, input_tokens: int, output_tokens: int, worst: bool = False) -> tuple[int, int]:
+        return max([price.quote(input_tokens, output_tokens, worst) for price in self._prices], key=sum)
 
 
 class Catalogued:

@@ -1,43 +1,43 @@
-"""From the model that a caller names, in its dialect, to the provider and price that serve it."""
+"""From the model that a caller names, in its dialect, to the routes that can serve it."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
+from weakref import WeakValueDictionary
 
 from gateway.config import schema
+from gateway.dialects import CONVERSING
+from gateway.dialects.translation import Target
 from gateway.upstream import prices
-from gateway.upstream.provider import Provider
-from middleware import Price, Refusal
+from gateway.upstream.breaker import Breaker
+from gateway.upstream.provider import Provider, ProviderEntry
+from gateway.upstream.routes import Route, Routes
+from middleware import Refusal
 from middleware.clock import Clock
 from middleware.context import DEFAULT_OUTPUT_CEILING
 from middleware.errors import invalid
 from middleware.patterns import matches
 
-
-@dataclass(frozen=True, slots=True)
-class Route:
-    provider: Provider
-    model: str
-    """The provider's name for it."""
-    pricing: prices.Pricing | None
-    output_ceiling: int
-
-    def price(self, tier: str) -> Price | None:
-        return None if self.pricing is None else self.pricing.price(tier)
+_MOST_WILDCARD_NAMES = 4_096
 
 
 class Router:
-    def __init__(self, models: dict[str, schema.Model], providers: dict[str, Provider], clock: Clock) -> None:
+    def __init__(self, config: schema.Config, providers: Mapping[str, ProviderEntry], clock: Clock) -> None:
         self.providers = providers
+        self._models = models = config.models
         self.exact_names = [name for name in models if "*" not in name]
-        self._models = models
         self._clock = clock
         # The pattern that spells out most of the name wins.
         patterns = (name for name in models if "*" in name)
         self._patterns = sorted(patterns, key=lambda name: -len(name.replace("*", "")))
-        self.route = lru_cache(maxsize=4_096 + 4 * len(models))(self._route)
-        self.window = lru_cache(maxsize=4_096)(self._window)
-        self.dialect_for_agents = lru_cache(maxsize=4_096)(self._dialect_for_agents)
+        self.can_fail_over = any(
+            model.fallbacks or len(model.targets) > 1 for model in models.values()
+        ) or any(len(entry.accounts) > 1 for entry in providers.values())
+        self.routes = lru_cache(maxsize=_MOST_WILDCARD_NAMES + 4 * len(models))(self._routes)
+        self.window = lru_cache(maxsize=_MOST_WILDCARD_NAMES)(self._window)
+        self.dialect_for_agents = lru_cache(maxsize=_MOST_WILDCARD_NAMES)(self._dialect_for_agents)
+        self._breaking = config.breaker
+        self._breakers: WeakValueDictionary[tuple[Provider, str], Breaker] = WeakValueDictionary()
+        """Each lasts as long as a route that has it."""
         if any(not (target.price or model.price) for model in models.values() for target in model.targets):
             prices.catalogue()  # now, and not while calls wait
 
@@ -47,17 +47,34 @@ class Router:
             return name
         return next((pattern for pattern in self._patterns if matches(pattern, name)), None)
 
-    def routes(self, name: str) -> Iterator[tuple[str, Route]]:
-        """For each dialect in which the model is served."""
-        if (entry := self.entry_for(name)) is not None:
-            for target in self._models[entry].targets:
-                for dialect in self.providers[target.provider].dialects:
-                    yield dialect, self.route(name, dialect)
+    def account_of(self, holder: str) -> Provider | None:
+        """If its key has been replaced, the provider's first may well be of the same account."""
+        if (entry := self.providers.get(holder.partition("#")[0])) is None:
+            return None
+        return next((each for each in entry.accounts if each.holder == holder), entry.accounts[0])
+
+    def resting(self) -> dict[str, int]:
+        """How many of each provider's targets are not trusted."""
+        counts = dict.fromkeys(self.providers, 0)
+        for (account, _), breaker in self._breakers.items():
+            counts[account.name] += breaker.due is not None
+        return counts
+
+    def own_routes(self, name: str) -> Iterator[Route]:
+        """In each dialect that a target of the model speaks, and without its fallbacks."""
+        for dialect in self._dialects_of(name):
+            yield from (route for route in self._routes_of(name, dialect) if not route.translations)
+
+    def _dialects_of(self, name: str) -> list[str]:
+        targets = self._models[entry].targets if (entry := self.entry_for(name)) else ()
+        spoken = (
+            self.providers[each.provider].accounts[0].dialects_for(each.model or name) for each in targets
+        )
+        return list(dict.fromkeys(dialect for dialects in spoken for dialect in dialects))
 
     def _dialect_for_agents(self, name: str, preferred: str) -> str:
         """The first that the model's first provider lists, unless another is preferred and served."""
-        served = [dialect for dialect, _ in self.routes(name) if dialect != "embeddings"]
-        if not served:
+        if not (served := [dialect for dialect in self._dialects_of(name) if dialect in CONVERSING]):
             raise Refusal(
                 f"The gateway has no model `{name[:256]}` that can converse.", code="model_not_found"
             )
@@ -66,28 +83,67 @@ class Router:
     def _window(self, name: str) -> int | None:
         if (entry := self.entry_for(name)) is None or self._models[entry].context_window:
             return None if entry is None else self._models[entry].context_window
-        windows = (route.pricing.window for _, route in self.routes(name) if route.pricing)
+        windows = (route.pricing.window for route in self.own_routes(name) if route.pricing)
         return min(filter(None, windows), default=None)
 
-    def _route(self, name: str, dialect: str) -> Route:
-        if (entry := self.entry_for(name)) is None:
+    def _routes(self, name: str, dialect: str) -> Routes:
+        if self.entry_for(name) is None:
             raise Refusal("The gateway has no such model; GET /v1/models lists them.", code="model_not_found")
-        model = self._models[entry]
+        names, groups = [name], list[list[Route]]()
+        for each in names:  # which grows by the fallbacks, and then by theirs
+            routes = list(self._routes_of(each, dialect))
+            if not routes and each is name:
+                spoken = ", ".join(self._dialects_of(name))
+                raise invalid(f"The model `{name}` is not served in {dialect}, only in: {spoken}.")
+            groups.append([route for route in routes if not route.translations])
+            groups.append([route for route in routes if route.translations])
+            fallbacks = self._models[self.entry_for(each) or ""].fallbacks
+            names += [fallback for fallback in dict.fromkeys(fallbacks) if fallback not in names]
+        accounts = [entry.accounts[0] for entry in self.providers.values()]
+        mixed = any(dialect not in each.dialects or each.preset.claude_path for each in accounts)
+        return Routes([group for group in groups if group], may_meet_seals=mixed and dialect in CONVERSING)
+
+    def _routes_of(self, name: str, dialect: str) -> Iterator[Route]:
+        model = self._models[self.entry_for(name) or ""]
+        ceiling = model.max_output_tokens or DEFAULT_OUTPUT_CEILING
         for target in model.targets:
-            provider = self.providers[target.provider]
-            if dialect in provider.dialects:
-                upstream_name = target.model or name
-                pricing: prices.Pricing | None
-                if (section := target.price or model.price) is None:
-                    pricing = prices.look_up(upstream_name, provider.url, provider.name, self._clock)
-                elif section.output is None and dialect != "embeddings":
-                    pricing = None
-                else:
-                    pricing = prices.Fixed(section)
-                return Route(
-                    provider, upstream_name, pricing, model.max_output_tokens or DEFAULT_OUTPUT_CEILING
+            entry, upstream_name = self.providers[target.provider], target.model or name
+            provider = entry.accounts[0]
+            spoken = provider.dialects_for(upstream_name)
+            translations = tuple(
+                Target(
+                    each,
+                    upstream_name,
+                    ceiling,
+                    ceiling_is_known=model.max_output_tokens is not None,
+                    max_tokens_field=provider.max_tokens_field,
+                    drop=provider.drop,
+                    call_fields=provider.preset.call_fields,
                 )
-        spoken = ", ".join(
-            each for target in model.targets for each in self.providers[target.provider].dialects
+                for each in spoken
+                if dialect not in spoken and dialect in CONVERSING and each in CONVERSING
+            )
+            if dialect not in spoken and not translations:
+                continue
+            pricing = self._pricing(target.price or model.price, upstream_name, provider, dialect)
+            quotas = tuple(each for each in entry.quotas if each.covers(upstream_name) or each.covers(name))
+            for account in entry.accounts:
+                weight, breaker = (
+                    target.weight / len(entry.accounts),
+                    self._breaker_of(account, upstream_name),
+                )
+                yield Route(
+                    name, account, upstream_name, pricing, ceiling, weight, breaker, quotas, translations
+                )
+
+    def _breaker_of(self, account: Provider, model: str) -> Breaker:
+        return self._breakers.setdefault(
+            (account, model), Breaker(self._breaking.failures, self._breaking.cooldown)
         )
-        raise invalid(f"The model `{name}` is not served in {dialect}, only in: {spoken}.")
+
+    def _pricing(
+        self, section: schema.PriceSection | None, model: str, provider: Provider, dialect: str
+    ) -> prices.Pricing | None:
+        if section is None:
+            return prices.look_up(model, provider.url, provider.name, self._clock)
+        return None if section.output is None and dialect != "embeddings" else prices.Fixed(section)

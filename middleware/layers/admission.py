@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from middleware.context import ModelCall
-from middleware.errors import Refusal, StackError
+from middleware.errors import Refusal, StackError, Unserved
 from middleware.layer import Layer, name_of
 from middleware.layers.waiting import FairQueue
 from middleware.rules import USD, Limit, LimitIndex
@@ -86,7 +86,10 @@ class _AtOnce(_Admission):
 
     def exit(self, ctx: ModelCall, token: Hold, error: BaseException | None) -> None:
         ctx.hold = None
-        self._store.ledger.settle(token)
+        if error is not None and _went_nowhere(ctx, error):
+            self._store.withdraw(token)
+        else:
+            self._store.ledger.settle(token)
 
 
 class _Awaited(_Admission):
@@ -106,12 +109,20 @@ class _Awaited(_Admission):
 
     async def exit(self, ctx: ModelCall, token: Hold, error: BaseException | None) -> None:
         ctx.hold = None
-        settled = self._store.settle(token)
+        if error is not None and _went_nowhere(ctx, error):
+            self._store.withdraw(token)
+            settled = None
+        else:
+            settled = self._store.settle(token)
         if self._queue is not None:
             self._queue.on_room(ctx)
         # The settlement is on its way whether or not this wait is cancelled.
         if settled is not None and isinstance(error, Exception | None):
             await settled
+
+
+def _went_nowhere(ctx: ModelCall, error: BaseException) -> bool:
+    return isinstance(error, Unserved) and not ctx.attempts
 
 
 def refuse_unpriced(ctx: ModelCall) -> None:

@@ -35,6 +35,14 @@ class _Series:
         self.duration = Histogram(CALL_BUCKETS)
         self.first_token = Histogram(CALL_BUCKETS)
 
+    def charge(self, provider: str, usage: Usage, cost: int) -> None:
+        spend = self.spend[provider]
+        spend[0] += usage.input_tokens
+        spend[1] += usage.output_tokens
+        spend[2] += usage.cache_read_tokens
+        spend[3] += usage.cache_write_tokens
+        spend[4] += cost
+
 
 class _Stopwatch(Tap):
     def __init__(self, inner: Sink, clock: Clock) -> None:
@@ -125,16 +133,14 @@ class Metrics(Layer):
         series = self._series[team, model if model in self._models else OTHER]
         status, outcome = verdict(ctx, error)
         series.requests[ctx.dialect, status, outcome] += 1
-        if (usage := ctx.usage) is not before[0]:
-            if before[0] is not NO_USAGE:
-                usage -= before[0]
-            spend = series.spend[ctx.provider]
-            spend[0] += usage.input_tokens
-            spend[1] += usage.output_tokens
-            spend[2] += usage.cache_read_tokens
-            spend[3] += usage.cache_write_tokens
-            spend[4] += ctx.cost - before[1]
-        for attempt in ctx.attempts[before[2] :]:
+        counted, paid, attempted = before
+        for attempts, provider, usage, cost in ctx.handovers:
+            if attempts > attempted and usage is not counted:
+                series.charge(provider, usage - counted, cost - paid)
+                counted, paid = usage, cost
+        if (usage := ctx.usage) is not counted:
+            series.charge(ctx.provider, usage if counted is NO_USAGE else usage - counted, ctx.cost - paid)
+        for attempt in ctx.attempts[attempted:]:
             self._attempts[attempt] += 1
         for label in ctx.shadow_refusals:
             self._shadow_refusals[team, label] += 1

@@ -2,7 +2,7 @@ import asyncio
 from typing import Any
 
 from middleware.clock import SECOND, SYSTEM_CLOCK, Clock, Timer
-from middleware.context import Context
+from middleware.context import Context, ModelCall
 from middleware.errors import DeadlineMissed
 from middleware.layer import Layer
 from middleware.sink import Sink, Tap
@@ -40,9 +40,15 @@ class Timeout(Layer):
     name = "timeout"
 
     def __init__(
-        self, *, first_event: str | float = "10m", idle: str | float = "5m", clock: Clock = SYSTEM_CLOCK
+        self,
+        *,
+        connect: str | float | None = None,
+        first_event: str | float = "10m",
+        idle: str | float = "5m",
+        clock: Clock = SYSTEM_CLOCK,
     ) -> None:
         self._clock = clock
+        self._connect = 0 if connect is None else parse_positive_duration(connect)
         self._first_event = parse_positive_duration(first_event)
         self._idle = parse_positive_duration(idle)
         self._interval = min(1, self._first_event / 20, self._idle / 20)
@@ -50,6 +56,8 @@ class Timeout(Layer):
         self._timer: Timer | None = None
 
     def enter(self, ctx: Context) -> _Watch:
+        if self._connect and isinstance(ctx, ModelCall):
+            ctx.connect_seconds = self._connect
         watch = ctx.sink = _Watch(ctx.sink, self._clock)
         self._watches.add(watch)
         if self._timer is None:

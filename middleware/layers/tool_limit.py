@@ -20,7 +20,13 @@ class ToolLimit(Layer):
         if claims := tuple(each for each in self._limits.on_key(ctx.team, ctx.key) if each.covers(ctx.model)):
             # The ledger admits model calls, so this stands in as one of no size.
             call = ModelCall(
-                team=ctx.team, key=ctx.key, session=ctx.session, input_tokens=0, output_cap=0, claims=claims
+                team=ctx.team,
+                key=ctx.key,
+                session=ctx.session,
+                input_tokens=0,
+                output_cap=0,
+                claims=claims,
+                booked=False,
             )
             if self._queue is None:
                 hold = await self._store.granted(self._store.request(call, Manner.NOW_OR_NEVER))

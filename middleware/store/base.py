@@ -80,7 +80,7 @@ class Store(ABC):
 
     @abstractmethod
     def let_go(self, hold: Hold) -> None:
-        """In place of `settle`, for a call that counts only towards rates of calls, and is not booked."""
+        """In place of `settle`, for a call that counts only towards rates, and is not `booked`."""
 
     @abstractmethod
     async def standings(self, limits: Sequence[Limit], holder: str = "") -> list[Counter]: ...

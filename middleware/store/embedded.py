@@ -107,6 +107,7 @@ class EmbeddedStore(Store):
 
     def let_go(self, hold: Hold) -> None:
         del self.ledger.holds[hold]
+        hold.plan.settle(hold.sizes, measures(hold.call.usage, 0), hold.taken_at, self.ledger.clock.now())
 
     async def standings(self, limits: Sequence[Limit], holder: str = "") -> list[Counter]:
         return self.ledger.counters(limits, holder)
@@ -184,7 +185,7 @@ class EmbeddedStore(Store):
 
     async def _write_changes(self) -> None:
         ledger, books, owners = self.ledger, self.ledger.books, self.owners
-        live = {(hold, hold.prompt) for hold in ledger.holds}
+        live = {(hold, hold.prompt) for hold in ledger.holds if hold.call.booked}
         began = {hold: next(self._hold_ids) for hold in live if hold not in self._saved_holds}
         ended = {hold: number for hold, number in self._saved_holds.items() if hold not in live}
         if self.up and not (books.unsaved or ledger.unsaved_sessions or owners.unsaved or began or ended):

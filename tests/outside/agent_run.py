@@ -45,6 +45,8 @@ def command_for(agent, programs, url, home):
             'model = "gpt-5.5"\nmodel_provider = "gateway"\n[model_providers.gateway]\nname = "gateway"\n'
         )
         settings += f'base_url = "{url}/v1"\nenv_key = "CODEX_API_KEY"\n'
+    if "default model" in agent:
+        settings = settings.partition("\n")[2]
     if agent.endswith("/mcp"):
         settings += f'[mcp_servers.gateway]\nurl = "{url}/mcp"\nbearer_token_env_var = "CODEX_API_KEY"\n'
         settings += 'default_tools_approval_mode = "approve"\n'
@@ -59,8 +61,12 @@ def command_for(agent, programs, url, home):
 async def main(agent, budget, programs, home):
     (note := home / "note.txt").write_text(PROOF)
     tool = (
-        ("Read", {"file_path": str(note)}) if agent == "claude" else ("exec_command", {"cmd": f"cat {note}"})
+        ("Read", {"file_path": str(note)})
+        if agent.startswith("claude")
+        else ("exec_command", {"cmd": f"cat {note}"})
     )
+    if "default model" in agent:  # whose one tool takes a script
+        tool = ("functions__exec", {"input": f"text(await tools.exec_command({json.dumps(tool[1])}))"})
     if agent.endswith("/mcp"):
         name = "mcp__gateway__repeat" if agent.startswith("claude") else "mcp__gateway.repeat"
         tool = (name, {"text": PROOF[:11], "times": 2})
@@ -75,6 +81,8 @@ async def main(agent, budget, programs, home):
         config = config_for(
             provider.url, models={"*": model()}, team={"budget": {"usd": budget, "per": "session"}}
         )
+        if " through " in agent:
+            config["providers"]["p"]["dialects"] = [agent.rpartition(" ")[2]]
         config["tools"] = {"repeat": {"python": "tests.agents.toys:repeat"}}
         config["teams"]["a"]["tools"] = ["repeat"]
         (home / "scallion.yaml").write_text(json.dumps(config))
@@ -101,6 +109,7 @@ async def main(agent, budget, programs, home):
         "usage": usage,
         "log": log,
         "served": len(seen),
+        "dialects": sorted({each.dialect for each in provider.seen}),
     }
     print(json.dumps(result | {"ran": PROOF in "".join(seen), "leaked": KEY in "".join(seen)}))
 

@@ -57,3 +57,23 @@ def test_it_calls_a_tool_through_the_mcp_endpoint(agent, tmp_path):
     assert [(line["tool"], line["tool_outcome"]) for line in got["log"] if "tool" in line] == [
         ("repeat", "ok")
     ]
+
+
+@pytest.mark.parametrize(
+    "agent",
+    [
+        "claude through chat",
+        "claude through responses",
+        "codex through messages",
+        "codex through chat",
+        "codex with its default model through messages",
+    ],
+)
+def test_it_finishes_a_task_with_a_tool_on_a_provider_of_another_dialect(agent, tmp_path):
+    got = run(agent, "20/day", tmp_path)
+    assert (got["exit"], wire.TEXT in got["said"], got["ran"]) == (0, True, True), got["said"]
+    assert (got["dialects"], {line["status"] for line in got["log"] if line["attempts"]}) == (
+        [agent.split()[-1]],
+        {200},
+    )
+    assert got["usage"]["usd"] == pytest.approx(0.00187 * got["served"])

@@ -14,6 +14,7 @@ import pytest
 
 from tests.support import wire
 from tests.support.agents import hosting, turn
+from tests.support.conversation import Conversation
 from tests.support.gateway import model
 from tests.support.outside import TOOLS, installed, require
 from tests.support.provider import Provider, reply
@@ -135,3 +136,15 @@ async def test_it_completes_a_hosted_turn_with_a_tool_call(start, llama, dialect
         result
     )
     assert "sunny" in result["output"]
+
+
+@pytest.mark.parametrize("client", wire.DIALECTS)
+@pytest.mark.parametrize("spoken", wire.DIALECTS)
+async def test_each_sdk_converses_with_it_behind_an_entry_of_one_dialect(start, llama, client, spoken):
+    entry = {"preset": "llama.cpp", "dialects": [spoken]}
+    gateway = await start(base_url=llama, provider=entry, models={"m": model("smol", max_output_tokens=100)})
+    async with Conversation(gateway, client, "Call get_weather for Paris.", {"get_weather": SCHEMA}) as talk:
+        assert [each[1:] for each in (await talk.step()).calls] == [("get_weather", {"city": "Paris"})]
+        talk.tools = {}  # the template makes this small model call a tool whenever it has one
+        assert "sunny" in (await talk.step("It is sunny in Paris.")).text
+    assert (await gateway.usage())["estimated_usd"] == 0

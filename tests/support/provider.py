@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import sys
 from collections import deque
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
@@ -44,11 +45,11 @@ class Provider:
         self.script.extend(actions)
 
     @asynccontextmanager
-    async def running(self, ssl=None):
+    async def running(self, ssl=None, port=0):
         server = web.Server(self._handle, handler_cancellation=True, access_log=None, max_field_size=65536)
         runner = web.ServerRunner(server, shutdown_timeout=0.01)
         await runner.setup()
-        await web.TCPSite(runner, "127.0.0.1", 0, ssl_context=ssl, backlog=1024).start()
+        await web.TCPSite(runner, "127.0.0.1", port, ssl_context=ssl, backlog=1024).start()
         self.port = runner.addresses[0][1]
         self.url = f"http://127.0.0.1:{self.port}/v1"
         try:
@@ -123,3 +124,14 @@ async def hang(request, seen):
 async def drop(request, seen):
     request.transport.abort()
     await hang(request, seen)
+
+
+async def serve(port):
+    """In a process of its own, which a test can kill."""
+    async with Provider().running(port=port):
+        print("ready", flush=True)
+        await asyncio.sleep(60)
+
+
+if __name__ == "__main__":
+    asyncio.run(serve(int(sys.argv[1])))

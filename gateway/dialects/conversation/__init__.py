@@ -1,4 +1,4 @@
-"""Between the neutral messages and each dialect, for the calls that hosted agents make."""
+"""Between the neutral messages and each dialect, for hosted agents' calls and for translation."""
 
 from gateway.dialects.conversation.base import Codec
 from gateway.dialects.conversation.chat import ChatCodec

@@ -7,7 +7,7 @@ import msgspec
 
 from middleware.context import Turn
 from middleware.events import Event
-from middleware.messages import Message, ToolUse
+from middleware.messages import Image, Message, ToolResult, ToolUse
 from middleware.request import without_surrogates
 from middleware.tools import Tool
 
@@ -53,7 +53,7 @@ class Codec(ABC):
     def _fields(self, turn: Turn, output_ceiling: int) -> Json: ...
 
     @abstractmethod
-    def _items(self, message: Message) -> list[Json]: ...
+    def items(self, message: Message) -> list[Json]: ...
 
     @abstractmethod
     def _tool(self, tool: Tool) -> Json: ...
@@ -62,7 +62,7 @@ class Codec(ABC):
         name, parts = self.name, [*map(encode, first)]
         for message in messages:
             if (items := message.encodings.get(name)) is None:
-                items = message.encodings[name] = encode(self._items(message))[1:-1]
+                items = message.encodings[name] = encode(self.items(message))[1:-1]
             if items:
                 parts.append(items)
         return msgspec.Raw(b"[%b]" % b",".join(parts))
@@ -81,6 +81,17 @@ def decode(data: bytes) -> Json:
         return _object(data)
     except ValueError:
         return _object(without_surrogates(data.decode(errors="replace").encode()))
+
+
+def results_in(message: Message) -> list[tuple[ToolResult, list[Image]]]:
+    """Each with the images that follow it, which are a part of it."""
+    results: list[tuple[ToolResult, list[Image]]] = []
+    for part in message.parts:
+        if isinstance(part, ToolResult):
+            results.append((part, []))
+        elif isinstance(part, Image):
+            results[-1][1].append(part)
+    return results
 
 
 def others(item: Json, *known: str) -> Json | None:

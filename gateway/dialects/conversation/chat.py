@@ -8,12 +8,13 @@ from gateway.dialects.conversation.base import (
     Json,
     fit,
     others,
+    results_in,
     text_of,
     valid_arguments,
 )
 from middleware.context import Turn
 from middleware.events import Event, ReasoningEvent, TextEvent
-from middleware.messages import Image, Message, Part, Reasoning, Text, ToolResult, ToolUse
+from middleware.messages import Image, Message, Part, Reasoning, Text, ToolUse
 from middleware.tools import Tool
 
 _REASONING_TEXT = ("reasoning_content", "reasoning")
@@ -113,16 +114,17 @@ class ChatCodec(Codec):
         system = [{"role": "system", "content": turn.instructions}] if turn.instructions else []
         return {"messages": self._history(turn.messages, system)}
 
-    def _items(self, message: Message) -> list[Json]:
+    def items(self, message: Message) -> list[Json]:
         if message.role == "tool":
-            results = (part for part in message.parts if isinstance(part, ToolResult))
-            return [{"role": "tool", "tool_call_id": each.id, "content": each.marked} for each in results]
+            return _results(message)
         item: Json = {"role": message.role, "content": message.text}
-        if images := [part.url for part in message.parts if isinstance(part, Image)]:
-            item["content"] = [{"type": "text", "text": message.text}] if message.text else []
-            item["content"] += [{"type": "image_url", "image_url": {"url": url}} for url in images]
         for part in message.parts:
-            if isinstance(part, Reasoning) and message.dialect == self.name:
+            if isinstance(part, Image):
+                if not isinstance(item["content"], list):
+                    item["content"] = [
+                        _block(each) for each in message.parts if isinstance(each, Text | Image)
+                    ]
+            elif isinstance(part, Reasoning) and message.dialect == self.name:
                 item |= part.source
             elif isinstance(part, ToolUse):
                 arguments = valid_arguments(part)
@@ -138,6 +140,26 @@ class ChatCodec(Codec):
     def _tool(self, tool: Tool) -> Json:
         function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
         return {"type": "function", "function": function}
+
+
+def _results(message: Message) -> list[Json]:
+    items: list[Json] = []
+    shown: list[Json] = []
+    for result, images in results_in(message):
+        text = result.marked or ("(An image, which follows.)" if images else "")
+        items.append({"role": "tool", "tool_call_id": result.id, "content": text})
+        if images:  # which only a user's message can have
+            shown += [_block(Text(f"From the result of the call {result.id}:")), *map(_block, images)]
+    return [*items, {"role": "user", "content": shown}] if shown else items
+
+
+def _block(part: Text | Image) -> Json:
+    if isinstance(part, Text):
+        return {"type": "text", "text": part.text}
+    return {
+        "type": "image_url",
+        "image_url": {"url": part.url} | ({"detail": part.detail} if part.detail else {}),
+    }
 
 
 def _text(content: Any) -> str:

@@ -3,7 +3,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from gateway.dialects.conversation.base import Assembly, Codec, Json, decode, fit, others, text_of
+from gateway.dialects.conversation.base import Assembly, Codec, Json, decode, fit, others, results_in, text_of
 from middleware.context import Turn
 from middleware.events import Event, ReasoningEvent, TextEvent
 from middleware.messages import Image, Message, Opaque, Part, Reasoning, Text, ToolResult, ToolUse
@@ -17,7 +17,7 @@ _FINISHES: dict[Any, Any] = {
     "refusal": "refusal",
     "pause_turn": "unfinished",
 }
-_DATA_URL = re.compile(r"(?s)data:([^;,]+);base64,(.*)")
+_DATA_URL = re.compile(r"(?s)data:([^;,]+)(?:;[^;,]+)*?;base64,(.*)")
 
 
 class _MessagesAssembly(Assembly):
@@ -78,13 +78,15 @@ class MessagesCodec(Codec):
             "messages": self._history(turn.messages),
         }
 
-    def _items(self, message: Message) -> list[Json]:
+    def items(self, message: Message) -> list[Json]:
+        if message.role == "tool":
+            return [{"role": "user", "content": [_result(*each) for each in results_in(message)]}]
         blocks: list[Json] = []
         for part in message.parts:
             if isinstance(part, Text) and part.text.strip():
                 blocks.append({"type": "text", "text": part.text} | self._extra(message, part))
             elif isinstance(part, Image):
-                blocks.append({"type": "image", "source": _source(part.url)})
+                blocks.append(_image(part))
             elif isinstance(part, ToolUse):
                 use = {
                     "type": "tool_use",
@@ -93,19 +95,23 @@ class MessagesCodec(Codec):
                     "input": part.parsed() or {},
                 }
                 blocks.append(use | self._extra(message, part))
-            elif isinstance(part, ToolResult):
-                result: Json = {"type": "tool_result", "tool_use_id": fit(part.id), "content": part.content}
-                blocks.append(result | {"is_error": True} if part.is_error else result)
             elif isinstance(part, Reasoning | Opaque) and message.dialect == self.name:
                 blocks.append(part.source)
-        role = "assistant" if message.role == "assistant" else "user"
-        return [{"role": role, "content": blocks}] if blocks else []
+        return [{"role": message.role, "content": blocks}] if blocks else []
 
     def _tool(self, tool: Tool) -> Json:
         return {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
 
 
-def _source(url: str) -> Json:
-    if inline := _DATA_URL.fullmatch(url):
-        return {"type": "base64", "media_type": inline[1], "data": inline[2]}
-    return {"type": "url", "url": url}
+def _result(result: ToolResult, images: list[Image]) -> Json:
+    block: Json = {"type": "tool_result", "tool_use_id": fit(result.id), "content": result.content}
+    if images:
+        said = [{"type": "text", "text": result.content}] if result.content.strip() else []
+        block["content"] = [*said, *map(_image, images)]
+    return block | {"is_error": True} if result.is_error else block
+
+
+def _image(image: Image) -> Json:
+    if inline := _DATA_URL.fullmatch(image.url):
+        return {"type": "image", "source": {"type": "base64", "media_type": inline[1], "data": inline[2]}}
+    return {"type": "image", "source": {"type": "url", "url": image.url}}

@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from gateway.dialects.conversation.base import (
@@ -7,12 +7,13 @@ from gateway.dialects.conversation.base import (
     Json,
     fit,
     others,
+    results_in,
     text_of,
     valid_arguments,
 )
 from middleware.context import Turn
 from middleware.events import Event, ReasoningEvent, TextEvent
-from middleware.messages import Image, Message, Opaque, Part, Reasoning, Text, ToolResult, ToolUse
+from middleware.messages import Image, Message, Opaque, Part, Reasoning, Text, ToolUse
 from middleware.tools import Tool
 
 _DELTAS: dict[str, Callable[[str], Event]] = {
@@ -75,18 +76,21 @@ class ResponsesCodec(Codec):
             "input": self._history(turn.messages),
         }
 
-    def _items(self, message: Message) -> list[Json]:
+    def items(self, message: Message) -> list[Json]:
         if message.role == "user":
-            if not (images := [part.url for part in message.parts if isinstance(part, Image)]):
-                return [{"role": "user", "content": message.text}]
-            content = [{"type": "input_text", "text": message.text}] if message.text else []
-            content += [{"type": "input_image", "image_url": url, "detail": "auto"} for url in images]
-            return [{"role": "user", "content": content}]
+            return [{"role": "user", "content": _content(message.parts)}]
+        if message.role == "tool":
+            return [
+                {
+                    "type": "function_call_output",
+                    "call_id": each.id,
+                    "output": _content([Text(each.marked), *images]),
+                }
+                for each, images in results_in(message)
+            ]
         items: list[Json] = []
         for part in message.parts:
-            if isinstance(part, ToolResult):
-                items.append({"type": "function_call_output", "call_id": part.id, "output": part.marked})
-            elif isinstance(part, ToolUse):
+            if isinstance(part, ToolUse):
                 arguments = valid_arguments(part)
                 call = {
                     "type": "function_call",
@@ -111,3 +115,15 @@ class ResponsesCodec(Codec):
         # Here `strict` is on unless it is turned off, and it takes only a part of JSON Schema.
         described = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
         return {"type": "function", **described, "strict": False}
+
+
+def _content(parts: Sequence[Part]) -> str | list[Json]:
+    if not any(isinstance(part, Image) for part in parts):
+        return "".join([part.text for part in parts if isinstance(part, Text)])
+    blocks: list[Json] = []
+    for part in parts:
+        if isinstance(part, Image):
+            blocks.append({"type": "input_image", "image_url": part.url, "detail": part.detail or "auto"})
+        elif isinstance(part, Text) and part.text:
+            blocks.append({"type": "input_text", "text": part.text})
+    return blocks

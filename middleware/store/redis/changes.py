@@ -21,7 +21,7 @@ MOST_A_PART = 500
 
 Expected = tuple[int, ...]
 """Calls, the four counts of tokens and the cost if they are never heard of; then tokens and cost held."""
-_NONE_EXPECTED = (0,) * 8
+NONE_EXPECTED = (0,) * 8
 
 
 class Spend(Struct, array_like=True):
@@ -71,7 +71,7 @@ class Holdings(Struct, array_like=True):
             held[name] += sign
         for index, name in enumerate(plan.accounts, len(plan.tokens)):
             held[name] += sign * sizes[index]
-        so_far = self.expected.get(entry, _NONE_EXPECTED)
+        so_far = self.expected.get(entry, NONE_EXPECTED)
         self.expected[entry] = tuple(map(add if sign > 0 else sub, so_far, expected))
         for session, measure in plan.sessions.items():
             self.owed[session] += sign * measures(Totals(*expected[:6]), expected[5])[measure]

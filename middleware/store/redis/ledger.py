@@ -11,7 +11,7 @@ from middleware.store.books import Entry, measures
 from middleware.store.counter_set import CounterSet
 from middleware.store.hold import Hold
 from middleware.store.plan import Plan
-from middleware.store.redis.changes import MOST_A_PART, Expected, Holdings, Rates, Spend
+from middleware.store.redis.changes import MOST_A_PART, NONE_EXPECTED, Expected, Holdings, Rates, Spend
 from middleware.store.redis.specs import show, spec_of
 from middleware.usage import Usage
 
@@ -36,6 +36,9 @@ class LeasedHold(Hold):
         self.ledger.correct(self, prompt)
 
     def declare(self) -> None:
+        if not self.call.booked:
+            self.declared = NONE_EXPECTED
+            return
         usage, cost = self.expected()
         self.declared = (
             1,

@@ -13,7 +13,7 @@ from middleware.clock import SYSTEM_CLOCK, Clock
 from middleware.context import ModelCall
 from middleware.rules import Limit
 from middleware.store.base import Manner, Ownership, Payer, Report, Store, StoreError
-from middleware.store.books import Totals
+from middleware.store.books import Totals, measures
 from middleware.store.counters import Counter
 from middleware.store.hold import Hold
 from middleware.store.periods import date_of, day_of, earliest_kept_day, period_of
@@ -117,7 +117,7 @@ class RedisStore(Store):
         self.ledger.withdraw(hold)
 
     def let_go(self, hold: Any) -> None:
-        self.ledger.end(hold, (0,) * 6)
+        self.ledger.end(hold, measures(hold.call.usage, 0))
 
     def record(self, objects: Iterable[str], team: str, provider: str) -> None:
         if len(owners := self.ledger.batch.spend.owners) < MAX_UNSENT:

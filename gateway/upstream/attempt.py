@@ -1,0 +1,81 @@
+"""One attempt at a provider, charged however it ends."""
+
+import asyncio
+
+from msgspec.structs import replace
+
+from gateway.dialects.reading import Reading
+from gateway.upstream.call import ProxiedCall
+from gateway.upstream.exchange import Exchange
+from gateway.upstream.routes import Route
+from middleware import Sink, UpstreamError, Usage
+from middleware.context import tokens_in
+from middleware.layers.timeout import TIMED_OUT
+from middleware.store.base import Owners
+from middleware.usage import NO_USAGE
+
+
+class Attempt(Exchange):
+    def __init__(self, call: ProxiedCall, route: Route, reading: Reading, sink: Sink, owners: Owners) -> None:
+        super().__init__(route.provider, reading, sink, call.stream)
+        self.connect_seconds = call.connect_seconds
+        self._call = call
+        self._route = route
+        self._owners = owners
+
+    def on_start(self) -> None:
+        super().on_start()
+        self._record_objects()
+        if (usage := self.reading.usage) is not None and usage.prompt_tokens:
+            self._correct(replace(usage, output_tokens=0, audio_output_tokens=0))
+
+    def outcome_of(self, error: BaseException) -> str:
+        if isinstance(error, asyncio.CancelledError) and error.args == (TIMED_OUT,):
+            return "timeout"
+        if not isinstance(error, UpstreamError):
+            return "cancelled"
+        if not self.sent:
+            return "unreachable"
+        if self.status == 429:
+            return "rate_limited"
+        if self.status >= 300:
+            return "server_error" if self.status >= 500 else "rejected"
+        return "broken"
+
+    def account(self, outcome: str) -> None:
+        call, reading = self._call, self.reading
+        call.attempts += ((self.provider.name, outcome),)
+        if reading.objects:
+            self._record_objects()
+        if reading.error is not None and outcome == "ok":
+            call.reusable = False  # an error that came as a 200
+        if reading.tier and reading.tier != call.terms.tier:
+            call.price = self._route.price(reading.tier)
+        if (reported := reading.usage) is not None and reading.final and reported.prompt_tokens:
+            call.charge(reported)
+        elif (estimated := self._unreported(outcome)) is not None:
+            call.charge(reported or NO_USAGE, estimated)
+
+    def used(self, outcome: str) -> Usage:
+        return (self.reading.usage or NO_USAGE) + (self._unreported(outcome) or NO_USAGE)
+
+    def _unreported(self, outcome: str) -> Usage | None:
+        reading, estimate = self.reading, self._call.estimate
+        if (reported := reading.usage) is None:
+            served = self._was_served(outcome)
+            return Usage(estimate().input_tokens, tokens_in(reading.text_bytes)) if served else None
+        output = 0 if reading.final else max(tokens_in(reading.text_bytes) - reported.output_tokens, 0)
+        return Usage(0 if reported.prompt_tokens else estimate().input_tokens, output)
+
+    def _was_served(self, outcome: str) -> bool:
+        if not self.status:
+            # If we are the ones who left, the provider was at work as far as anyone knows.
+            return self.sent and outcome in ("cancelled", "timeout")
+        return self.status < 300 and (self.started or self.reading.error is None)
+
+    def _correct(self, prompt: Usage) -> None:
+        if self._call.hold is not None:
+            self._call.hold.correct(prompt)
+
+    def _record_objects(self) -> None:
+        self._owners.record(self.reading.objects, self._call.team, self.provider.holder)
