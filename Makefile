@@ -9,7 +9,7 @@ run: .venv/run.ready
 	$(BIN)/scallion demo
 
 test: .venv/dev.ready
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2
 
 test-model: .venv/dev.ready
 	$(SYNC) --group real-model
@@ -29,6 +29,7 @@ bench: .venv/dev.ready
 	$(SYNC) --group bench
 	$(BIN)/python -m bench.proxy
 	$(BIN)/python -m bench.guardrails
+	$(BIN)/python -m bench.translation
 	$(BIN)/python -m bench.redis_cost
 	$(BIN)/python -m bench.replicas
 	$(BIN)/python -m bench.turns

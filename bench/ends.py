@@ -11,7 +11,10 @@ _HEAD = (
     b"HTTP/1.1 200 OK\r\nDate: Tue, 15 Jan 2030 12:00:00 GMT\r\nServer: scripted\r\n"
     b"x-request-id: req_0123456789abcdef\r\nopenai-processing-ms: 412\r\nContent-Type: "
 )
-_WHOLE = _HEAD + b"application/json\r\nContent-Length: %d\r\n\r\n%b" % (len(work.REPLY), work.REPLY)
+_WHOLE = {
+    path: _HEAD + b"application/json\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+    for path, body in {b"/v1/chat/completions": work.REPLY, **work.OTHER_REPLIES}.items()
+}
 _CHUNKS = [b"%x\r\n%b\r\n" % (len(event), event) for event in work.STREAM]
 _CHUNKS[0] = _HEAD + b"text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n" + _CHUNKS[0]
 _CHUNKS[-1] += b"0\r\n\r\n"
@@ -32,13 +35,16 @@ class Parsing(asyncio.Protocol):
 class Provider(Parsing):
     parser_type = httptools.HttpRequestParser
 
+    def on_url(self, url):
+        self.path = url
+
     def on_message_complete(self):
         streamed = b'"stream":true' in b"".join(part[:100] for part in self.parts)
         self.parts.clear()
         if streamed:
             self._send_from(0)
         else:
-            self.transport.write(_WHOLE)
+            self.transport.write(_WHOLE[self.path])
 
     def _send_from(self, index):
         if index < len(_CHUNKS) and not self.transport.is_closing():
@@ -65,13 +71,12 @@ class Caller(Parsing):
 
 
 async def load(port, job):
-    """Every reply must be the provider's, byte for byte."""
-
     async def one_connection(delay):
         await asyncio.sleep(delay)
         transport, caller = await asyncio.get_running_loop().create_connection(Caller, "127.0.0.1", port)
         for _ in range(job.calls_each):
-            if (got := await caller.call(job.request)) != (200, job.reply):
+            status, body = got = await caller.call(job.request)
+            if status != 200 or not (body == job.reply if job.exact else job.reply in body):
                 raise SystemExit(f"{job.name}: a wrong reply: {got}")
         transport.close()
 

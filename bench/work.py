@@ -63,6 +63,19 @@ REPLY = _encode(
     | {"object": "chat.completion", "choices": [{"index": 0, "message": _MESSAGE, "finish_reason": "stop"}]}
     | {"usage": _USAGE}
 )
+_TEXT = _MESSAGE["content"]
+_COUNTS = {"input_tokens": 60, "output_tokens": 100}
+OTHER_REPLIES = {
+    b"/v1/messages": _encode(
+        {"id": "msg_1", "type": "message", "content": [{"type": "text", "text": _TEXT}], "usage": _COUNTS}
+    ),
+    b"/v1/responses": _encode(
+        {
+            "output": [{"type": "message", "content": [{"type": "output_text", "text": _TEXT}]}],
+            "usage": _COUNTS,
+        }
+    ),
+}
 STREAM = [
     *[_chunk([{"index": 0, "delta": {"content": " word"}, "finish_reason": None}], usage=None)]
     * (EVENTS - 3),
@@ -83,6 +96,8 @@ class Work:
     """Many short ones, since a shared machine's speed changes from second to second."""
     units_a_call: int = 1
     spread_seconds: float = 0
+    exact: bool = True
+    """Or else a reply need only contain `reply`."""
 
     @property
     def calls(self):

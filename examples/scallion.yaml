@@ -5,17 +5,16 @@ admin:
 
 providers:
   openai:
-    base_url: https://api.openai.com/v1
-    dialects: [chat, responses, embeddings]
+    preset: openai
     api_key: ${OPENAI_API_KEY}
   anthropic:
-    base_url: https://api.anthropic.com/v1
-    dialects: [messages]
+    preset: anthropic
     api_key: ${ANTHROPIC_API_KEY}
 
 models:
   fast:
     targets: [{provider: openai, model: gpt-5.6-luna}]
+    fallbacks: [claude-sonnet-5-6]
   claude-*:
     targets: [{provider: anthropic}]
     price: {input: 5, output: 25, cache_read: 0.5, cache_write: 6.25, cache_write_1h: 10}

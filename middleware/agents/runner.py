@@ -210,7 +210,8 @@ class Runner:
         return result
 
     async def _awaited_by(self, team: str, session: str) -> list[str]:
-        if (await self.sessions.describe(team, session)).status != "paused":
+        # A session shows as running also while a resume finds that nothing is decided.
+        if (await self.sessions.describe(team, session)).status not in ("paused", "running"):
             return []
         stored = await self.sessions.read(team, session)
         return [each.id for each in _approvals_in(Transcript(stored=stored.chunks).result)]

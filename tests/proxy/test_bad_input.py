@@ -185,7 +185,7 @@ async def test_keys_models_and_routes_are_checked(start, provider):
         ),
         (await gateway.call("messages", key=OTHER_KEY, fallbacks=[{"model": "x"}]), (404, "model_not_found")),
         (await gateway.call(model="unknown"), (404, "model_not_found")),
-        (await gateway.call("responses"), (400, "invalid_request")),
+        (await gateway.call("embeddings"), (400, "invalid_request")),
         (await gateway.send("/v1/chat/completions"), (405, "invalid_request")),
         (await gateway.send("/chat/completions", GOOD), (404, "not_found")),
         (await gateway.send("/v1/responses", headers=websocket), (426, "invalid_request")),

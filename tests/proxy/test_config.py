@@ -114,7 +114,7 @@ FAULTS = [
     (f"{BASE}      other: {{sha256: {HASH}}}", "keys.other: has the same secret as teams.a.keys.k"),
     (f"{BASE}  a: {{}}", "18:3: duplicate key `a`: it is already on line 12"),
     (edited("provider: p", 'provider: "${KEY}"'), r"no provider is named `\(not shown\)`"),
-    (edited("[{provider: p}]", "[{provider: p}, {provider: p}]"), "doesn't balance"),
+    (edited("[{provider: p}]", "[{provider: p}, {provider: p}]"), "repeats an earlier target"),
     (edited("http://", f"http://me:{SECRET}@"), "can't hold a password"),
     (edited(":9/", f":{SECRET}/"), "expected a URL"),
     (edited("/v1", "/v1/chat/completions"), "leave the route off"),

@@ -252,9 +252,9 @@ async def test_a_target_without_a_price_is_not_free_under_a_budget(start, two, p
     config["models"]["m"]["targets"][0]["price"] = config["models"]["m"].pop("price")
     gateway = await start(**config)
     provider.otherwise = reply({}, 503)
-    assert ((await gateway.call()).status, spare.seen, await servers(gateway, key=OTHER_KEY)) == (
+    assert ((await gateway.call()).status, len(spare.seen), await servers(gateway, key=OTHER_KEY)) == (
         503,
-        [],
+        0,
         "q",
     )
 

@@ -34,7 +34,7 @@ def speaking(start):
 def chunks(*deltas, finish="tool_calls"):
     choices = [*({"delta": each} for each in deltas), {"delta": {}, "finish_reason": finish}]
     events = [{"object": "chat.completion.chunk", "choices": [{"index": 0, **each}]} for each in choices] + [
-        {"choices": [], "usage": wire.usage("chat", wire.USUAL)}
+        {"object": "chat.completion.chunk", "choices": [], "usage": wire.usage("chat", wire.USUAL)}
     ]
     return stream(*(wire.event(each, False) for each in events), b"data: [DONE]\n\n")
 

@@ -1,5 +1,6 @@
 """Real Redis and Valkey servers, on loopback: alone, as a cluster, and under Sentinel."""
 
+import os
 import random
 import shutil
 import signal
@@ -16,7 +17,8 @@ from redis.retry import Retry
 from tests.support.outside import TOOLS, installed
 
 # Below those that the kernel gives to outgoing connections, one of which could take a stopped server's.
-_PORTS = iter(random.SystemRandom().sample(range(15_000, 32_000), 5_000))
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 4
+_PORTS = iter(random.SystemRandom().sample(range(15_000 + _WORKER, 32_000, 4), 4_000))
 
 
 def on_stores(*kinds):
