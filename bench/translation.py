@@ -24,9 +24,8 @@ async def main():
             gateways[dialect] = await launch_gateway(running, folder, settings, CORES[-1])
         pin(os.getpid(), CORES[0])
 
-        print(
-            f"Microseconds of CPU, medians\n{'':14}{'translated':>12}{'passed through':>15}  ratio   its quartiles"
-        )
+        print("Microseconds of CPU, medians")
+        print(f"{'':14}{'translated':>12}{'passed through':>15}  ratio   its quartiles")
         for dialect in ("messages", "responses"):
             print(f"chat to {dialect}")
             for job in work.WORKS[:3]:

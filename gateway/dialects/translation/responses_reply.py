@@ -46,7 +46,7 @@ class ResponsesReader(Reader):
         elif kind == "response.reasoning_summary_part.added" and (place, "thought") in self._unfinished:
             self._blocks.add((place, "thought"), "thought", PARAGRAPH)
         elif kind == "response.output_item.added" and (item := event["item"])["type"] == "function_call":
-            place = (item.get("id") or f"fc_{item.get('call_id')}") if place is None else place
+            place = (item.get("id") or item.get("call_id")) if place is None else place
             self._unfinished.add((place, "call"))
             self._blocks.name_call((place, "call"), item.get("call_id"), item.get("name"))
         elif kind == "response.output_item.done":
@@ -66,7 +66,7 @@ class ResponsesReader(Reader):
 
     def _finish_item(self, index: Any, item: Json) -> None:
         self._finished += 1
-        places = index, item.get("id"), f"fc_{item.get('call_id')}", None
+        places = index, item.get("id"), item.get("call_id"), None
         if item["type"] == "message":
             self._finish(places, "text", "".join(text_of(each.get("text")) for each in item["content"]))
             self._finish(places, "refusal", "".join(text_of(each.get("refusal")) for each in item["content"]))

@@ -81,8 +81,8 @@ def _read_tools(tools: list[Json], prompt: Prompt, namespace: str = "", preface:
             _read_tools(tool["tools"], prompt, text_in(tool["name"]), tool.get("description") or "")
         elif kind == "tool_search" and tool.get("execution") == "client":
             prompt.tools.add(_SEARCH, tool.get("description"), tool.get("parameters"))
-        elif kind == "tool_search" or (kind == "web_search" and tool.get("external_web_access") is False):
-            # Every tool is loaded anyway. And Codex offers a search of a cache, unasked, with every call.
+        elif kind == "tool_search" or (kind == "web_search" and "external_web_access" in tool):
+            # Every tool is loaded anyway. And Codex offers a search in this form, unasked, with every call.
             prompt.drop(f"tools.{kind}")
         else:
             prompt.refuse(kind, "a tool of the type ")
