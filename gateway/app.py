@@ -1,46 +1,29 @@
-"""The one place where things are wired together."""
+"""A gateway: what lasts, the generation that serves, and those that still have calls to finish."""
 
 import asyncio
-import ssl
+import logging
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
-from functools import partial
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from datetime import UTC, datetime
+from importlib.metadata import version
 from socket import socket
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from prometheus_client import CollectorRegistry, ProcessCollector
-
-from gateway.agents.build import build_agents
-from gateway.agents.models import TeamModels
-from gateway.config import Loaded
-from gateway.config.checks import digest, digests
-from gateway.config.load import scrub
-from gateway.config.oversight_checks import check_policy_arguments, guardrails_of
-from gateway.http.access_log import AccessLog
-from gateway.http.admin import Admin, AdminKey
-from gateway.http.agent_routes import AgentRoutes
-from gateway.http.auth import Caller
-from gateway.http.client_sink import Limits
+from gateway.config import ConfigError, Loaded
+from gateway.config.schema import Config
+from gateway.generation import Generation
 from gateway.http.listener import Handler, Listener
-from gateway.http.oversight_routes import OversightRoutes
-from gateway.http.side_routes import SideRoutes
 from gateway.http.sockets import Sockets, bound, url_of
-from gateway.http.traffic import Traffic
+from gateway.lasting import Lasting
 from gateway.monitor import Monitor
-from gateway.oversight.overseer import Overseer
-from gateway.stacks import Stacks
-from gateway.stores import Stores
-from gateway.tools.endpoint import mcp_endpoint
-from gateway.tools.toolbox import Toolbox
-from gateway.upstream.provider import ProviderEntry
-from gateway.upstream.router import Router
-from gateway.upstream.terminal import ModelTerminal
-from middleware.agents import Agent
-from middleware.agents.runner import Runner
-from middleware.clock import SYSTEM_CLOCK, Clock
-from middleware.layers.admission import Claims
-from middleware.patterns import matches_any
-from middleware.rules import USD
+from middleware.clock import SECOND, SYSTEM_CLOCK, Clock
+from middleware.store import StoreError
+from middleware.store.periods import date_of
+
+_SYNC_SECONDS = 0.5
+_POLL_SECONDS = 0.05
+
+log = logging.getLogger("scallion")
 
 
 class Gateway:
@@ -48,6 +31,7 @@ class Gateway:
 
     url: str
     admin_url: str
+    _config_error: str | None
 
     def __init__(
         self,
@@ -57,86 +41,37 @@ class Gateway:
         keep_spend: bool = True,
         clock: Clock = SYSTEM_CLOCK,
     ) -> None:
-        self.config = config = loaded.config
-        self._clock = clock
-        self._stores = stores = Stores(loaded, keep_spend, clock)
-        store = stores.ledger
-        registry = CollectorRegistry()
-        self._router = router = Router(config, _providers(loaded), clock)
-        terminal = ModelTerminal(store, clock).call
-        without_secrets = partial(scrub, loaded.secrets())
-        self._overseer = overseer = Overseer(loaded, stores.oversight, without_secrets, clock)
-        self.stacks = stacks = Stacks(
-            loaded, store, stores.cache, registry, terminal, router.can_fail_over, overseer, clock
-        )
-        callers: dict[bytes, Caller] = {}
-        for team_name, team in config.teams.items():
-            agents = [name for name in config.agents if matches_any(team.agents, name)]
-            for key_name, key in team.keys.items():
-                allowed = [patterns for patterns in (team.models, key.models) if patterns is not None]
-                caller = Caller(team_name, key_name, allowed, stacks.chains[team_name], agents)
-                callers |= dict.fromkeys(digests(key), caller)
-        self._require_prices(loaded, list(callers.values()))
+        self.lasting = lasting = Lasting(loaded, log_to, keep_spend, clock)
+        self.registry = lasting.registry
+        self.draining = self._closing = False
+        self.current = Generation(loaded, lasting, self, None)
+        self._listeners: list[Listener] = []
+        self._monitor = Monitor(lasting, lambda: self.current, self._listeners)
+        self._open: dict[Generation, AsyncExitStack] = {}
+        self._retiring: set[asyncio.Task[None]] = set()
+        self._reloading = asyncio.Lock()
+        self._take_over(self.current)
 
-        self.agents: dict[str, Agent] = {}
-        self._toolbox = Toolbox(loaded, self.agents, without_secrets)
-        check_policy_arguments(config, self._toolbox.fixed, loaded.faults)
-        models = TeamModels(router, stacks.chains, callers.values())
-        overseer.ask_judge = models.judge
-        self.runner = Runner(
-            models,
-            stores.sessions,
-            overseer.oversight(stacks.org_guardrails, stacks.team_guardrails),
-            clock,
-            scrub=without_secrets,
-            registry=registry if stacks.metrics else None,
-            tool_layers=stacks.tool_layers,
-        )
-        build_agents(loaded, stacks, self._toolbox, self.runner, self.agents)
-        self.mcp = mcp_endpoint(loaded, self._toolbox, self.runner)
-        loaded.faults.raise_any()
-
-        self._access_log = AccessLog(log_to, config.workers > 1) if log_to and config.access_log else None
-        self._monitor = Monitor(store, router, stacks.rate_limit, stacks.budget.limits.all, self._access_log)
-        for collector in (self._monitor, overseer, overseer.audit):
-            registry.register(collector)
-        ProcessCollector(registry=registry)
-        indexes = (stacks.rate_limit.limits, stacks.rate_limit.tool_limits, stacks.budget.limits)
-        side = SideRoutes(router, store, indexes, stacks.timeout, stacks.model_guardrails)
-        limits = Limits(store.ledger, Claims((stacks.rate_limit, stacks.budget)).on)
-        self._traffic = Traffic(
-            callers,
-            router,
-            store.owners,
-            limits,
-            side,
-            AgentRoutes(self.agents, self.runner, config.max_body),
-            self.mcp.handle if self.mcp else None,
-            stacks.metrics,
-            self._access_log,
-            config.max_body,
-            clock,
-        )
-        keys = {
-            each: AdminKey(name, key.role) for name, key in config.admin.keys.items() for each in digests(key)
-        }
-        if config.admin.key:
-            keys[digest(config.admin.key)] = AdminKey("admin.key", "admin")
-        routes = OversightRoutes(overseer.approvals, overseer.audit, self._toolbox.find)
-        self._admin = Admin(keys, config.teams, store, routes, registry, self._before_scrape)
+    @property
+    def config(self) -> Config:
+        return self.current.loaded.config
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
         """All but the listeners."""
+        lasting = self.lasting
         async with AsyncExitStack() as opened:
-            await self._stores.open(opened)
-            if self._access_log is not None:
-                opened.enter_context(self._access_log)
-            for provider in self._router.providers.values():
-                opened.callback(provider.pool.close_idle, only_expired=False)
-            opened.callback(asyncio.create_task(self._keep_house()).cancel)
-            await opened.enter_async_context(self._overseer)
-            await opened.enter_async_context(self._toolbox)
+            await lasting.stores.open(opened)
+            opened.push_async_callback(lasting.audit.close)
+            if lasting.access_log is not None:
+                opened.enter_context(lasting.access_log)
+            if lasting.stores.ledger.up:
+                await self._sync()
+            opened.push_async_callback(self._monitor.step_down)
+            opened.push_async_callback(self._close_generations)
+            await self._open_generation(self.current)
+            for work in (self._keep_house(), self._keep_in_sync()):
+                opened.push_async_callback(_stop, asyncio.create_task(work))
             yield
 
     @asynccontextmanager
@@ -147,68 +82,128 @@ class Gateway:
                 bound(self.config.listen, self.config.admin.listen)
             )
             self.url, self.admin_url = url_of(traffic[0]), url_of(admin[0])
-            if self.mcp is not None:
-                await opened.enter_async_context(self.mcp)
-            self._listener = await self._listen(opened, self._traffic.handle, traffic)
-            await self._listen(opened, self._admin.handle, admin)
-            opened.push_async_callback(self.runner.sessions.interrupt)
+            await self._listen(opened, lambda request: self.current.handle(request), traffic)
+            await self._listen(opened, lambda request: self.current.admin.handle(request), admin)
+            self._tune_listeners()
+            opened.push_async_callback(self.lasting.stores.sessions.interrupt)
             yield
 
-    async def drain(self) -> None:
-        """Fails readiness, takes no new connection, and returns when the calls in flight have ended."""
-        self._admin.draining = True
-        self._listener.stop_accepting()
-        while self._listener.busy():
-            await asyncio.sleep(0.05)
+    async def reload(self) -> bool:
+        """Whether the file was taken. If not, the config before it goes on serving."""
+        async with self._reloading:
+            try:
+                new = await asyncio.to_thread(self._next_generation)
+                await self._open_generation(new)
+            except Exception as error:
+                self._config_error = (
+                    str(error) if isinstance(error, ConfigError | StoreError) else "see the log"
+                )
+                self._monitor.note_reload(False)
+                unforeseen = None if isinstance(error, ConfigError | StoreError) else error
+                log.error(
+                    "the config is refused, and the one before stays:\n%s",
+                    self._config_error,
+                    exc_info=unforeseen,
+                )
+                return False
+            old, self.current = self.current, new
+            self._take_over(new)
+            self._monitor.note_reload(True)
+            for warning in new.loaded.faults.warnings:
+                log.warning("%s", warning)
+            log.info("the config is reloaded")
+            self._retiring.add(task := asyncio.create_task(self._retire(old)))
+            task.add_done_callback(self._retiring.discard)
+            return True
 
-    async def _listen(self, opened: AsyncExitStack, handler: Handler, sockets: Sequence[socket]) -> Listener:
-        listener = Listener(handler, self._clock, self.config.read_timeout, self.config.write_timeout)
+    async def drain(self, delay: float = 0) -> None:
+        """Fails readiness, stops accepting after `delay`, and returns when the calls in flight have ended."""
+        traffic = self._listeners[0]
+        self.draining = traffic.draining = True
+        if delay:
+            await self.lasting.clock.sleep(delay)
+        traffic.stop_accepting()
+        while traffic.busy():
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def before_scrape(self) -> None:
+        await self._monitor.refresh()
+
+    async def status(self) -> dict[str, Any]:
+        ledger, overseer = self.lasting.stores.ledger, self.current.overseer
+        if ledger.up:
+            await overseer.refresh()
+        return {
+            "today": date_of(ledger.ledger.today()),
+            "approvals_pending": sum(overseer.pending.values()),
+            "version": version("scallion"),
+            "config": {"loaded": self._loaded_at, "error": self._config_error},
+            "store_up": ledger.up,
+            "providers": self.current.router.health(),
+        }
+
+    def _next_generation(self) -> Generation:
+        loaded, secrets = self.current.loaded.again(), self.lasting.secrets
+        secrets += [each for each in loaded.secrets() if each not in secrets]
+        return Generation(loaded, self.lasting, self, self.current)
+
+    def _take_over(self, generation: Generation) -> None:
+        generation.take_over()
+        self._tune_listeners()
+        self._loaded_at = datetime.fromtimestamp(self.lasting.clock.wall() // SECOND, UTC)
+        self._config_error = None
+
+    def _tune_listeners(self) -> None:
+        for listener in self._listeners:
+            listener.read_timeout, listener.write_timeout = (
+                self.config.read_timeout,
+                self.config.write_timeout,
+            )
+            listener.max_calls, listener.max_buffered = self.config.max_calls, self.config.max_buffered
+
+    async def _open_generation(self, generation: Generation) -> None:
+        await (opened := AsyncExitStack()).enter_async_context(generation.opened())
+        self._open[generation] = opened
+
+    async def _retire(self, old: Generation) -> None:
+        while old.traffic.running and not self._closing:
+            await asyncio.sleep(_POLL_SECONDS)
+        await self._open.pop(old).aclose()
+        in_use = {limit for each in self._open for limit in each.kept.limits.values()}
+        ledger = self.lasting.stores.ledger.ledger
+        ledger.retire(limit for limit in old.kept.limits.values() if limit not in in_use)
+        ledger.recount()
+
+    async def _close_generations(self) -> None:
+        self._closing = True
+        await asyncio.gather(*self._retiring)
+        while self._open:
+            await self._open.popitem()[1].aclose()
+
+    async def _listen(self, opened: AsyncExitStack, handler: Handler, sockets: Sequence[socket]) -> None:
+        listener = Listener(handler, self.lasting.clock, self.config.read_timeout, self.config.write_timeout)
         await listener.listen(sockets)
         opened.push_async_callback(listener.close)
-        return listener
-
-    async def _before_scrape(self) -> None:
-        await asyncio.gather(self._monitor.refresh(), self._overseer.refresh())
+        self._listeners.append(listener)
 
     async def _keep_house(self) -> None:
         while True:
             await self._monitor.tick()
-            for provider in self._router.providers.values():
+            for provider in self.current.router.providers.values():
                 provider.pool.close_idle()
 
-    def _require_prices(self, loaded: Loaded, callers: list[Caller]) -> None:
-        """Every model that the config names must have a price if a budget in dollars covers it."""
-        spelled = {
-            name for caller in callers for names in caller.allowed for name in names if "*" not in name
-        }
-        agents = loaded.config.agents
-        judges = {each.model for _, each in guardrails_of(loaded.config) if each.model}
-        fallbacks = (name for model in loaded.config.models.values() for name in model.fallbacks)
-        for name in spelled.union(
-            self._router.exact_names, judges, fallbacks, (agent.model for agent in agents.values())
-        ):
-            if any(route.price("") for route in self._router.own_routes(name)):
-                continue
-            budgets = (
-                limit
-                for caller in callers
-                if name in judges
-                or caller.may_use(name)
-                or any(agents[each].model == name for each in caller.agents)
-                for limit in self.stacks.budget.limits.on_key(caller.team, caller.key)
-                if limit.measure == USD and not limit.rule.shadow and limit.covers(name)
-            )
-            if (budget := next(budgets, None)) and (entry := self._router.entry_for(name)):
-                cause = f"`{loaded.faults.shown(name)}` has no known price, and {budget.label} must count it"
-                loaded.faults.add(("models", entry), f"{cause}; add `price: {{input: ..., output: ...}}`")
+    async def _keep_in_sync(self) -> None:
+        while True:
+            await asyncio.sleep(_SYNC_SECONDS)
+            await self._sync()
+
+    async def _sync(self) -> None:
+        with suppress(StoreError):
+            await self.lasting.stores.oversight.check()
+            await self.lasting.register.catch_up()
+            await self._monitor.keep_the_lead()
 
 
-def _providers(loaded: Loaded) -> dict[str, ProviderEntry]:
-    providers, secrets = {}, loaded.secrets()
-    for name, section in loaded.config.providers.items():
-        try:
-            providers[name] = ProviderEntry(name, section, loaded.folder, secrets)
-        except OSError as error:
-            cause = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
-            loaded.faults.add(("providers", name, "ca_file"), f"can't be used: {cause}")
-    return providers
+async def _stop(task: asyncio.Task[None]) -> None:
+    while task.cancel():  # a Redis client that is reconnecting may swallow it
+        await asyncio.wait((task,), timeout=_POLL_SECONDS)

@@ -1,6 +1,7 @@
 """The `scallion` command. It exits 2 for a fault in the config or the arguments, and 1 for any other."""
 
 import argparse
+import json
 import os
 import shlex
 import sys
@@ -13,9 +14,10 @@ import uvloop
 
 from gateway import demo, process
 from gateway.app import Gateway
-from gateway.commands import approvals, chat, usage
+from gateway.commands import approvals, chat, keys, usage
 from gateway.commands.client import CommandError
 from gateway.config import ConfigError, Loaded, load
+from gateway.config.json_schema import json_schema
 from gateway.config.starter import starter_config
 from gateway.http.sockets import ListenError
 from gateway.workers.supervisor import Supervisor, WorkerError
@@ -23,6 +25,8 @@ from middleware.store import StoreError
 
 _DEFAULT_CONFIG = Path("scallion.yaml")
 _ARGUMENTS_OF = {
+    "keys": keys.add_arguments,
+    "grant": keys.add_grant_arguments,
     "usage": usage.add_arguments,
     "approvals": approvals.add_arguments,
     "audit": approvals.add_audit_arguments,
@@ -57,6 +61,9 @@ def _parser() -> argparse.ArgumentParser:
         ("init", _init, "write a short config with fresh keys"),
         ("check", _check, "validate a config"),
         ("explain", _explain, "print each stack, and the source compiled from it"),
+        ("schema", _schema, "print the config's JSON Schema, for an editor"),
+        ("keys", keys.run, "list, issue, date and revoke a running gateway's keys"),
+        ("grant", keys.run_grant, "top a budget up for its current period"),
         ("usage", usage.run, "show a running gateway's usage, or export or import its ledger"),
         ("approvals", approvals.run, "list what waits for a person, and approve or deny it"),
         ("audit", approvals.run_audit, "show the audit log, the newest first"),
@@ -67,7 +74,10 @@ def _parser() -> argparse.ArgumentParser:
         if name == "demo":
             command.add_argument("--port", type=_port, help="default: 8080, or a free port if that is taken")
             command.add_argument("--admin-port", type=_port, metavar="PORT", help="likewise, with 8081")
-        else:
+            command.add_argument(
+                "--traffic", action=argparse.BooleanOptionalAction, default=True, help="of made-up teams"
+            )
+        elif name != "schema":
             command.add_argument(
                 "-c",
                 "--config",
@@ -90,6 +100,7 @@ def _port(text: str) -> int:
 def _build(loaded: Loaded, log_to: BinaryIO | None = None) -> Gateway:
     process.log_to_stderr(loaded.secrets())
     gateway = Gateway(loaded, log_to=log_to)
+    process.log_to_stderr(gateway.lasting.secrets)  # which a reload adds to
     for warning in loaded.faults.warnings:
         print(f"warning: {warning}", file=sys.stderr)
     return gateway
@@ -103,12 +114,12 @@ def _serve(arguments: argparse.Namespace) -> None:
     if loaded.config.workers > 1:
         uvloop.run(Supervisor(loaded).run(announce))
     else:
-        uvloop.run(process.serve(gateway, lambda: announce(gateway.url, gateway.admin_url)))
+        uvloop.run(process.serve(gateway, lambda: announce(gateway.url, gateway.admin_url), watch=True))
 
 
 def _demo(arguments: argparse.Namespace) -> None:
     process.log_to_stderr([])
-    uvloop.run(demo.run(arguments.port, arguments.admin_port, process.raw_stdout()))
+    uvloop.run(demo.run(arguments.port, arguments.admin_port, arguments.traffic, process.raw_stdout()))
 
 
 def _init(arguments: argparse.Namespace) -> None:
@@ -140,8 +151,12 @@ def _check(arguments: argparse.Namespace) -> None:
     print(f"{arguments.config} is valid: {summary}.")
 
 
+def _schema(arguments: argparse.Namespace) -> None:
+    print(json.dumps(json_schema(), indent=2))
+
+
 def _explain(arguments: argparse.Namespace) -> None:
-    gateway = _build(load(arguments.config))
+    gateway = _build(load(arguments.config)).current
     for team, (names, stack) in gateway.stacks.stacks.items():
         whose = f"Team {team}" if team else "Every team without a stack of its own"
         print(f"# {whose}, outermost first: {', '.join(names)}\n\n{stack.source()}")

@@ -37,7 +37,7 @@ class Host:
             self._gateway = Gateway(loads(data, Path("config"), os.environ), keep_spend="store" in config)
         else:
             self._gateway = Gateway(load(Path(config)))
-        self._agents = dict(self._gateway.agents)
+        self._agents = dict(self._gateway.current.agents)
         self._opened: AsyncExitStack | None = None
 
     async def __aenter__(self) -> Self:
@@ -67,7 +67,9 @@ class Host:
         elif agent not in self._agents:
             raise ValueError(f"there is no agent `{agent}`")
         chosen = agent if isinstance(agent, Agent) else self._agents[agent]
-        return await self._gateway.runner.run(chosen, input, self._caller(team, on_event), session, user)
+        return await self._gateway.current.runner.run(
+            chosen, input, self._caller(team, on_event), session, user
+        )
 
     async def resume(
         self,
@@ -80,7 +82,9 @@ class Host:
     ) -> TurnResult:
         """`agent` is for one of your own that this host has not run yet."""
         agents = self._agents | ({agent.name: agent} if agent else {})
-        return await self._gateway.runner.resume(agents, session, self._caller(team, on_event), answers)
+        return await self._gateway.current.runner.resume(
+            agents, session, self._caller(team, on_event), answers
+        )
 
     def _caller(self, team: str, on_event: Callable[[Event], object] | None) -> Caller:
         teams = list(self._gateway.config.teams)

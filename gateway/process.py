@@ -6,14 +6,17 @@ import logging
 import resource
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import BinaryIO
 
 from gateway.app import Gateway
-from gateway.config.load import scrub
+from gateway.config import ConfigError, Loaded
+from gateway.config.load import read, scrub
 from gateway.http.sockets import Sockets
 from middleware.guardrails import Secrets
+
+_WATCH_SECONDS = 0.5
 
 log = logging.getLogger("scallion")
 
@@ -32,29 +35,56 @@ class _Scrubbing(logging.Formatter):
 def log_to_stderr(secrets: Sequence[str]) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Scrubbing(secrets))
-    logging.basicConfig(handlers=[handler], level=logging.WARNING)
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     log.setLevel(logging.INFO)
     logging.getLogger("mcp").setLevel(logging.CRITICAL)  # its tracebacks quote URLs and what servers sent
 
 
 class Orders:
-    """To stop once the calls in flight have ended, and to stop waiting for them."""
+    """To stop once the calls in flight have ended, to stop waiting for them, and to reload."""
 
     def __init__(self) -> None:
-        self.drain, self.hurry = asyncio.Event(), asyncio.Event()
+        self.drain, self.hurry, self.reload = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self.lingers = True
+        """Whether to go on accepting while load balancers notice."""
+
+    def stop(self, lingers: bool) -> None:
+        self.lingers &= lingers
+        self.drain.set()
 
     @classmethod
     def from_signals(cls) -> "Orders":
         """SIGTERM or SIGINT gives the first, and a second signal the second."""
         loop, orders = asyncio.get_running_loop(), cls()
+
+        def on_signal(number: int) -> None:
+            if orders.drain.is_set():
+                orders.hurry.set()
+            orders.stop(lingers=number == signal.SIGTERM)
+
         for number in (signal.SIGTERM, signal.SIGINT):
-            loop.add_signal_handler(
-                number, lambda: (orders.hurry if orders.drain.is_set() else orders.drain).set()
-            )
-        loop.add_signal_handler(
-            signal.SIGHUP, log.warning, "SIGHUP ignored: restart to apply a changed config"
-        )
+            loop.add_signal_handler(number, on_signal, number)
+        loop.add_signal_handler(signal.SIGHUP, orders.reload.set)
         return orders
+
+    async def reload_with(self, reload: Callable[[], Awaitable[object]]) -> None:
+        while await self.reload.wait():
+            self.reload.clear()
+            await reload()
+
+    async def watch(self, loaded: Loaded) -> None:
+        """By content, which also sees a symlink swapped. A file must hold still: it may be half written."""
+        taken = seen = loaded.source
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            try:
+                now = await asyncio.to_thread(read, loaded.path)
+            except ConfigError:
+                now = b""
+            if now == seen != taken:
+                taken = now
+                self.reload.set()
+            seen = now
 
 
 def raw_stdout() -> BinaryIO:
@@ -67,22 +97,34 @@ async def serve(
     on_ready: Callable[[], None],
     orders: Orders | None = None,
     sockets: Sockets | None = None,
+    watch: bool = False,
 ) -> None:
     _allow_more_sockets()
     orders = orders or Orders.from_signals()
     async with gateway.running(sockets):
-        # What exists now lasts for good, and a call frees its objects without the collector's help.
+        # What exists now lasts, and a call frees its objects without the collector's help.
         gc.freeze()
         gc.set_threshold(20_000)
         # Once glibc has freed a block this large, it keeps bodies' memory instead of faulting it in anew.
         bytes(16 * 2**20)
+        chores = [asyncio.create_task(orders.reload_with(lambda: _reload(gateway)))]
+        if watch and gateway.current.loaded.path.is_file():  # and not a pipe
+            chores.append(asyncio.create_task(orders.watch(gateway.current.loaded)))
         on_ready()
         await orders.drain.wait()
         log.info("stopping once the calls in flight have ended")
-        waits = [asyncio.create_task(gateway.drain()), asyncio.create_task(orders.hurry.wait())]
-        await asyncio.wait(waits, timeout=gateway.config.drain, return_when=asyncio.FIRST_COMPLETED)
-        for wait in waits:
-            wait.cancel()
+        config = gateway.config
+        draining = gateway.drain(min(config.drain_delay, config.drain / 2) if orders.lingers else 0)
+        waits = [asyncio.create_task(draining), asyncio.create_task(orders.hurry.wait())]
+        await asyncio.wait(waits, timeout=config.drain, return_when=asyncio.FIRST_COMPLETED)
+        for task in (*waits, *chores):
+            task.cancel()
+        await asyncio.wait(chores)
+
+
+async def _reload(gateway: Gateway) -> None:
+    gc.unfreeze()  # or the first generation would never be freed
+    await gateway.reload()
 
 
 def _allow_more_sockets() -> None:

@@ -1,29 +1,30 @@
 """From a config's rules and `stack` entries to compiled chains."""
 
 import inspect
-from collections.abc import Iterator
 from functools import partial, update_wrapper
-from typing import Any
-
-from prometheus_client import CollectorRegistry
+from typing import TYPE_CHECKING, Any
 
 from gateway.config import Loaded, imports
-from gateway.config.checks import amounts, has_layer, scopes
+from gateway.config.checks import has_layer, scopes
 from gateway.config.faults import Place
-from gateway.config.schema import Config, GuardrailOptions, LayerEntry, given
+from gateway.config.rules import rules_in
+from gateway.config.schema import GuardrailOptions, LayerEntry, given
+from gateway.kept_limits import KeptLimits
+from gateway.lasting import Lasting
 from gateway.oversight.overseer import Overseer
 from gateway.upstream.failover import Failover
-from middleware import Layer, Rule, Stack, StackError
-from middleware.clock import Clock
+from middleware import Layer, Stack, StackError
 from middleware.guardrails import Guardrail
 from middleware.layer import Next, Onion, name_of
-from middleware.layers import Budget, Cache, Metrics, RateLimit, Retry, Timeout, Tracing
+from middleware.layers import Budget, Cache, RateLimit, Retry, Timeout, Tracing
 from middleware.layers.admission import Claimant, admission
 from middleware.layers.tool_limit import ToolLimit
+from middleware.rules import LimitIndex
 from middleware.stack import stack_of
-from middleware.store.base import Store
-from middleware.store.cache import Entries
 from middleware.testing import Lint
+
+if TYPE_CHECKING:
+    from gateway.otel import Otel
 
 
 class Stacks:
@@ -32,29 +33,30 @@ class Stacks:
     def __init__(
         self,
         loaded: Loaded,
-        store: Store,
-        cache: Entries,
-        registry: CollectorRegistry,
+        lasting: Lasting,
+        kept: KeptLimits,
         terminal: Next,
         can_fail_over: bool,
         overseer: Overseer,
-        clock: Clock,
     ) -> None:
-        config = loaded.config
+        config, store = loaded.config, lasting.stores.ledger
         self._loaded = loaded
-        self._clock = clock
+        self._clock = clock = lasting.clock
         self._terminal, self._can_fail_over = terminal, can_fail_over
-        self._cache = cache
+        self._cache = lasting.stores.cache_for(loaded)
         self._overseer = overseer
         waiting = next((given(entry.options) for entry in config.stack if entry.name == "rate_limit"), {})
         shares = {name: min(max(team.share, 1e-6), 1e9) for name, team in config.teams.items()}
-        self.rate_limit = RateLimit(store, _rules(config, "limits"), shares=shares, **waiting)
-        self.budget = Budget(store, _rules(config, "budget"))
-        self.metrics = None
-        if has_layer(config.stack, "metrics"):
-            self.metrics = Metrics(
-                registry, models=(name for name in config.models if "*" not in name), clock=clock
-            )
+        owners = [(scope, team, key) for _, team, key, scope in scopes(config)]
+        rates = (rule for scope, team, key in owners for rule in rules_in(scope.limits, team, key))
+        self.rate_limit = RateLimit(store, rates, shares=shares, **waiting)
+        self.budget = Budget(
+            store, (rule for scope, team, key in owners for rule in rules_in(scope.budget, team, key))
+        )
+        kept.adopt_layer(self.rate_limit)
+        self.budget.limits = LimitIndex(kept.adopt(self.budget.limits.all))
+        self.metrics = lasting.metrics if has_layer(config.stack, "metrics") else None
+        self.tracer: Otel | None = None
 
         self._outer: list[Onion] = []
         self._inner: list[Onion] = []
@@ -67,8 +69,9 @@ class Stacks:
             else:
                 side += self._make(entry, ("stack", index))
         own = {name: self.layers(team.stack, ("teams", name, "stack")) for name, team in config.teams.items()}
+        # A key that is issued later may have such a limit.
         self.tool_layers: list[Onion] = (
-            [ToolLimit(self.rate_limit)] if self.rate_limit.tool_limits.all else []
+            [ToolLimit(self.rate_limit)] if has_layer(config.stack, "rate_limit") else []
         )
         around_tools = self.layers(config.tool_stack, ("tool_stack",))
         self.tool_layers += [layer for layer in around_tools if not isinstance(layer, Guardrail)]
@@ -123,7 +126,7 @@ class Stacks:
                 layer.reviewer.audit = self._overseer.audit
             return [layer]
         except (Exception, SystemExit) as error:  # a user's module can raise anything
-            ours = entry.name == "guardrail" and type(error) is ValueError
+            ours = entry.name in ("guardrail", "otel") and type(error) is ValueError
             cause = self._loaded.faults.without_values(
                 str(error) if ours else f"{type(error).__name__}: {error}"
             )
@@ -138,6 +141,15 @@ class Stacks:
             return self._overseer.guardrail(entry.options, place)
         if entry.name == "cache":
             return Cache(self._cache, **options, clock=self._clock)
+        if entry.name == "otel":
+            try:
+                from gateway.otel import Otel
+            except ImportError:
+                raise ValueError(
+                    "it needs an extra: in a clone of Scallion, `pip install '.[otel]'`"
+                ) from None
+            self.tracer = Otel(entry.options)
+            return self.tracer
         if entry.name == "tracing":
             return Tracing(clock=self._clock)
         if entry.name == "retry":
@@ -171,20 +183,3 @@ def _place_for_failover(layers: list[Onion]) -> int:
 
 def _guardrails(layers: list[Onion]) -> list[Guardrail]:
     return [layer for layer in layers if isinstance(layer, Guardrail)]
-
-
-def _rules(config: Config, field: str) -> Iterator[Rule]:
-    for _, team, key, scope in scopes(config):
-        for section in getattr(scope, field):
-            stated: dict[str, Any] = amounts(section)
-            if stated:
-                yield Rule(
-                    team=team,
-                    key=key,
-                    name=section.name,
-                    models=tuple(section.models or ()),
-                    per=section.per,
-                    shadow=section.shadow,
-                    enforce=getattr(section, "enforce", "estimate"),
-                    **stated,
-                )

@@ -18,20 +18,42 @@ from middleware.store.sqlite_sessions import SqliteSessions
 
 
 class Stores:
+    _unopened: RedisCache | None = None
+
     def __init__(self, loaded: Loaded, keep: bool, clock: Clock) -> None:
         """Without `keep`, the default store is in memory alone."""
         try:
             self.ledger = _store(loaded, clock) if keep else EmbeddedStore(clock=clock)
-            self.cache = _cache(loaded)
+            self._memory_cache = MemoryCache(loaded.config.cache_size)
+            self._redis_cache: RedisCache | None = None
             self._sessions_file, self.sessions, self.oversight = _sessions(loaded, self.ledger, clock)
         except StoreError as error:
             loaded.faults.add(("store",), str(error))
             loaded.faults.raise_any()
 
+    def cache_for(self, loaded: Loaded) -> MemoryCache | RedisCache:
+        """Redis is asked only once a config has a cache."""
+        config, where = loaded.config, loaded.config.store.cache or loaded.config.store.ledger
+        stacks = [config.stack, config.tool_stack, *(team.stack for team in config.teams.values())]
+        stacks += [
+            stack for agent in config.agents.values() for stack in (agent.stack.model, agent.stack.tool)
+        ]
+        if isinstance(where, Path) or not any(has_layer(stack, "cache") for stack in stacks):
+            return self._memory_cache
+        if self._redis_cache is None:
+            self._redis_cache = self._unopened = RedisCache(
+                where.relative_to(loaded.folder), config.cache_size
+            )
+        return self._redis_cache
+
+    async def open_cache(self) -> None:
+        if (cache := self._unopened) is not None:
+            self._unopened = None
+            await self._late.enter_async_context(cache)
+
     async def open(self, opened: AsyncExitStack) -> None:
         await opened.enter_async_context(self.ledger)
-        if isinstance(self.cache, RedisCache):
-            await opened.enter_async_context(self.cache)
+        self._late = await opened.enter_async_context(AsyncExitStack())
         if self._sessions_file is not None:
             opened.push_async_callback(self._sessions_file.close)
         await opened.enter_async_context(self.sessions)
@@ -46,15 +68,6 @@ def _store(loaded: Loaded, clock: Clock) -> Store:
     return RedisStore(
         where.relative_to(loaded.folder), lease=config.lease, refuse_when_down=refuse, clock=clock
     )
-
-
-def _cache(loaded: Loaded) -> MemoryCache | RedisCache:
-    config, where = loaded.config, loaded.config.store.cache or loaded.config.store.ledger
-    stacks = [config.stack, config.tool_stack, *(team.stack for team in config.teams.values())]
-    stacks += [stack for agent in config.agents.values() for stack in (agent.stack.model, agent.stack.tool)]
-    if isinstance(where, Path) or not any(has_layer(stack, "cache") for stack in stacks):
-        return MemoryCache(config.cache_size)
-    return RedisCache(where.relative_to(loaded.folder), config.cache_size)
 
 
 def _sessions(

@@ -19,6 +19,7 @@ from middleware.store.base import StoreError
 from middleware.store.oversight import Line, OversightStore
 
 SHELVES = {
+    **dict.fromkeys(("key.issued", "key.changed", "key.revoked", "budget.granted"), "decisions"),
     **dict.fromkeys(("approval.approved", "approval.denied", "ledger.imported"), "decisions"),
     **dict.fromkeys(
         ("approval.requested", "approval.used", "approval.expired", "approval.withdrawn"), "approvals"

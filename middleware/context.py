@@ -217,6 +217,7 @@ class ToolCall(Context, kw_only=True):
     # The rest is between a host and the built-in layers.
     host: Any = None
     tools: Mapping[str, Tool] = field(default_factory=dict)
+    trace_headers: Mapping[str, str] = field(default_factory=dict)
     identity: str = ""
     """What its approvals are bound to."""
     held: str = ""

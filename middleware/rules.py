@@ -1,6 +1,6 @@
 """Rules as people state them, and the single limits that they come to."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Final, Literal
 
 from msgspec import Struct
@@ -115,10 +115,23 @@ class LimitIndex:
     """Finds the limits on a call in a time that doesn't grow with the number of teams."""
 
     def __init__(self, limits: Iterable[Limit]) -> None:
-        self.all = tuple(limits)
+        self.on_change: list[Callable[[], None]] = []
         self._by_owner: dict[tuple[str, str], list[Limit]] = {}
-        for limit in self.all:
+        self.change(added=limits)
+
+    @property
+    def all(self) -> list[Limit]:
+        return [limit for limits in self._by_owner.values() for limit in limits]
+
+    def change(self, added: Iterable[Limit] = (), removed: Iterable[Limit] = ()) -> None:
+        for limit in removed:
+            (limits := self._by_owner[owner := (limit.rule.team, limit.rule.key)]).remove(limit)
+            if not limits:
+                del self._by_owner[owner]
+        for limit in added:
             self._by_owner.setdefault((limit.rule.team, limit.rule.key), []).append(limit)
+        for forget in self.on_change:
+            forget()
 
     def on_key(self, team: str, key: str) -> list[Limit]:
         owners = dict.fromkeys((("", ""), (team, ""), (team, key)))

@@ -91,7 +91,9 @@ async def start(write_config, tmp_path, clock):
             log = running.enter_context((tmp_path / "access.log").open("wb", buffering=0))
             gateway = Gateway(load(write_config(**overrides), {}), clock=clock, log_to=log)
             await running.enter_async_context(gateway.running())
-            return Client(gateway.url, gateway.admin_url, await running.enter_async_context(new_session()))
+            client = Client(gateway.url, gateway.admin_url, await running.enter_async_context(new_session()))
+            client.app = gateway
+            return client
 
         start_gateway.stop = running.aclose
         yield start_gateway

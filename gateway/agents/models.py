@@ -1,6 +1,6 @@
 """The centre of a turn's onion: one model call, through the agent's own layers and then the team's."""
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -9,7 +9,7 @@ from multidict import CIMultiDict
 from gateway.dialects import CONVERSING, sse
 from gateway.dialects.conversation import CODECS
 from gateway.dialects.conversation.base import Assembly, decode
-from gateway.http.auth import Caller
+from gateway.http.keyring import Keyring
 from gateway.upstream.call import ProxiedCall
 from gateway.upstream.router import Router
 from middleware import Answer, Reply, Sink, UpstreamError
@@ -26,8 +26,8 @@ _ODD_SHAPE = (ValueError, LookupError, TypeError, AttributeError, RecursionError
 
 
 class TeamModels:
-    def __init__(self, router: Router, chains: Mapping[str, Next], callers: Iterable[Caller]) -> None:
-        self._may_use = {(each.team, each.key): each.may_use for each in callers if each.allowed}
+    def __init__(self, router: Router, chains: Mapping[str, Next], keyring: Keyring) -> None:
+        self._may_use = keyring.may_use
         self._router = router
         self._chains = chains
         self.window = router.window
@@ -70,7 +70,7 @@ class TeamModels:
                 dialect=dialect,
                 router=self._router,
                 path=wire.path,
-                may_use=self._may_use.get((turn.team, turn.key)),
+                may_use=self._may_use(turn.team, turn.key),
             )
             ceiling = self._router.routes(turn.model, dialect).first.output_ceiling
             try:

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import json
 import os
 import shutil
 import sys
@@ -12,6 +13,8 @@ from pathlib import Path
 from typing import IO
 
 from gateway.commands.client import ADMIN_KEY_VARIABLE, Client, CommandError, admin_client
+from gateway.commands.tables import print_csv, print_table
+from gateway.config import ConfigError
 from middleware.store import transfer
 
 _RECORDS_A_REQUEST = 1_000
@@ -21,7 +24,15 @@ _COLUMNS = ("requests", "input_tokens", "output_tokens", "cache_read_tokens", "c
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--url", help=f"of the admin listener; the key is then ${ADMIN_KEY_VARIABLE}, if set")
     parser.add_argument("--team", metavar="NAME", help="only this team")
+    parser.add_argument("--from", metavar="DATE", help="the first day, in UTC; default: the month's")
+    parser.add_argument("--to", metavar="DATE", help="the last day; default: today")
+    parser.add_argument("--by", metavar="GROUPS", help="any of day, team, key and model, with commas between")
     action = parser.add_mutually_exclusive_group()
+    action.add_argument("--format", choices=("table", "csv", "json"))
+    for form in ("csv", "json"):
+        action.add_argument(
+            f"--{form}", dest="format", action="store_const", const=form, help=f"--format {form}"
+        )
     action.add_argument(
         "--export", type=Path, metavar="FILE", help="write the ledger to FILE, or - for stdout"
     )
@@ -31,9 +42,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    query = {name: value for name in ("from", "to", "by") if (value := getattr(arguments, name)) is not None}
+    if query and (arguments.export or arguments.source):
+        raise ConfigError("--from, --to and --by are for a report; a ledger is exported and imported whole")
     admin = admin_client(arguments)
     try:
-        if arguments.export:
+        if query or arguments.format in ("csv", "json"):
+            asyncio.run(
+                _report(admin, query | ({"team": arguments.team} if arguments.team else {}), arguments.format)
+            )
+        elif arguments.export:
             asyncio.run(_export(admin, arguments.export, arguments.team))
         elif arguments.source:
             asyncio.run(_import(admin, arguments.source, arguments.team))
@@ -51,13 +69,20 @@ async def _show(admin: Client, team: str | None) -> None:
     if team is not None and team not in report["teams"]:
         raise CommandError("the gateway has no such team")
     shown = {**report["teams"], "(all)": report["org"]} if team is None else {team: report["teams"][team]}
-    rows = [["this month", *_COLUMNS, "usd"]]
-    for name, usage in shown.items():
-        printable = name if name.isprintable() else ascii(name)
-        rows.append([printable, *(f"{usage[column]:,}" for column in _COLUMNS), f"{usage['usd']:,.6f}"])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for name, *cells in rows:
-        print(name.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), sep="  ")
+    head = ("this month", *_COLUMNS, "usd")
+    print_table(head, [[name, *(usage[column] for column in head[1:])] for name, usage in shown.items()])
+
+
+async def _report(admin: Client, query: dict[str, str], form: str | None) -> None:
+    async with admin.request("GET", "/admin/usage/report", params=query) as response:
+        report = await response.json()
+    if form == "json":
+        print(json.dumps(report))
+    else:
+        head = (*report["by"], *_COLUMNS, "usd", "estimated_usd")
+        (print_csv if form == "csv" else print_table)(
+            head, [[row[name] for name in head] for row in report["rows"]]
+        )
 
 
 async def _export(admin: Client, path: Path, team: str | None) -> None:

@@ -14,7 +14,7 @@ from gateway.config.routing_checks import check_routing
 from gateway.config.schema import AdminKey, Config, Key, LayerEntry, RuleSection, Scope
 from middleware.patterns import overlap
 
-_ONCE_FOR_THE_ORG = ("metrics", "team", "rate_limit", "budget")
+_ONCE_FOR_THE_ORG = ("metrics", "otel", "team", "rate_limit", "budget")
 _MAX_WORKERS = 256
 _NOT_AMOUNTS = ("name", "models", "per", "shadow", "enforce")
 
@@ -37,7 +37,8 @@ def check(config: Config, faults: Faults) -> None:
     check_routing(config, faults)
     _check_keys(config, faults)
     _check_stacks(config, faults)
-    _check_rules(config, faults)
+    for place, _, _, scope in scopes(config):
+        check_scope(scope, place, config, faults)
     check_agents(config, faults)
     check_oversight(config, faults)
 
@@ -84,6 +85,8 @@ def _check_stacks(config: Config, faults: Faults) -> None:
         if entry.name in seen and entry.name in _ONCE_FOR_THE_ORG:
             faults.add(("stack", index), f"`{entry.name}` is listed twice")
         seen.add(entry.name)
+        if entry.name == "otel" and entry.options.sample > 1:
+            faults.add(("stack", index, "otel", "sample"), "is a part of the traces, from 0 to 100%")
         _check_cache(entry, ("stack", index), config, faults)
     for name, team in config.teams.items():
         if team.stack and "team" not in seen:
@@ -103,23 +106,22 @@ def _check_cache(entry: LayerEntry, place: Place, config: Config, faults: Faults
         _check_patterns(entry.options.models, (*place, "cache", "models"), config, faults)
 
 
-def _check_rules(config: Config, faults: Faults) -> None:
-    for place, _, _, scope in scopes(config):
-        _check_patterns(getattr(scope, "models", None), (*place, "models"), config, faults)
-        for field, layer, rules in (
-            ("limits", "rate_limit", scope.limits),
-            ("budget", "budget", scope.budget),
-        ):
-            if rules and not has_layer(config.stack, layer):
-                faults.add((*place, field), f"would not be applied: add `{layer}` to `stack`")
-            for index, rule in enumerate(rules):
-                here = (*place, field, index)
-                here = here if here in faults.positions else here[:-1]
-                if not amounts(rule):
-                    faults.add(here, "limits nothing; give it an amount, or remove it")
-                if rule.models == []:
-                    faults.add((*here, "models"), "is empty; leave it out to cover every model")
-                _check_patterns(rule.models, (*here, "models"), config, faults)
+def check_scope(scope: Scope, place: Place, config: Config, faults: Faults) -> None:
+    _check_patterns(getattr(scope, "models", None), (*place, "models"), config, faults)
+    for field, layer, rules in (
+        ("limits", "rate_limit", scope.limits),
+        ("budget", "budget", scope.budget),
+    ):
+        if rules and not has_layer(config.stack, layer):
+            faults.add((*place, field), f"would not be applied: add `{layer}` to `stack`")
+        for index, rule in enumerate(rules):
+            here = (*place, field, index)
+            here = here if here in faults.positions else here[:-1]
+            if not amounts(rule):
+                faults.add(here, "limits nothing; give it an amount, or remove it")
+            if rule.models == []:
+                faults.add((*here, "models"), "is empty; leave it out to cover every model")
+            _check_patterns(rule.models, (*here, "models"), config, faults)
 
 
 def has_layer(stack: list[LayerEntry], name: str) -> bool:

@@ -10,7 +10,7 @@ import msgspec
 
 from gateway.config.document import Node
 from gateway.config.faults import Faults, Place, suggest
-from gateway.config.schema import BUILT_IN_LAYERS, UNSUPPORTED_LAYERS, LayerEntry, Section
+from gateway.config.schema import BUILT_IN_LAYERS, LayerEntry, Section
 
 _VARIABLE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_]\w*)(?::-([^}]*))?\})?")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -107,11 +107,13 @@ class Converter:
         if ":" in name:
             _mapping(options)
             return LayerEntry(name=name, options=self.convert(options, Any, (*place, name)) or {})
-        if name in UNSUPPORTED_LAYERS:
-            raise ValueError(f"this release has no `{name}` layer; remove it")
         if name not in BUILT_IN_LAYERS:
             unknown = f"unknown layer `{self._faults.shown(name)}` (your own is written `module:attribute`)"
             raise ValueError(unknown + suggest(name, BUILT_IN_LAYERS))
+        if name == "otel" and place[0] != "stack":
+            raise ValueError("`otel` belongs in the org's `stack`, from where it also traces turns and tools")
+        if name == "otel" and options.value is None:
+            options = Node({}, options.position)
         return LayerEntry(name=name, options=self._value(options, BUILT_IN_LAYERS[name], (*place, name)))
 
     def _untyped(self, node: Node, place: Place) -> Any:

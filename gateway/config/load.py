@@ -1,6 +1,6 @@
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from gateway.config.checks import check
@@ -12,6 +12,18 @@ from gateway.config.schema import Config
 from middleware.store.redis.address import RedisAddress
 
 _MAX_FILE = 32 * 2**20
+_NEED_A_RESTART = (
+    *(
+        "listen",
+        "workers",
+        "store",
+        "on_store_failure",
+        "lease",
+        "cache_size",
+        "session_retention",
+        "access_log",
+    ),
+)
 
 
 @dataclass
@@ -21,6 +33,17 @@ class Loaded:
     source: bytes
     faults: Faults
     """Still open, for what only building the gateway can find."""
+    environment: Mapping[str, str] = field(repr=False)
+
+    def again(self) -> "Loaded":
+        """The file as it is now, unless it changes what only a restart can."""
+        new = load(self.path, self.environment)
+        old, now = self.config, new.config
+        changed = [(name,) for name in _NEED_A_RESTART if getattr(old, name) != getattr(now, name)]
+        for place in (*changed, *([("admin", "listen")] if old.admin.listen != now.admin.listen else [])):
+            new.faults.add(place, "a change to this takes a restart")
+        new.faults.raise_any()
+        return new
 
     @property
     def folder(self) -> Path:
@@ -34,6 +57,7 @@ class Loaded:
         named = [provider.headers for provider in self.config.providers.values()]
         named += [tool.headers | tool.env for tool in self.config.tools.values()]
         named += [each.headers or {} for _, each in guardrails_of(self.config)]
+        named += [each.options.headers for each in self.config.stack if each.name == "otel"]
         named += [self.config.approvals.webhook.headers] if self.config.approvals.webhook else []
         for name, value in (pair for pairs in named for pair in pairs.items()):
             if any(word in name.lower() for word in ("auth", "key", "token", "secret", "password")):
@@ -52,6 +76,10 @@ def scrub(secrets: Iterable[str], text: str) -> str:
 
 
 def load(path: Path, environment: Mapping[str, str] = os.environ) -> Loaded:
+    return loads(read(path), path, environment)
+
+
+def read(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_FILE + 1)
@@ -60,7 +88,7 @@ def load(path: Path, environment: Mapping[str, str] = os.environ) -> Loaded:
         raise ConfigError(f"{path}: can't be read: {error.strerror}{mend}") from None
     if len(data) > _MAX_FILE:
         raise ConfigError(f"{path}: is larger than 32MiB")
-    return loads(data, path, environment)
+    return data
 
 
 def loads(data: bytes, path: Path, environment: Mapping[str, str]) -> Loaded:
@@ -77,4 +105,4 @@ def loads(data: bytes, path: Path, environment: Mapping[str, str]) -> Loaded:
         faults.ignore_consequences()
         check(config, faults)
     faults.raise_any()
-    return Loaded(config, path, data, faults)
+    return Loaded(config, path, data, faults, environment)

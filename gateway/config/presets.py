@@ -22,6 +22,7 @@ class Preset(NamedTuple):
     needs_key: bool = True
     bearer_for_messages: bool = False
     drop: tuple[str, ...] = ()
+    drop_for_claude: tuple[str, ...] = ()
     call_fields: dict[str, Any] | None = None
     """What each tool call in a translated history must have."""
     claude_path: str = ""
@@ -31,7 +32,7 @@ class Preset(NamedTuple):
 NO_PRESET = Preset("", "", (), needs_key=False)
 PRESETS = {
     "openai": Preset("https://api.openai.com", "/v1", _OPENAIS),
-    "anthropic": Preset("https://api.anthropic.com", "/v1", ("messages",), drop=_NO_SAMPLING),
+    "anthropic": Preset("https://api.anthropic.com", "/v1", ("messages",), drop_for_claude=_NO_SAMPLING),
     "azure": Preset("", "/openai/v1", _OPENAIS),
     "gemini": Preset(
         "https://generativelanguage.googleapis.com",
@@ -41,7 +42,11 @@ PRESETS = {
         call_fields={"extra_content": {"google": {"thought_signature": "skip_thought_signature_validator"}}},
     ),
     "bedrock": Preset(
-        "https://bedrock-runtime.{region}.amazonaws.com", "/openai/v1", _ALL[:3], claude_path="/anthropic/v1"
+        "https://bedrock-runtime.{region}.amazonaws.com",
+        "/openai/v1",
+        _ALL[:3],
+        claude_path="/anthropic/v1",
+        drop_for_claude=_NO_SAMPLING,
     ),
     "openrouter": Preset("https://openrouter.ai", "/api/v1", _ALL, bearer_for_messages=True),
     "vllm": Preset("http://127.0.0.1:8000", "/v1", _ALL, needs_key=False, bearer_for_messages=True),
@@ -72,7 +77,6 @@ def fill_in(config: Config, faults: Faults) -> None:
             provider.base_url = provider.base_url._replace(path=preset.path)
         if (*place, "dialects") not in faults.positions:
             provider.dialects = list(preset.dialects)  # type: ignore[arg-type]
-        provider.drop = list(preset.drop) if provider.drop is None else provider.drop
         lacking = {
             "base_url": not provider.base_url.netloc,
             "dialects": not provider.dialects,

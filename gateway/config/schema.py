@@ -131,7 +131,7 @@ class Provider(Section, kw_only=True):
     dialects: list[Literal["chat", "responses", "messages", "embeddings"]] = field(default_factory=list)
     api_key: list[Annotated[str, values.parse_optional_secret]] = field(default_factory=list)
     limits: list[LimitRule] = field(default_factory=list)
-    drop: list[str] | None = None
+    drop: list[str] = field(default_factory=list)
     max_tokens_field: Literal["max_tokens", "max_completion_tokens"] | None = None
     headers: Headers = field(default_factory=dict)
     proxy: Annotated[SplitResult, values.parse_proxy] | None = None
@@ -193,6 +193,15 @@ class TimeoutOptions(Section, kw_only=True):
     idle: Deadline | None = None
 
 
+class OtelOptions(Section, kw_only=True):
+    shorthand = "endpoint"
+    endpoint: Annotated[SplitResult, values.parse_http_url] = urlsplit("http://127.0.0.1:4318")
+    headers: Headers = field(default_factory=dict)
+    service_name: str = "scallion"
+    sample: Annotated[float, values.parse_ratio] = 1
+    content: bool = False
+
+
 class Webhook(Section, kw_only=True):
     shorthand = "url"
     url: Annotated[SplitResult, values.parse_http_url]
@@ -248,9 +257,9 @@ BUILT_IN_LAYERS: dict[str, type[Section]] = {
     "timeout": TimeoutOptions,
     "guardrail": GuardrailOptions,
     "tracing": Section,
+    "otel": OtelOptions,
     "lint": Section,
 }
-UNSUPPORTED_LAYERS = ("otel",)
 
 
 def _default_stack() -> list[LayerEntry]:
@@ -392,5 +401,8 @@ class Config(Section, kw_only=True):
     max_body: Size = 32 * 2**20
     read_timeout: Deadline = 10
     write_timeout: Deadline = 60
+    max_calls: Count = 20_000
+    max_buffered: Size = 2**30
     drain: Duration = 600
+    drain_delay: Duration = 3
     access_log: bool = True

@@ -47,6 +47,8 @@ class Reading(ABC):
     """Whether the provider's error event is one on which every client raises."""
     error_is_readable = True
     """If not, a client would take the event for content, so only our own is sent."""
+    keeps_reasoning = False
+    """Whether unstored reasoning counts among `objects`, since only its maker can decrypt it."""
     objects: tuple[str, ...] = ()
     """Ids of things that the provider now keeps."""
 

@@ -112,7 +112,7 @@ class ResponsesReading(Reading):
 
     def _keep_item(self, item: _Item) -> None:
         self._keep(item.container_id)
-        if self.stored:
+        if self.stored or (self.keeps_reasoning and item.type == "reasoning"):
             self._keep(item.id)
 
 

@@ -24,6 +24,8 @@ class Caller:
     """The team's and the key's model patterns, where given. A model must match each list."""
     chain: Next
     agents: Sequence[str]
+    expires: int = 0
+    """On the wall clock, unless it never does."""
 
     def may_use(self, model: str) -> bool:
         return not self.allowed or all(matches_any(patterns, model) for patterns in self.allowed)

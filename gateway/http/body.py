@@ -16,8 +16,10 @@ from middleware.errors import invalid
 
 async def read_body(request: web.BaseRequest, limit: int, why: str = "max_body") -> bytes:
     content = request.content
+    connection: ClientConnection = request.protocol  # type: ignore[assignment]
     try:
         if content.is_eof() and content.total_bytes <= limit:
+            connection.reserve(content.total_bytes)
             body = content.read_nowait()
         else:
             body = await _wait_for_body(request, limit, why)
@@ -30,13 +32,16 @@ async def read_body(request: web.BaseRequest, limit: int, why: str = "max_body")
         raise Refusal(
             "The only content encodings accepted are gzip and deflate.", code="invalid_request", status=415
         )
-    return await asyncio.to_thread(_inflate, body, encoding, limit, why)
+    body = await asyncio.to_thread(_inflate, body, encoding, limit, why)
+    connection.reserve(len(body))
+    return body
 
 
 async def _wait_for_body(request: web.BaseRequest, limit: int, why: str) -> bytes:
     if (request.content_length or 0) > limit:
         raise _too_large(limit, why)
     connection, content = cast(ClientConnection, request.protocol), request.content
+    connection.reserve(request.content_length or 0)
     if request.headers.get("expect", "").lower() == "100-continue" and connection.transport is not None:
         connection.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
     parts = []
@@ -45,6 +50,7 @@ async def _wait_for_body(request: web.BaseRequest, limit: int, why: str) -> byte
         while part := await content.readany():
             if content.total_bytes > limit:
                 raise _too_large(limit, why)
+            connection.reserve(content.total_bytes)
             parts.append(part)
     finally:
         connection.body = None

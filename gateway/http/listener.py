@@ -6,6 +6,7 @@ One watchdog looks over all the connections, which costs a request far less than
 import asyncio
 import logging
 import socket
+import sys
 from collections.abc import Awaitable, Callable, Sequence
 from typing import cast
 
@@ -45,6 +46,8 @@ class ClientConnection(web.RequestHandler):
         "body",
         "unsent",
         "unsent_since",
+        "admitted",
+        "buffered",
     )
 
     def __init__(self, listener: "Listener") -> None:
@@ -68,6 +71,8 @@ class ClientConnection(web.RequestHandler):
         self.body: StreamReader | None = None
         """Set while a handler waits for it."""
         self.unsent = self.unsent_since = 0
+        self.admitted = False
+        self.buffered = 0
 
     def data_received(self, data: bytes) -> None:
         if data:
@@ -84,7 +89,27 @@ class ClientConnection(web.RequestHandler):
         if self._reading_paused:
             super().resume_reading(resume_parser)
 
+    def admit(self) -> None:
+        """Counts its request as a call in flight, until that is served."""
+        if (listener := self.listener).calls >= listener.max_calls:
+            raise _overloaded(f"{listener.max_calls:,} calls in flight (max_calls)")
+        listener.calls += 1
+        self.admitted = True
+
+    def reserve(self, size: int) -> None:
+        """For its request's body to have this size. One that is alone may have any."""
+        listener, more = self.listener, size - self.buffered
+        if more > 0:
+            if listener.buffered + more > listener.max_buffered and listener.buffered > self.buffered:
+                raise _overloaded(f"{listener.max_buffered:,} bytes of requests in flight (max_buffered)")
+            listener.buffered += more
+            self.buffered = size
+
     def served(self, last: bool) -> None:
+        listener = self.listener
+        listener.calls -= self.admitted
+        listener.buffered -= self.buffered
+        self.admitted, self.buffered = False, 0
         self.serving, self.last_served, self.began_at = False, last, None
 
     def handle_error(
@@ -145,6 +170,9 @@ class Listener(web.Server):
         self.read_timeout = read_timeout
         self.write_timeout = write_timeout
         self.draining = False
+        """Whether each reply closes its connection."""
+        self.calls = self.buffered = 0
+        self.max_calls = self.max_buffered = sys.maxsize
 
     def __call__(self) -> ClientConnection:
         return ClientConnection(self)
@@ -184,6 +212,10 @@ class Listener(web.Server):
         now = self.clock.now()
         for client in self._clients():
             client.watch(now)
+
+
+def _overloaded(most: str) -> Refusal:
+    return Refusal(f"This gateway process takes at most {most}. Try again.", code="overloaded", retry_after=1)
 
 
 def _in_any_dialect(refusal: Refusal) -> bytes:

@@ -40,7 +40,7 @@ async def bind_to_holders(owners: Owners, reach: Reach, call: ProxiedCall) -> No
         if not (accounts := accounts & own[name]):
             raise _not_found(name, where)
     call.bound_to = accounts if reach.own_objects else ()
-    call.drawn_to = next((own[name] for name in reversed(reach.other_objects) if own[name]), ())
+    call.holders = {name: own[name] for name in reach.other_objects if own[name]}
 
 
 async def holder_of(owners: Owners, name: str, team: str) -> str:

@@ -33,12 +33,15 @@ async def own_usage(
         "key": key,
         "usage": _usage(own),
         "team_usage": _usage(teams),
-        "limits": [_standing(counter, store.ledger.clock.now()) for counter in counters],
+        "limits": [standing_of(counter, store.ledger.clock.now()) for counter in counters],
     }
 
 
 def _usage(report: Report) -> dict[str, Any]:
-    totals = report.totals
+    return counts_of(report.totals) | {"held_tokens": report.held_tokens, "held_usd": report.held_cost / NANO}
+
+
+def counts_of(totals: Totals) -> dict[str, Any]:
     return {
         "requests": totals.requests,
         "input_tokens": totals.input_tokens,
@@ -47,12 +50,10 @@ def _usage(report: Report) -> dict[str, Any]:
         "cache_write_tokens": totals.cache_write_tokens,
         "usd": totals.cost / NANO,
         "estimated_usd": totals.estimated_cost / NANO,
-        "held_tokens": report.held_tokens,
-        "held_usd": report.held_cost / NANO,
     }
 
 
-def _standing(counter: Counter, now: int) -> dict[str, Any]:
+def standing_of(counter: Counter, now: int) -> dict[str, Any]:
     limit, rule = counter.limit, counter.limit.rule
 
     def shown(amount: int) -> float:
@@ -61,7 +62,7 @@ def _standing(counter: Counter, now: int) -> dict[str, Any]:
     standing: dict[str, Any] = {
         "limit": limit.label,
         "kind": limit.kind,
-        "amount": shown(limit.amount),
+        "amount": shown(counter.amount),
         "remaining": shown(counter.remaining(now)),
     }
     if isinstance(counter, Account):
@@ -70,6 +71,8 @@ def _standing(counter: Counter, now: int) -> dict[str, Any]:
             "held": shown(counter.held),
             "resets": midnight(counter.days.stop),
         }
+        if counter.amount != limit.amount:
+            standing["granted"] = shown(counter.amount - limit.amount)
     elif isinstance(counter, Bucket):
         standing["full_in_seconds"] = counter.standing(now)[1] / 1000
     options = {"models": list(rule.models), "per": rule.per, "shadow": rule.shadow}

@@ -49,6 +49,8 @@ class Traffic:
     access_log: AccessLog | None
     max_body: int
     clock: Clock
+    knows_issued_keys: Callable[[], bool]
+    running: int = 0
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         began, path = self.clock.now(), request.path
@@ -63,6 +65,7 @@ class Traffic:
             sink=sink,
         )
         outcome, failure = "ok", None
+        self.running += 1
         try:
             if path in _MODEL_ROUTES and request.method == "POST":
                 try:
@@ -88,6 +91,7 @@ class Traffic:
             failure = error if isinstance(error, Failure) else _internal(error, call)
             sink.fail(failure)
         finally:
+            self.running -= 1
             if self.access_log is not None:
                 route = f"{request.method} {path if path in _LOGGED_PATHS else _route_name(path)}"
                 self.access_log.add(
@@ -100,7 +104,14 @@ class Traffic:
     def _identify(self, request: web.BaseRequest, call: ProxiedCall) -> Caller:
         headers = request.headers.copy()
         headers.pop("content-length", None)
-        caller, secret = authenticate(headers, self.callers)
+        try:
+            caller, secret = authenticate(headers, self.callers)
+        except Refusal:
+            if self.knows_issued_keys():
+                raise
+            raise store_unreadable() from None
+        if caller.expires and caller.expires <= self.clock.wall():
+            raise Refusal("This API key has expired.", code="invalid_api_key")
         connection: ClientConnection = request.protocol  # type: ignore[assignment]
         known = connection.introduction
         if known is None or known.caller is not caller or known.headers != headers:
@@ -109,6 +120,7 @@ class Traffic:
         call.received, call.headers = known.outbound, known.outbound.headers.copy()
         if "?" in request.raw_path:
             call.query = without_secret(request.raw_path.partition("?")[2], secret)
+        connection.admit()
         return caller
 
     async def _read_call(self, request: web.BaseRequest, call: ProxiedCall) -> Caller:

@@ -2,10 +2,9 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import count
 from typing import Any, Self
 
 from prometheus_client import Metric
@@ -26,8 +25,7 @@ from middleware.policy import Policy
 from middleware.store.base import StoreError
 from middleware.store.oversight import OversightStore
 
-_CHECK_SECONDS = 0.5
-_CHECKS_A_SWEEP = 20
+_SWEEP_SECONDS = 10
 _COMMON = ("action", "stream", "window", "roles", "timeout", "on_failure", "name")
 
 
@@ -35,14 +33,12 @@ class Overseer:
     ask_judge: Ask
     """Set once the stacks are compiled, since a judge's call goes through them."""
 
-    def __init__(
-        self, loaded: Loaded, store: OversightStore, scrub: Callable[[str], str], clock: Clock
-    ) -> None:
-        self._loaded, self._store, self._clock = loaded, store, clock
+    def __init__(self, loaded: Loaded, store: OversightStore, audit: Audit, clock: Clock) -> None:
+        self._loaded, self._clock = loaded, clock
         config, self._poster, self._announcer = loaded.config, Poster(), None
         if (webhook := config.approvals.webhook) is not None:
             self._announcer = Announcer(self._poster, webhook.url.geturl(), webhook.headers, clock)
-        self.audit = Audit(store, clock, scrub)
+        self.audit = audit
         self.approvals = Approvals(
             store,
             self.audit,
@@ -52,7 +48,7 @@ class Overseer:
             announce=self._announcer.announce if self._announcer else lambda approval: None,
         )
         self._askers = [name for name, team in config.teams.items() if team.agents or team.tools]
-        self._pending: dict[str, int] = {}
+        self.pending: dict[str, int] = {}
 
     async def __aenter__(self) -> Self:
         self._keeper = asyncio.create_task(self._keep_up())
@@ -65,7 +61,6 @@ class Overseer:
         if self._announcer is not None:
             await self._announcer.close()
         await self._poster.close()
-        await self.audit.close()
 
     def guardrail(self, options: GuardrailOptions, place: Place) -> Guardrail:
         return Guardrail(
@@ -81,14 +76,14 @@ class Overseer:
     async def refresh(self) -> None:
         """Before a scrape. While the store is down, the counts show as they last stood."""
         with suppress(StoreError):
-            self._pending = await self.approvals.count_pending() if self._askers else {}
+            self.pending = await self.approvals.count_pending() if self._askers else {}
 
     def collect(self) -> Iterator[Metric]:
         pending = GaugeMetricFamily(
             "gateway_approvals_pending", "Requests that wait for a person.", labels=("team",)
         )
         for team in self._askers:
-            pending.add_metric((team,), self._pending.get(team, 0))
+            pending.add_metric((team,), self.pending.get(team, 0))
         yield pending
 
     def _check(self, options: GuardrailOptions) -> Any:
@@ -118,9 +113,8 @@ class Overseer:
         return partial(found, **options.options)
 
     async def _keep_up(self) -> None:
-        for checks in count(1):
-            await asyncio.sleep(_CHECK_SECONDS)
+        while True:
+            await asyncio.sleep(_SWEEP_SECONDS)
             with suppress(StoreError):
-                await self._store.check()
-                while checks % _CHECKS_A_SWEEP == 0 and await self.approvals.sweep():
+                while await self.approvals.sweep():
                     pass

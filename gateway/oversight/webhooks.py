@@ -9,7 +9,7 @@ import aiohttp
 import msgspec
 import tenacity
 
-from gateway.http.oversight_routes import view_of
+from gateway.admin.oversight_routes import view_of
 from middleware import Context
 from middleware.approvals import Approval
 from middleware.audit import about

@@ -1,6 +1,7 @@
 """Serves both of MCP's generations through the official SDK, with no session, so any replica can answer."""
 
 import asyncio
+import contextvars
 from collections.abc import Mapping
 from contextlib import AsyncExitStack, suppress
 from importlib.metadata import version
@@ -36,6 +37,7 @@ class _Exchange:
         self.call = call
         self.task: asyncio.Task[types.CallToolResult] | None = None
         self.over = False
+        self.context = contextvars.copy_context()
 
 
 class McpEndpoint:
@@ -135,7 +137,7 @@ class McpEndpoint:
             )
             raise mcp.MCPError(types.INVALID_PARAMS, cause)
         # The SDK cancels again at every await, which would keep layers from unwinding.
-        exchange.task = asyncio.create_task(self._run(call, tool, asker))
+        exchange.task = asyncio.create_task(self._run(call, tool, asker), context=exchange.context)
         await asyncio.wait((exchange.task,))
         if exchange.task.cancelled():
             raise mcp.MCPError(types.INTERNAL_ERROR, "The call was cancelled.")

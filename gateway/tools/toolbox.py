@@ -24,36 +24,76 @@ _FIRST_LISTING_SECONDS = 10
 log = logging.getLogger("scallion.tools")
 
 
+class _Link:
+    """To an MCP server. It outlasts a reload that leaves the server's entry as it was."""
+
+    server: "McpServer"
+    task: asyncio.Task[None]
+
+    def __init__(self, section: schema.Tool) -> None:
+        self.section = section
+        self.users = self.version = 0
+
+    def changed(self) -> None:
+        self.version += 1
+
+    def open(self) -> None:
+        self.users += 1
+        if self.users == 1:
+            self.task = asyncio.create_task(self.server.keep_connected())
+
+    async def close(self) -> None:
+        self.users -= 1
+        if not self.users:
+            self.task.cancel()
+            await asyncio.gather(self.task, return_exceptions=True)
+
+
 class Toolbox:
-    def __init__(self, loaded: Loaded, agents: Mapping[str, Agent], scrub: Callable[[str], str]) -> None:
+    def __init__(
+        self,
+        loaded: Loaded,
+        agents: Mapping[str, Agent],
+        scrub: Callable[[str], str],
+        before: "Toolbox | None",
+    ) -> None:
         """`agents` may be filled later."""
         self._loaded, self._agents, self._scrub = loaded, agents, scrub
         self._http = HttpTools(scrub)
         self.fixed: dict[str, Tool] = {}
-        self.servers: dict[str, McpServer] = {}
-        self.version = 0
+        self._links: dict[str, _Link] = {}
         for name, section in loaded.config.tools.items():
             with loaded.faults.caught(("tools", name)):
                 if section.mcp is None:
                     self.fixed[name] = self._tool(name, section)
+                elif before and (link := before._links.get(name)) and link.section == section:
+                    self._links[name] = link
                 else:
-                    self.servers[name] = self._server(name, section)
+                    self._links[name] = self._link(name, section)
+        self.servers = {name: link.server for name, link in self._links.items()}
+
+    @property
+    def version(self) -> int:
+        return sum([link.version for link in self._links.values()])
 
     async def __aenter__(self) -> Self:
-        self._tasks: list[asyncio.Task[Any]] = [
-            asyncio.create_task(server.keep_connected()) for server in self.servers.values()
-        ]
-        if tries := [asyncio.create_task(server.tried.wait()) for server in self.servers.values()]:
-            self._tasks += tries
-            await asyncio.wait(tries, timeout=_FIRST_LISTING_SECONDS)
+        for link in self._links.values():
+            link.open()
+        try:
+            async with asyncio.timeout(_FIRST_LISTING_SECONDS):
+                for server in self.servers.values():
+                    await server.tried.wait()
+        except TimeoutError:
+            pass
+        except BaseException:
+            await self.__aexit__()
+            raise
         for name in (name for name, server in self.servers.items() if not server.tried.is_set()):
             log.warning("the MCP server `%s` has not answered yet; agents lack its tools until it does", name)
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await asyncio.gather(*(link.close() for link in self._links.values()))
         await self._http.close()
 
     def find(self, name: str) -> Tool | None:
@@ -82,17 +122,14 @@ class Toolbox:
         shown = {"type": "object", "properties": {}} | parameters
         return Tool(name, section.description or "", shown, run, check, **options)
 
-    def _server(self, name: str, section: schema.Tool) -> "McpServer":
+    def _link(self, name: str, section: schema.Tool) -> _Link:
         try:
             from gateway.tools.mcp_server import McpServer
         except ImportError:
             raise ValueError(NEEDS_THE_EXTRA) from None
-        return McpServer(
-            name, section, self._loaded.folder, partial(_options, section), self._scrub, self._changed
-        )
-
-    def _changed(self) -> None:
-        self.version += 1
+        link, options = _Link(section), partial(_options, section)
+        link.server = McpServer(name, section, self._loaded.folder, options, self._scrub, link.changed)
+        return link
 
 
 class Selection:

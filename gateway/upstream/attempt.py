@@ -49,7 +49,7 @@ class Attempt(Exchange):
             self._record_objects()
         if reading.error is not None and outcome == "ok":
             call.reusable = False  # an error that came as a 200
-        if reading.tier and reading.tier != call.terms.tier:
+        if reading.tier:
             call.price = self._route.price(reading.tier)
         if (reported := reading.usage) is not None and reading.final and reported.prompt_tokens:
             call.charge(reported)

@@ -2,7 +2,7 @@
 
 import hashlib
 import random
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from gateway.dialects import Dialect
@@ -34,8 +34,8 @@ class ProxiedCall(ModelCall, kw_only=True):
     routes: Routes | None = None
     bound_to: Collection[Provider] = ()
     """Those that hold the objects that it refers to, if it does."""
-    drawn_to: Collection[Provider] = ()
-    """Those that hold items that it repeats."""
+    holders: Mapping[str, Collection[Provider]] | None = None
+    """Of the items that it repeats, by their ids and in their order."""
     tried: tuple[Route, ...] = ()
     last_failure: UpstreamError | None = None
     """While it is on its way to another route."""
@@ -71,13 +71,13 @@ class ProxiedCall(ModelCall, kw_only=True):
                 self.provider = routes.first.provider.name
             self._model_routed, self._estimate = self.model, None
 
-    def take(self, route: Route) -> None:
+    def take(self, route: Route, tier: str) -> None:
         """For one attempt, which is charged at that route's price."""
         if route.provider.name != self.provider and self.usage is not NO_USAGE:
             self.handovers += ((len(self.attempts), self.provider, self.usage, self.cost),)
         self.provider, self.price, self._model_routed = (
             route.provider.name,
-            route.price(self.terms.tier),
+            route.price(tier),
             None,
         )
 
@@ -92,8 +92,9 @@ class ProxiedCall(ModelCall, kw_only=True):
             and not (only_direct and route.translations)
             and (not self.bound_to or route.provider in self.bound_to)
         ]
-        if self.drawn_to:
-            routes.sort(key=lambda route: bool(route.translations) or route.provider not in self.drawn_to)
+        if self.holders:
+            *_, latest = self.holders.values()
+            routes.sort(key=lambda route: bool(route.translations) or route.provider not in latest)
         return routes
 
     def _conversation_hash(self) -> bytes:

@@ -8,7 +8,7 @@ from gateway.dialects.translation import Untranslatable
 from gateway.upstream.attempt import Attempt
 from gateway.upstream.breaker import Trial
 from gateway.upstream.call import ProxiedCall
-from gateway.upstream.failures import is_the_targets_fault
+from gateway.upstream.failures import tells_of_its_health
 from gateway.upstream.passage import Passage, passage_to
 from gateway.upstream.routes import Route
 from middleware import ModelCall, Refusal, Reply, UpstreamError, Usage
@@ -49,16 +49,19 @@ class Dispatcher:
         if failure is None:
             call.tried = ()
         obstacles: list[Refusal] = []
+        hopeless: list[object] = []  # quotas and translations, which a provider's other keys share
         for route in self._by_health(call):
             call.tried += (route,)
+            if route.quotas in hopeless or route.translations in hopeless:
+                continue
             trial = route.breaker.begin(self._now())
             try:
                 try:
-                    self._require_usable(call, route)
-                    passage = passage_to(route, call, sealed)
-                    quota = await self._take_quota(call, route) if route.quotas else None
-                except Unserved as obstacle:
+                    passage, quota = await self._prepare(call, route, sealed)
+                except (Unserved, Untranslatable) as obstacle:
                     obstacles.append(obstacle.with_traceback(None))
+                    if obstacle.limit or isinstance(obstacle, Untranslatable):
+                        hopeless.append(route.quotas if obstacle.limit else route.translations)
                     continue
                 return await self._attempt(call, route, passage, trial, quota)
             finally:
@@ -73,6 +76,16 @@ class Dispatcher:
             ready = next((route for route in routes if route.breaker.is_ready(now)), None)
             routes.remove(route := ready or min(routes, key=lambda each: each.breaker.due or 0))
             yield route
+
+    async def _prepare(self, call: ProxiedCall, route: Route, sealed: bool) -> tuple[Passage, Hold | None]:
+        self._require_usable(call, route)
+        quota = await self._take_quota(call, route) if route.quotas else None
+        try:
+            return passage_to(route, call, sealed), quota
+        except BaseException:
+            if quota is not None:
+                self._store.withdraw(quota)
+            raise
 
     def _require_usable(self, call: ProxiedCall, route: Route) -> None:
         assert call.routes is not None
@@ -107,7 +120,7 @@ class Dispatcher:
         self, call: ProxiedCall, route: Route, passage: Passage, trial: Trial, quota: Hold | None
     ) -> Reply:
         assert call.routes is not None
-        call.take(route)
+        call.take(route, passage.tier)
         attempt = _RoutedAttempt(call, route, passage.reading, passage.sink, self._store.owners)
         attempt.trial, attempt.quota, attempt.passage = trial, quota, passage
         attempt.raises_errors_in_a_200 = len(call.routes.all) > 1 or bool(route.translations)
@@ -119,7 +132,7 @@ class Dispatcher:
             return reply
         except BaseException as error:
             outcome = attempt.outcome_of(error)
-            if outcome == "timeout" or is_the_targets_fault(error):
+            if outcome == "timeout" or tells_of_its_health(error):
                 trial.failed(self._now(), getattr(error, "retry_after", None))
             if isinstance(error, UpstreamError):
                 passage.reword(error)

@@ -14,6 +14,12 @@ from gateway.upstream.provider import Provider
 from middleware import Reply, UpstreamError
 
 _ABOUT_CREDENTIALS = re.compile(rb"(?i)api.?key|credential|authenticat|security token")
+# At the start of a message, where no text of the caller's can be quoted. Gemini's, Anthropic's and OpenAI's.
+_is_about_our_account = re.compile(
+    rb'"message": ?"(?:API key (?:not valid|expired)|Your credit balance)'
+).search
+_is_too_large_for_a_quota = re.compile(rb'"message": ?"Request too large').search
+_is_about_the_request = re.compile(r"^(?:invalid|unsupported)_|image|policy|content_filter").search
 _STATUS_OF_ERROR = {kind: status for status, kind in ERROR_TYPES.items()} | {
     "rate_limit_exceeded": 429,
     "insufficient_quota": 429,
@@ -41,7 +47,14 @@ def is_the_targets_fault(error: BaseException | None) -> bool:
     if not isinstance(error, UpstreamError):
         return False
     status = error.stands_for if isinstance(error, StreamError) else error.status
+    if status == 400 and error.reply is not None:
+        return _is_about_our_account(error.reply.body) is not None
     return status >= 500 or status in (402, 408, 429)
+
+
+def tells_of_its_health(error: BaseException) -> bool:
+    reply = getattr(error, "reply", None)
+    return is_the_targets_fault(error) and not (reply and _is_too_large_for_a_quota(reply.body))
 
 
 def error_reply(provider: Provider, status: int, headers: CIMultiDict[str], body: bytes) -> UpstreamError:
@@ -78,7 +91,8 @@ def opening_error(provider: Provider, headers: CIMultiDict[str], error: dict[str
 def _status_of(error: dict[str, Any]) -> int:
     if isinstance(code := error.get("code"), int) and 400 <= code < 600:
         return code
-    return _STATUS_OF_ERROR.get(str(code)) or _STATUS_OF_ERROR.get(str(error.get("type")), 502)
+    known = _STATUS_OF_ERROR.get(str(code)) or _STATUS_OF_ERROR.get(str(error.get("type")))
+    return known or (400 if _is_about_the_request(str(code)) else 502)
 
 
 def _wait_hint(headers: CIMultiDict[str]) -> float | None:

@@ -1,6 +1,7 @@
 """How one call crosses to one route and back: as it is, or translated."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -10,16 +11,18 @@ from gateway.dialects import CONVERSING, sse
 from gateway.dialects.conversation import CODECS
 from gateway.dialects.reading import Reading
 from gateway.dialects.translation import Translation, Unreadable, Untranslatable
-from gateway.dialects.translation.errors import translated_error
-from gateway.dialects.translation.seals import without_sealed
+from gateway.dialects.translation.errors import in_common_terms, translated_error
+from gateway.dialects.translation.seals import without_foreign_reasoning
 from gateway.upstream.call import ProxiedCall
 from gateway.upstream.failures import StreamError
 from gateway.upstream.routes import Route
 from middleware import Reply, Request, Sink, Tap, UpstreamError, Usage
+from middleware.errors import invalid
 
 Outgoing = tuple[bytes, Sequence[bytes | memoryview]]
 _OF_ONE_DIALECT = ("anthropic-", "openai-", "x-openai-", "x-codex-", "x-ratelimit-", "content-", "etag")
 _BETAS = ("anthropic-beta", "openai-beta")
+_OF_THE_CALLERS_ACCOUNT = ("openai-organization", "openai-project")
 _KEEP_ALIVE = b": keep-alive\n\n"
 
 
@@ -30,7 +33,7 @@ class Passage:
         self, call: ProxiedCall, route: Route, reading: Reading, outgoing: Outgoing, dropped: list[str]
     ) -> None:
         self._call, self._route, self._outgoing, self._dropped = call, route, [outgoing], dropped
-        self.reading = reading
+        self.reading, self.tier = reading, call.terms.tier
         self.sink: Sink = call.sink
 
     def request(self) -> Outgoing:
@@ -62,7 +65,7 @@ class _TranslatedPassage(Passage):
         head = provider.head("POST", self._wire.path, "", self._wire.name, lines, len(request.body))
         betas = [name for name in _BETAS if name in call.headers]
         super().__init__(call, route, reading, (head, (request.body,)), [*translation.dropped, *betas])
-        self._translation = translation
+        self._translation, self.tier = translation, translation.tier
         self.sink = self._tap = _Translating(call.sink, translation, reading, provider.name)
 
     def label(self, headers: CIMultiDict[str]) -> None:
@@ -94,7 +97,8 @@ class _TranslatedPassage(Passage):
 
     def reword(self, error: UpstreamError) -> None:
         if isinstance(error, StreamError):
-            error.delivered = False
+            error.delivered, error.status = False, error.stands_for
+            in_common_terms(error)
         elif (reply := error.reply) is not None:
             reply.headers["content-type"] = "application/json"
             reply.body = translated_error(reply.body, reply.status, self._call.wire, self._call.request_id)
@@ -146,25 +150,37 @@ class _Translating(Tap):
 def passage_to(route: Route, call: ProxiedCall, sealed: bool) -> Passage:
     """Raises `Untranslatable`."""
     if not route.translations:
-        request, dropped = _unsealed(call.request) if sealed else (call.request, [])
-        request, reading = call.wire.prepare(request, call.terms)
-        return Passage(call, route, reading, call.outgoing(route, request), dropped)
+        return _direct(route, call, sealed)
     *first, last = route.translations
     for target in first:
-        try:
+        with suppress(Untranslatable):
             return _TranslatedPassage(
                 call, route, Translation(call.request.body, call.terms, call.dialect, target)
             )
-        except Untranslatable:
-            continue
     return _TranslatedPassage(call, route, Translation(call.request.body, call.terms, call.dialect, last))
 
 
-def _unsealed(request: Request) -> tuple[Request, list[str]]:
+def _direct(route: Route, call: ProxiedCall, sealed: bool) -> Passage:
+    assert call.routes is not None
+    request, dropped, has_choice = call.request, list[str](), len(call.routes.all) > 1
+    foreign = {name for name, holders in (call.holders or {}).items() if route.provider not in holders}
+    if (sealed or foreign) and (cleared := _without_reasoning(request, foreign)):
+        request, dropped = cleared, ["reasoning"]
+    # A key of another account is refused with these, which would rest its target for every team.
+    for name in _OF_THE_CALLERS_ACCOUNT if has_choice else ():
+        call.headers.popall(name, None)
+    request, reading = call.wire.prepare(request, call.terms)
+    reading.keeps_reasoning = has_choice
+    return Passage(call, route, reading, call.outgoing(route, request), dropped)
+
+
+def _without_reasoning(request: Request, ids: set[str]) -> Request | None:
     field = "messages" if "messages" in request else "input"
-    if (history := without_sealed(request.raw(field) or b"null")) is None:
-        return request, []
-    return request.replace(**{field: msgspec.Raw(history)}), [f"{field}.reasoning"]
+    try:
+        history = without_foreign_reasoning(request.raw(field) or b"null", ids)
+    except (ValueError, TypeError, RecursionError):
+        raise invalid(f"The field `{field}` is too deep or odd as JSON to be read.") from None
+    return None if history is None else request.replace(**{field: msgspec.Raw(history)})
 
 
 def _without_dialect(headers: CIMultiDict[str]) -> CIMultiDict[str]:

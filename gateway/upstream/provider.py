@@ -7,11 +7,11 @@ from pathlib import Path
 from multidict import CIMultiDict
 
 from gateway.config import schema
-from gateway.config.checks import amounts
 from gateway.config.presets import preset_of
+from gateway.config.rules import rules_in
 from gateway.upstream.headers import NOT_FROM_CLIENTS, Outbound, header_lines
 from gateway.upstream.pool import Pool
-from middleware.rules import Rule, rate_limits
+from middleware.rules import rate_limits
 
 _REFUSE_MAX_TOKENS = ("api.openai.com", ".azure.com")
 
@@ -26,7 +26,7 @@ class Provider:
         self.url = url.geturl()
         self.dialects: Sequence[str] = section.dialects
         self.pool = pool
-        self.drop = section.drop or ()
+        self.drop = (*self.preset.drop, *section.drop)
         newer = str(url.hostname).endswith(_REFUSE_MAX_TOKENS) or self.preset.dialects[:1] == ("responses",)
         self.max_tokens_field = section.max_tokens_field or (
             "max_completion_tokens" if newer else "max_tokens"
@@ -82,8 +82,4 @@ class ProviderEntry:
         self.pool = Pool(section.base_url, section.proxy, section.ca_file and folder / section.ca_file)
         keys = list(dict.fromkeys(filter(None, section.api_key))) or [""]
         self.accounts = [Provider(name, section, self.pool, key, secrets) for key in keys]
-        rules = (
-            Rule(name=rule.name, models=tuple(rule.models or ()), shadow=rule.shadow, **amounts(rule))
-            for rule in section.limits
-        )
-        self.quotas = [limit for rule in rules for limit in rate_limits(rule, name)]
+        self.quotas = [limit for rule in rules_in(section.limits) for limit in rate_limits(rule, name)]

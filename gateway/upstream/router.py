@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
+from typing import Any
 from weakref import WeakValueDictionary
 
 from gateway.config import schema
@@ -37,7 +38,9 @@ class Router:
         self.dialect_for_agents = lru_cache(maxsize=_MOST_WILDCARD_NAMES)(self._dialect_for_agents)
         self._breaking = config.breaker
         self._breakers: WeakValueDictionary[tuple[Provider, str], Breaker] = WeakValueDictionary()
-        """Each lasts as long as a route that has it."""
+        self._of_named_models: set[Breaker] = set()
+        """The others last as long as a route that has them, and callers can push those out."""
+        self._named = {*self.exact_names, *(name for model in models.values() for name in model.fallbacks)}
         if any(not (target.price or model.price) for model in models.values() for target in model.targets):
             prices.catalogue()  # now, and not while calls wait
 
@@ -53,12 +56,20 @@ class Router:
             return None
         return next((each for each in entry.accounts if each.holder == holder), entry.accounts[0])
 
-    def resting(self) -> dict[str, int]:
-        """How many of each provider's targets are not trusted."""
-        counts = dict.fromkeys(self.providers, 0)
-        for (account, _), breaker in self._breakers.items():
-            counts[account.name] += breaker.due is not None
-        return counts
+    def health(self) -> list[dict[str, Any]]:
+        """For each provider, its models whose breakers have tripped, once for each such key."""
+        resting: dict[str, list[str]] = {name: [] for name in self.providers}
+        for (account, model), breaker in self._breakers.items():
+            resting[account.name] += [model] * (breaker.due is not None)
+        return [
+            {
+                "name": name,
+                "dialects": entry.accounts[0].dialects,
+                "keys": len(entry.accounts),
+                "resting": resting[name],
+            }
+            for name, entry in self.providers.items()
+        ]
 
     def own_routes(self, name: str) -> Iterator[Route]:
         """In each dialect that a target of the model speaks, and without its fallbacks."""
@@ -117,7 +128,7 @@ class Router:
                     ceiling,
                     ceiling_is_known=model.max_output_tokens is not None,
                     max_tokens_field=provider.max_tokens_field,
-                    drop=provider.drop,
+                    drop=provider.drop + (provider.preset.drop_for_claude if each == "messages" else ()),
                     call_fields=provider.preset.call_fields,
                 )
                 for each in spoken
@@ -132,6 +143,8 @@ class Router:
                     target.weight / len(entry.accounts),
                     self._breaker_of(account, upstream_name),
                 )
+                if name in self._named:
+                    self._of_named_models.add(breaker)
                 yield Route(
                     name, account, upstream_name, pricing, ceiling, weight, breaker, quotas, translations
                 )

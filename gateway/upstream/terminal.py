@@ -29,7 +29,7 @@ class ModelTerminal:
             return await self._dispatch(call, sealed)
         route = routes.first
         if call.attempts:
-            call.take(route)
+            call.take(route, call.terms.tier)
         request, reading = call.wire.prepare(call.request, call.terms)
         head, body = call.outgoing(route, request)
         attempt = Attempt(call, route, reading, call.sink, self._owners)

@@ -14,7 +14,7 @@ from gateway import process
 from gateway.app import Gateway
 from gateway.config import ConfigError
 from gateway.config.load import loads
-from gateway.workers.child import HURRY, Assignment
+from gateway.workers.child import HURRY, RELOAD, Assignment
 from middleware.store import StoreError
 
 
@@ -22,10 +22,14 @@ async def _serve(gateway: Gateway, assignment: Assignment) -> None:
     loop, orders = asyncio.get_running_loop(), process.Orders()
 
     def on_input() -> None:
-        loop.remove_reader(sys.stdin)
-        orders.drain.set()  # also at the end of the input, which means that the supervisor has died
-        if os.read(sys.stdin.fileno(), 1) == HURRY:
+        if (order := os.read(sys.stdin.fileno(), 1)) == RELOAD:
+            orders.reload.set()
+            return
+        orders.stop(lingers=False)
+        if order == HURRY:
             orders.hurry.set()
+        elif not order:  # the supervisor has died
+            loop.remove_reader(sys.stdin)
 
     loop.add_signal_handler(signal.SIGTERM, orders.drain.set)
     loop.add_reader(sys.stdin, on_input)
@@ -41,7 +45,9 @@ def main() -> int:
     try:
         loaded = loads(assignment.config, Path(os.fsdecode(assignment.path)), os.environ)
         process.log_to_stderr(loaded.secrets())
-        uvloop.run(_serve(Gateway(loaded, log_to=process.raw_stdout()), assignment))
+        gateway = Gateway(loaded, log_to=process.raw_stdout())
+        process.log_to_stderr(gateway.lasting.secrets)
+        uvloop.run(_serve(gateway, assignment))
     except (ConfigError, StoreError) as error:
         print(f"scallion: {error}", file=sys.stderr)
         return 1

@@ -16,7 +16,7 @@ from gateway.config.values import Address
 from gateway.http.scrape import SNAPSHOT_TYPE, Snapshot, read_snapshot
 from gateway.http.sockets import bound, url_of
 
-HURRY = b"!"
+HURRY, INTERRUPT, RELOAD = b"!", b".", b"r"
 _STARTING_SECONDS = 120
 _HUNG_SECONDS = 30
 _PROBE_SECONDS, _SCRAPE_SECONDS = 1, 3
@@ -74,7 +74,13 @@ class Child:
             self.snapshot = read_snapshot(body)
         self.missed = 0 if body is not None else self.missed + 1
 
-    def drain(self) -> None:
+    def reload(self) -> None:
+        self._tell(RELOAD)
+
+    def drain(self, lingers: bool) -> None:
+        if self.serving and not lingers:
+            self._tell(INTERRUPT)
+            return
         with suppress(ProcessLookupError):
             self.process.terminate()
 

@@ -7,11 +7,11 @@ import aiohttp
 from aiohttp import web
 from multidict import CIMultiDict
 
+from gateway.admin.ledger_routes import MAX_IMPORT
 from gateway.dialects import CHAT
 from gateway.http import scrape
 from gateway.http.body import read_body
 from gateway.http.client_sink import ClientSink
-from gateway.http.ledger_routes import MAX_IMPORT
 from gateway.upstream.headers import FRAMING, drop
 from gateway.workers.child import Child
 from gateway.workers.totals import Totals, own_metrics

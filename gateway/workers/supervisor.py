@@ -7,11 +7,12 @@ waiting to be accepted.
 import asyncio
 import time
 from collections.abc import Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 
 import aiohttp
 
-from gateway.config import Loaded
+from gateway.app import Gateway
+from gateway.config import ConfigError, Loaded
 from gateway.http.listener import Listener
 from gateway.http.sockets import ListenError, bound, url_of
 from gateway.process import Orders, log
@@ -54,10 +55,20 @@ class Supervisor:
             if not self._orders.drain.is_set():
                 if not all(starting.result()):
                     raise WorkerError("a worker could not start")
-                for work in (*map(self._keep_one_going, first), self._keep_snapshots()):
+                chores = [self._keep_snapshots(), self._orders.reload_with(self._reload)]
+                chores += [self._orders.watch(self._loaded)] if self._loaded.path.is_file() else []
+                for work in (*map(self._keep_one_going, first), *chores):
                     opened.callback(asyncio.create_task(work).cancel)
                 announce(url, admin_url)
             await stopping
+
+    async def _reload(self) -> None:
+        """Each worker reads the file, and says what is wrong. A replacement gets the last good one."""
+        with suppress(ConfigError):
+            self._loaded = await asyncio.to_thread(lambda: Gateway(self._loaded.again()).current.loaded)
+        for child in self._children:
+            if child.serving:
+                child.reload()
 
     async def _spawn(self) -> Child:
         self._children.append(child := await Child.spawn(self._loaded, self._traffic, self._http))
@@ -83,8 +94,11 @@ class Supervisor:
                     break
                 except (OSError, ListenError) as error:
                     log.error("a worker can't be started: %s", error)
+            started_with = self._loaded
             if not await child.start():
                 child.kill()
+            elif self._loaded is not started_with:
+                child.reload()
 
     async def _keep_snapshots(self) -> None:
         """So that a worker that dies takes little with it that was never scraped."""
@@ -107,7 +121,7 @@ class Supervisor:
         for listening in self._traffic:
             listening.close()
         for child in self._children:
-            child.drain()
+            child.drain(self._orders.lingers)
         ended = asyncio.gather(*(child.process.wait() for child in self._children))
         hurried = asyncio.create_task(self._orders.hurry.wait())
         await asyncio.wait(

@@ -9,6 +9,7 @@ from gateway.http.scrape import Family, Snapshot
 _CUMULATIVE = ("counter", "histogram")
 _LOWEST_OF_ALL = (
     "gateway_store_up",
+    "gateway_config_current",
     "gateway_budget_remaining_ratio",
     "gateway_approvals_pending",
     "process_start_time_seconds",

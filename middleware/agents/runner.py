@@ -4,8 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
-from prometheus_client import CollectorRegistry
-
 from middleware.agents.agent import Agent
 from middleware.approvals import binding_of
 from middleware.clock import Clock
@@ -55,7 +53,8 @@ class Runner:
         clock: Clock,
         *,
         scrub: Callable[[str], str],
-        registry: CollectorRegistry | None,
+        metrics: tuple[TurnMetrics, ToolMetrics] | None,
+        tracer: Onion | None,
         tool_layers: Sequence[Onion],
     ) -> None:
         """`tool_layers` are the org's, and run inside an agent's own."""
@@ -66,8 +65,8 @@ class Runner:
         self._models = models
         self.clock = clock
         self._tool_layers = tool_layers
-        self._turn_metrics = [] if registry is None else [TurnMetrics(registry)]
-        self._tool_metrics = [] if registry is None else [ToolMetrics(registry, clock)]
+        self._tracers = [] if tracer is None else [tracer]
+        self._turn_metrics, self._tool_metrics = ([metrics[0]], [metrics[1]]) if metrics else ([], [])
 
     def count_unrun(self, call: ToolCall) -> None:
         """A call that is not fit to enter a chain."""
@@ -75,7 +74,7 @@ class Runner:
             metrics.exit(call, metrics.enter(call), NotRun(""))
 
     def tool_stack(self, gate: ToolGate, own: Sequence[Onion] = ()) -> Stack:
-        return stack_of([*self._tool_metrics, *gate.outer_layers(), *own, *self._tool_layers])
+        return stack_of([*self._tracers, *self._tool_metrics, *gate.outer_layers(), *own, *self._tool_layers])
 
     async def recall_approvals(self, call: ToolCall) -> None:
         """A decision binds a resumed call even if nothing would ask for it now. In a turn, raises `Pause`."""
@@ -95,7 +94,9 @@ class Runner:
             gate = ToolGate(self.oversight, agent._guardrails, agent._policy)
             tools = self.tool_stack(gate, agent.layers("tool"))
             turns = stack_of(
-                agent.turn_layers(self._turn_metrics, tools.run(gate), self.oversight, self.clock)
+                agent.turn_layers(
+                    [*self._tracers, *self._turn_metrics], tools.run(gate), self.oversight, self.clock
+                )
             )
             model = self._models.terminal(agent)
             compiled = agent._compiled[self] = _Compiled(

@@ -50,6 +50,8 @@ class Claims:
     def __init__(self, claimants: Sequence[Claimant]) -> None:
         self._indexes = [claimant.limits for claimant in dict.fromkeys(claimants)]
         self.on = lru_cache(maxsize=_MAX_REMEMBERED)(self._find)
+        for index in self._indexes:
+            index.on_change.append(self.on.cache_clear)
 
     def _find(self, team: str, key: str, model: str) -> tuple[Limit, ...]:
         return tuple(

@@ -117,6 +117,11 @@ class Metrics(Layer):
             if watch.first_event_at is not None:
                 series.first_token.observe(watch.first_event_at - began)
 
+    def name_models(self, models: Iterable[str]) -> None:
+        new = set(models) - self._models
+        self._models |= new
+        self._most_models += len(new)
+
     def _learn(self, model: str) -> None:
         if len(self._models) < self._most_models:
             self._models.add(model)

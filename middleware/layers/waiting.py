@@ -101,6 +101,9 @@ class FairQueue:
         self._usual_tokens = 0.0
         self._server: asyncio.Task[None] | None = None
 
+    def take_settings(self, other: "FairQueue") -> None:
+        self._wait, self._size, self._shares = other._wait, other._size, other._shares
+
     def waiting(self) -> dict[str, int]:
         return {
             name: sum(len(line.waiters) for line in team.lines.values()) for name, team in self._teams.items()

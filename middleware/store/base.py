@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol, Self
 from middleware.context import ModelCall
 from middleware.errors import Refusal
 from middleware.rules import Limit
-from middleware.store.books import Totals
+from middleware.store.books import Entry, Totals
 from middleware.store.counter_set import CounterSet
 from middleware.store.counters import Counter
 from middleware.store.hold import Hold
@@ -91,6 +91,10 @@ class Store(ABC):
 
     @abstractmethod
     async def month_to_date(self, payers: Sequence[Payer]) -> list[Report]: ...
+
+    @abstractmethod
+    def usage(self, days: range) -> AsyncIterator[list[tuple[Entry, Totals]]]:
+        """A page at a time, in no order."""
 
     @abstractmethod
     async def ledger_id(self) -> str:

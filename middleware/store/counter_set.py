@@ -1,7 +1,7 @@
 """Finds the counter of each limit: for this period, and for this session if it has a copy for each."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from middleware.clock import DAY, Clock
 from middleware.context import ModelCall
@@ -25,6 +25,7 @@ class CounterSet:
         self._plans: dict[tuple[Limit, ...], Plan] = {}
         self._sessions: dict[Limit, OrderedDict[str, Counter]] = {}
         self._today = 0
+        self._grants: Mapping[tuple[str, int], int] = {}
 
     def counters(self, limits: Iterable[Limit], holder: str = "") -> list[Counter]:
         self.today()
@@ -44,6 +45,32 @@ class CounterSet:
                 if account.spent + sizes[account] > account.amount and not account.limit.rule.shadow:
                     raise account.refusal(sizes[account], now)
 
+    def retune(self, limits: Iterable[Limit]) -> None:
+        """For limits whose amounts have been edited in place."""
+        now = self.clock.now()
+        for limit in limits:
+            own = [self._counters[limit]] if limit in self._counters else []
+            for counter in (*own, *self._sessions.get(limit, {}).values()):
+                self._set_amount(counter, limit.amount + self._granted(counter), now)
+        self._plans.clear()
+
+    def grant(self, grants: Mapping[tuple[str, int], int]) -> None:
+        """All the top-ups, by a budget's stored name and the first day after the period."""
+        if grants != self._grants:
+            self._grants = grants
+            self.retune([limit for limit in self._counters if limit.kind == "budget"])
+
+    def retire(self, limits: Iterable[Limit]) -> None:
+        """No call will claim these again."""
+        for limit in limits:
+            self._counters.pop(limit, None)
+            for counter in self._sessions.pop(limit, {}).values():
+                self._put_aside(counter)
+        self._plans.clear()
+
+    def recount(self) -> None:
+        """A budget that began while calls were in flight has not heard of what they spent."""
+
     def today(self) -> int:
         day = (self.clock.wall() + self.clock_error) // DAY
         # A clock that is set back doesn't reopen a period.
@@ -57,6 +84,18 @@ class CounterSet:
 
     def _forget(self, account: Account) -> None:
         """A session's account has made way for a newer one."""
+
+    def _put_aside(self, counter: Counter) -> None:
+        """A session's counter, whose limit has gone and may come back."""
+
+    def _set_amount(self, counter: Counter, amount: int, now: int) -> None:
+        counter.retune(amount, now)
+
+    def _granted(self, counter: Counter) -> int:
+        limit = counter.limit
+        if not isinstance(counter, Account) or limit.rule.per or limit.rule.shadow:
+            return 0
+        return self._grants.get((limit.stored_name, counter.days.stop), 0)
 
     def _plan(self, call: ModelCall) -> Plan:
         plan = Plan(self.counters(call.claims, holder_of(call)))
@@ -87,7 +126,9 @@ class CounterSet:
         if limit.kind == "rate":
             return (Bucket if limit.measure == CALLS else TokenBucket)(limit, holder, now)
         days = period_of(self._today, limit.period)
-        return Account(limit, holder, days, self._spent(limit, holder, days))
+        account = Account(limit, holder, days, self._spent(limit, holder, days))
+        account.amount += self._granted(account)
+        return account
 
     def _begin_day(self, day: int) -> None:
         def current(counter: Counter) -> bool:

@@ -36,6 +36,10 @@ class Counter(ABC):
         self.amount = limit.amount
         self.measure = limit.measure
 
+    def retune(self, amount: int, now: int) -> None:
+        """What was taken stays taken."""
+        self.amount = amount
+
     @abstractmethod
     def undo(self, size: int) -> None:
         """Give back what was taken at this very instant, because another limit refused."""
@@ -60,6 +64,10 @@ class Slots(Counter):
         super().__init__(limit, holder)
         self.free = limit.amount
 
+    def retune(self, amount: int, now: int) -> None:
+        self.free += amount - self.amount
+        self.amount = amount
+
     def undo(self, size: int) -> None:
         self.free += 1
 
@@ -81,6 +89,18 @@ class Bucket(Counter):
         self.rate = limit.amount * (SECONDS_IN["day"] // SECONDS_IN[limit.period])
         self.level = self.capacity = limit.amount * DAY
         self.refilled_at = now
+
+    def retune(self, amount: int, now: int) -> None:
+        self._refill(now)
+        self.level += (amount - self.amount) * DAY
+        self.amount, self.capacity = amount, amount * DAY
+        self.rate = amount * (SECONDS_IN["day"] // SECONDS_IN[self.limit.period])
+
+    def _refill(self, now: int) -> None:
+        self.level, self.refilled_at = (
+            min(self.level + (now - self.refilled_at) * self.rate, self.capacity),
+            now,
+        )
 
     def take_one(self, now: int) -> bool:
         level = self.level + (now - self.refilled_at) * self.rate
@@ -151,6 +171,9 @@ class TokenBucket(Bucket):
 
     def undo(self, size: int) -> None:
         self._cancel(size * DAY, len(self.layers))
+
+    def _refill(self, now: int) -> None:
+        self.take(0, now, regardless=True)
 
     def resize(self, held: int, size: int, taken_at: int, now: int) -> None:
         if size > held:

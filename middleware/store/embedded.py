@@ -126,6 +126,17 @@ class EmbeddedStore(Store):
             reports.append(Report(totals, sum(each[0] for each in held), sum(each[1] for each in held)))
         return reports
 
+    async def usage(self, days: range) -> AsyncIterator[list[tuple[Entry, Totals]]]:
+        def read(day: int, connection: sqlite3.Connection) -> list[tuple[Entry, Totals]]:
+            return [
+                (row[:4], Totals(*row[4:]))
+                for row in connection.execute("SELECT * FROM usage WHERE day = ?", (day,))
+            ]
+
+        await asyncio.shield(self._save())
+        for day in days:
+            yield await self.database.run(partial(read, day))
+
     async def ledger_id(self) -> str:
         return await self.database.run(sqlite_transfer.ledger_id)
 

@@ -66,6 +66,15 @@ class Ledger(CounterSet):
                     account.spent += amount
                     self.unsaved_sessions[entry] = account.spent
 
+    def recount(self) -> None:
+        for counter in self._counters.values():
+            if isinstance(counter, Account):
+                counter.spent = self.books.spent(counter.limit, counter.days)
+
+    def _put_aside(self, counter: Counter) -> None:
+        if isinstance(counter, Account):
+            self.loaded_sessions[counter.session_entry()] = counter.spent
+
     def _undo(self, hold: Hold, full: list[Counter]) -> None:
         for counter, size in hold.plan.by_counter(hold.sizes).items():
             if counter not in full:

@@ -1,4 +1,4 @@
-"""Where approvals and the audit log are kept. The rules are in `approvals.py` and `audit.py`."""
+"""Where approvals, the audit log and the register of issued keys and grants are kept."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -65,3 +65,15 @@ class OversightStore(ABC):
     @abstractmethod
     async def lines(self, shelves: Sequence[str], before: int, limit: int) -> list[tuple[int, bytes]]:
         """With their numbers, the newest first."""
+
+    @abstractmethod
+    async def register(self, known: str) -> tuple[str, dict[str, bytes]] | None:
+        """Its version and all of its entries by name, unless that version is the `known` one."""
+
+    @abstractmethod
+    async def enter(self, name: str, old: bytes, new: bytes, lines: Sequence[Line]) -> bool:
+        """Writes the entry and the lines, or neither if the entry is not `old`. Empty means none."""
+
+    async def lead(self, process: str, milliseconds: int) -> bool:
+        """Whether this process is the one to speak for all, for so long. Zero gives that up."""
+        return True

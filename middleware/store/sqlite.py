@@ -53,7 +53,7 @@ _MIGRATIONS = {
     ) WITHOUT ROWID;
     CREATE INDEX facts_by_age ON facts (created);
     """,
-    # The JSON of `approvals.py` and of `audit.py`.
+    # The JSON of `approvals.py`, of `audit.py` and of the gateway's `register.py`.
     3: """
     CREATE TABLE approvals (
         name TEXT PRIMARY KEY, revision TEXT, team TEXT, pending INTEGER, due INTEGER, data BLOB
@@ -62,6 +62,7 @@ _MIGRATIONS = {
     CREATE INDEX approvals_pending ON approvals (team) WHERE pending;
     CREATE TABLE audit (number INTEGER PRIMARY KEY, shelf TEXT, entry BLOB);
     CREATE INDEX audit_by_shelf ON audit (shelf, number);
+    CREATE TABLE register (name TEXT PRIMARY KEY, data BLOB);
     """,
 }
 """From each format to the next."""

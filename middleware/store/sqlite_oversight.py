@@ -13,6 +13,8 @@ _TRIM_EVERY = 1_000
 class SqliteOversight(OversightStore):
     def __init__(self, database: Database) -> None:
         self._database = database
+        self._version = 1
+        """Of the register. A file has one owner."""
 
     async def read(self, name: str) -> bytes | None:
         return next(iter(await self._page("SELECT data FROM approvals WHERE name = ?", name)), None)
@@ -61,6 +63,27 @@ class SqliteOversight(OversightStore):
 
         return sorted(await self._database.run(read), reverse=True)[:limit]
 
+    async def register(self, known: str) -> tuple[str, dict[str, bytes]] | None:
+        if (version := str(self._version)) == known:
+            return None
+        return version, await self._database.run(lambda file: dict(file.execute("SELECT * FROM register")))
+
+    async def enter(self, name: str, old: bytes, new: bytes, lines: Sequence[Line]) -> bool:
+        def write(connection: sqlite3.Connection) -> bool:
+            stored = connection.execute("SELECT data FROM register WHERE name = ?", (name,)).fetchone()
+            if (stored[0] if stored else b"") != old:
+                return False
+            connection.execute("DELETE FROM register WHERE name = ?", (name,))
+            if new:
+                connection.execute("INSERT INTO register VALUES (?, ?)", (name, new))
+            _append(connection, lines)
+            return True
+
+        try:
+            return await self._database.run(write)
+        finally:
+            self._version += 1
+
     async def _page(self, query: str, *parameters: object) -> list[bytes]:
         def read(connection: sqlite3.Connection) -> list[bytes]:
             page, size = [], 0
@@ -77,11 +100,9 @@ def _append(connection: sqlite3.Connection, lines: Sequence[Line]) -> None:
     oldest_kept = "SELECT number FROM audit WHERE shelf = ?1 ORDER BY number DESC LIMIT 1 OFFSET ?2"
     for line in lines:
         number = connection.execute("INSERT INTO audit (shelf, entry) VALUES (?, ?)", line).lastrowid or 0
-        for (shelf,) in (
-            connection.execute("SELECT DISTINCT shelf FROM audit").fetchall()
-            if number % _TRIM_EVERY == 0
-            else ()
-        ):
+        if number % _TRIM_EVERY:
+            continue
+        for (shelf,) in connection.execute("SELECT DISTINCT shelf FROM audit").fetchall():
             connection.execute(
                 f"DELETE FROM audit WHERE shelf = ?1 AND number < ({oldest_kept})",
                 (shelf, oversight.MAX_ENTRIES - 1),

@@ -77,4 +77,4 @@ async def test_a_host_runs_agents_of_ones_own_and_an_idle_session_holds_no_memor
 
         before = alive()
         await asyncio.gather(*(host.run(agent, "Hi", team="a") for _ in range(50)))
-        assert (alive() <= before, host._gateway.runner.sessions._open) == (True, {})
+        assert (alive() <= before, host._gateway.current.runner.sessions._open) == (True, {})

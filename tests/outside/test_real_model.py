@@ -143,7 +143,9 @@ async def test_it_completes_a_hosted_turn_with_a_tool_call(start, llama, dialect
 async def test_each_sdk_converses_with_it_behind_an_entry_of_one_dialect(start, llama, client, spoken):
     entry = {"preset": "llama.cpp", "dialects": [spoken]}
     gateway = await start(base_url=llama, provider=entry, models={"m": model("smol", max_output_tokens=100)})
-    async with Conversation(gateway, client, "Call get_weather for Paris.", {"get_weather": SCHEMA}) as talk:
+    # Passed through, llama.cpp's own Responses stream lacks the indexes that the SDK's helper needs.
+    streams, tools = (client, spoken) != ("responses",) * 2, {"get_weather": SCHEMA}
+    async with Conversation(gateway, client, "Call get_weather for Paris.", tools, streams) as talk:
         assert [each[1:] for each in (await talk.step()).calls] == [("get_weather", {"city": "Paris"})]
         talk.tools = {}  # the template makes this small model call a tool whenever it has one
         assert "sunny" in (await talk.step("It is sunny in Paris.")).text

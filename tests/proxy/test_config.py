@@ -41,7 +41,7 @@ def build(text):
 
 
 def limits_of(gateway):
-    limits = (*gateway.stacks.rate_limit.limits.all, *gateway.stacks.budget.limits.all)
+    limits = (*gateway.current.stacks.rate_limit.limits.all, *gateway.current.stacks.budget.limits.all)
     return {limit.label: limit.amount for limit in limits}
 
 

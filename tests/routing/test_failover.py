@@ -10,7 +10,7 @@ import openai
 import pytest
 
 from tests.support import wire
-from tests.support.agents import hosting, turn
+from tests.support.agents import hosting, says, turn
 from tests.support.gateway import NO_RETRY, OTHER_KEY, PRICE, served, until
 from tests.support.provider import DROP, Provider, answer, drop, hang, reply, stream
 from tests.support.servers import free_port, on_both_stores, on_redis
@@ -54,6 +54,7 @@ FAULTS = {
     "500": reply({}, 500, {"x-should-retry": "false"}),
     "our key refused": reply({}, 401),
     "no credit": reply({}, 402),
+    "Gemini's refusal of our key": reply([{"error": {"message": "API key not valid."}}], 400),
     "dropped": drop,
     "dropped after its head": stream(DROP),
     "malformed": stream(b"data: {oops\n\n"),
@@ -377,3 +378,29 @@ async def test_under_load_with_one_of_two_targets_killed_no_call_fails_that_had_
     assert tally.keys() - {(200, "p", True)} == {(200, "p", False), (200, "q", False)}
     assert all(b"assistant" in body for _, _, failed, body in outcomes if failed)
     assert await gateway.metric("gateway_upstream_attempts_total", provider="p") > tally[200, "p", False]
+
+
+async def test_what_one_caller_sends_rests_no_target_for_the_others(start, two, provider):
+    gateway = await start(**two(breaker={"failures": 1}))
+    refused = wire.event({"type": "response.failed", "response": {"error": {"code": "invalid_image_url"}}})
+    provider.will(stream(refused), reply({"error": {"message": "Request too large for this model."}}, 429))
+    assert (await gateway.call("responses", stream=True)).status == 400
+    assert await servers(gateway, 2, headers={"openai-organization": "mine"}) == "qp"
+    assert "openai-organization" not in provider.seen[-1].headers
+
+
+async def test_encrypted_reasoning_returns_to_its_maker_or_is_left_out(start, two, provider, spare):
+    gateway = await start(**two())
+    provider.will(reply({}, 503))
+    spare.will(says("Hm.", thinks=True), answer(), reply({}, 503))
+    history = [{"role": "user", "content": "Hi"}]
+    history += (await gateway.call("responses", input=history, store=False)).json["output"]
+    assert await servers(gateway, dialect="responses", input=history, store=False) == "q"
+    moved = await gateway.call("responses", input=history, store=False)
+    assert (moved.headers["x-gateway-dropped"], provider.seen[1].json["input"]) == ("reasoning", history[::2])
+
+
+async def test_json_that_cannot_be_read_for_seals_is_a_clear_error(start, two):
+    gateway = await start(**two(p={"dialects": ["messages"]}))
+    got = await gateway.send("/v1/chat/completions", b'{"model": "m", "messages": ["scallion1.", 1e999]}')
+    assert (got.status, "too deep or odd" in got.message) == (400, True)

@@ -279,16 +279,18 @@ async def test_a_hint_with_no_equivalent_is_dropped_and_named(
         ),
         ("messages", "chat", {"prompt": [{"type": "document", "source": {}}]}, "document"),
         ("messages", "chat", {"messages": [{"role": "assistant", "content": "It is"}]}, "prefill"),
+        ("chat", "messages", {"messages": [{"role": "assistant", "content": "It is"}]}, "prefill"),
+        ("responses", "chat", {"tools": [{"type": "tool_search"}], "tool_choice": "required"}, "tool_choice"),
         ("responses", "chat", {"previous_response_id": "resp_1"}, "previous_response_id"),
         ("responses", "messages", {"tools": [{"type": "web_search"}]}, "web_search"),
         ("responses", "messages", {"input": [{"id": "msg_1"}]}, "item_reference"),
         ("chat", "messages", {"messages": [{"role": "tool", "content": "5"}]}, "tool_call_id"),
     ],
 )
-async def test_what_would_change_the_meaning_is_refused_by_name_and_takes_nothing(
+async def test_what_would_change_the_meaning_is_refused_by_name(
     speaking, provider, client, spoken, fields, name
 ):
-    gateway = await speaking(spoken, team={"limits": {"requests": "1/hour"}})
+    gateway = await speaking(spoken)
     got = await gateway.call(client, **fields)
     assert (got.status, got.code, f"`{name}`" in got.message, provider.seen) == (
         400,
@@ -432,3 +434,52 @@ async def test_a_hosted_turn_fails_over_to_another_dialect(start, provider, clie
     provider.will(reply({}, 429, {"retry-after": "60"}), calls(("add", {"a": 1}), thinks=True), says("Two."))
     assert (await turn(gateway, stream=streams))["output"] == "Two."
     assert (heard(provider.seen[2]).last_results, heard(provider.seen[2]).signatures) == (["2"], [SIGNATURE])
+
+
+async def test_a_system_text_parts_no_call_from_its_result_and_repeated_ids_are_told_apart(
+    speaking, provider
+):
+    call = {"type": "function_call", "call_id": "c", "name": "now", "arguments": "{}"}
+    result = {"type": "function_call_output", "call_id": "c", "output": "noon"}
+    aside, said = {"role": "developer", "content": "Hurry."}, {"role": "assistant", "content": "Noon."}
+    history = [{"role": "user", "content": "Time?"}, call, aside, result, call, result, said, aside]
+    await (await speaking("chat")).call("responses", input=history)
+    roles = [each["role"] for each in provider.seen[0].json["messages"]]
+    assert roles == ["user", "assistant", "tool", "system", "assistant", "tool", "assistant", "system"]
+    await (await speaking("messages")).call("responses", input=history)
+    asked = heard(provider.seen[1])
+    assert (list(asked.results), asked.items[-1], asked.is_valid()) == (
+        ["c", "c_2"],
+        ("user", "Hurry."),
+        True,
+    )
+
+
+async def test_a_reply_that_failed_or_was_cut_off_in_a_call_does_not_look_whole(speaking, provider):
+    provider.will(
+        reply(wire.whole("responses") | {"status": "failed"}),
+        calls(("run", '{"input": "rm -rf /t'), cut_off=True),
+    )
+    assert (await (await speaking("responses")).call()).status == 502
+    (item,) = (
+        await (await speaking("chat")).call("responses", tools=[{"type": "custom", "name": "run"}])
+    ).json["output"]
+    assert (item["status"], item["input"]) == ("incomplete", "")
+
+
+async def test_a_prompt_that_is_found_too_long_in_mid_stream_is_told_as_such(speaking, provider):
+    failed = {
+        "type": "response.failed",
+        "response": {"error": {"code": "context_length_exceeded", "message": "No."}},
+    }
+    provider.will(stream(wire.events("responses")[0], wire.event(failed)))
+    with pytest.raises(anthropic.APIError, match=r"prompt is too long.*invalid_request_error"):
+        await (await speaking("responses")).sdk_text("messages", stream=True)
+
+
+async def test_a_tier_that_is_dropped_does_not_change_the_price(speaking):
+    gateway, costs = await speaking("chat", models={"m": model("gpt-5", price=None)}), []
+    for fields in ({}, {"speed": "flex"}):
+        await gateway.call("messages", **fields)
+        costs.append((await gateway.usage())["usd"])
+    assert costs[1] == 2 * costs[0] > 0

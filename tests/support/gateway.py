@@ -27,6 +27,7 @@ def config_for(provider_url, *, team=None, key=None, provider=None, **overrides)
     dialects = [*wire.DIALECTS, "embeddings"]
     return {
         "listen": "127.0.0.1:0",
+        "drain_delay": 0,
         "admin": {"listen": "127.0.0.1:0", "key": ADMIN_KEY},
         "providers": {
             "p": {"base_url": provider_url, "dialects": dialects, "api_key": PROVIDER_KEY, **(provider or {})}

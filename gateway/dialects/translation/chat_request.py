@@ -92,14 +92,14 @@ def _read_message(message: Json, prompt: Prompt) -> None:
 
 def _reply_parts(message: Json, prompt: Prompt) -> list[Part]:
     parts: list[Part] = []
-    thought = message.get("reasoning_content") or ""
+    thought, taken = message.get("reasoning_content") or "", 0
     for detail in message.get("reasoning_details") or ():
         length = seals.length_in(sealed) if seals.is_seal(sealed := detail.get("data")) else 0
-        if len(thought) < length:  # a signature without its text would be refused
-            sealed = None
-        parts += prompt.reasoning(thought[:length], sealed, "messages.reasoning_details")
-        thought = thought[length:]
-    if thought:
+        if not 0 <= length <= len(thought) - taken:  # a signature without its text would be refused
+            sealed, length = None, 0
+        parts += prompt.reasoning(thought[taken : taken + length], sealed, "messages.reasoning_details")
+        taken += length
+    if taken < len(thought):
         prompt.drop("messages.reasoning_content")
     for name in ("audio", "function_call"):
         if message.get(name):

@@ -27,9 +27,12 @@ def translated_error(body: bytes, status: int, client: Dialect, request_id: str)
     said = error.get("message") or body.decode(errors="replace").strip()
     message = str(said)[:_LONGEST_MESSAGE] or f"The provider answered HTTP {status}."
     code = code if _is_code(code := str(error.get("code"))) else "upstream_error"
-    if status == 400 and _is_too_long(f"{code} {message}"):
-        code, message = (
-            _TOO_LONG_CODE,
-            message if _TOO_LONG_WORDS in message else f"{_TOO_LONG_WORDS}: {message}",
-        )
-    return encode(client.error_body(Failure(message, code=code, status=status), request_id))
+    return encode(client.error_body(in_common_terms(Failure(message, code=code, status=status)), request_id))
+
+
+def in_common_terms(failure: Failure) -> Failure:
+    if failure.status == 400 and _is_too_long(f"{failure.code} {failure.message}"):
+        failure.code = _TOO_LONG_CODE
+        if _TOO_LONG_WORDS not in failure.message:
+            failure.message = f"{_TOO_LONG_WORDS}: {failure.message}"
+    return failure

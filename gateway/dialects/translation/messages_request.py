@@ -1,11 +1,15 @@
 import hashlib
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import Any
+
+from msgspec.structs import replace
 
 from gateway.dialects.conversation import CODECS
 from gateway.dialects.conversation.base import Json, text_of
 from gateway.dialects.translation.prompt import PARAGRAPH, Prompt, Role, blocks_of, text_in
 from gateway.dialects.translation.toolset import Origin, is_closed
-from middleware.messages import Image, Part, Text, ToolResult, ToolUse
+from middleware.messages import Image, Message, Part, Text, ToolResult, ToolUse
 
 _READ = (
     *("model", "messages", "system", "stream", "max_tokens", "stop_sequences", "temperature", "top_p"),
@@ -46,13 +50,16 @@ def read(body: Json, prompt: Prompt) -> None:
             prompt.refuse(role, "a message with the role ")
         if len(message) > 2:
             prompt.drop_others(message, ("role", "content"), "messages.")
-    if (messages := prompt.messages()) and messages[-1].role == "assistant":
+    if prompt.ends_with_a_reply:
         prompt.refuse("prefill", "a last message of the assistant's as a ")
 
 
 def write(prompt: Prompt) -> Json:
     items, messages = CODECS["messages"].items, list[Json]()
-    for message in prompt.messages():
+    history = prompt.history.copy()
+    if history and isinstance(last := history[-1], str) and prompt.messages()[-1].role == "assistant":
+        history[-1] = Message.user(last)  # it is what the model must answer
+    for message in _with_distinct_ids(each for each in history if isinstance(each, Message)):
         if any(isinstance(part, Image) and part.detail for part in message.parts):
             prompt.drop("detail")
         for item in items(message):
@@ -60,7 +67,9 @@ def write(prompt: Prompt) -> Json:
                 messages[-1]["content"] += item["content"]
             else:
                 messages.append(item)
-    system = [*prompt.system, *(each for each in prompt.history if isinstance(each, str))]
+    if not messages or messages[-1]["role"] == "assistant":  # which would be taken as the start of the reply
+        prompt.refuse("prefill", "a history that doesn't end with the user or a result, as a ")
+    system = [*prompt.system, *(each for each in history if isinstance(each, str))]
     user = prompt.take("safety_identifier") or prompt.take("user")
     if "moderation" in prompt.hints:
         prompt.refuse("moderation")
@@ -84,6 +93,19 @@ def write(prompt: Prompt) -> Json:
         ]
         body["tool_choice"] = _choice(prompt)
     return body
+
+
+def _with_distinct_ids(messages: Iterable[Message]) -> Iterator[Message]:
+    """Some servers number each reply's calls anew, and Messages refuses an id that comes twice."""
+    uses: Counter[str] = Counter()
+    for message in messages:
+        parts = list(message.parts)
+        for place, part in enumerate(parts):
+            if isinstance(part, ToolUse | ToolResult):
+                uses[part.id] += isinstance(part, ToolUse)
+                if uses[part.id] > 1:
+                    parts[place] = replace(part, id=f"{part.id}_{uses[part.id]}")
+        yield replace(message, parts=tuple(parts))
 
 
 def _read_output(body: Json, prompt: Prompt) -> None:

@@ -75,7 +75,7 @@ def read_choice(choice: Any, prompt: Prompt) -> None:
         prompt.choice, prompt.chosen = "required", name_in(choice)
     elif choice["type"] == "allowed_tools":
         allowed = choice.get("allowed_tools") or choice
-        prompt.tools.keep_only([*map(name_in, allowed["tools"])])
+        prompt.tools.keep_only({*map(name_in, allowed["tools"])})
         read_choice(text_in(allowed["mode"]), prompt)
     else:
         prompt.refuse(choice["type"], "a `tool_choice` of the type ")

@@ -8,12 +8,11 @@ from typing import Any, Literal, NamedTuple
 from gateway.dialects.conversation.base import Json
 from gateway.dialects.translation import seals
 from gateway.dialects.translation.toolset import Toolset
-from middleware.errors import Unserved
+from middleware.errors import Refusal
 from middleware.messages import Message, Part, Reasoning, Text
 
 PARAGRAPH = "\n\n"
 _MOST_NAMED = 40
-_MOST_PARTS = 1_000
 _is_fit_for_a_header = re.compile(r"[A-Za-z0-9_.-]{1,64}").fullmatch
 
 Role = Literal["user", "assistant", "tool"]
@@ -32,7 +31,7 @@ class Target(NamedTuple):
     """What its provider demands of each call in a chat history."""
 
 
-class Untranslatable(Unserved):
+class Untranslatable(Refusal):
     def __init__(self, message: str) -> None:
         super().__init__(message, code="invalid_request")
 
@@ -59,6 +58,9 @@ class Prompt:
     hints: dict[str, tuple[str, Any]] = field(default_factory=dict)
     """By chat's name for each: the client's name, and the value. Those that no writer takes are dropped."""
     dropped: dict[str, None] = field(default_factory=dict)
+    _role: Role = "user"
+    _parts: list[Part] = field(default_factory=list)
+    _asides: list[str] = field(default_factory=list)
 
     def drop(self, name: str) -> None:
         if len(self.dropped) < _MOST_NAMED:
@@ -87,18 +89,28 @@ class Prompt:
 
     def instruct(self, texts: Iterable[str]) -> None:
         if text := PARAGRAPH.join(filter(None, texts)):
-            (self.history if self.history else self.system).append(text)
+            (self._asides if self._parts or self.history else self.system).append(text)
 
     def say(self, role: Role, parts: list[Part]) -> None:
         """One step of the model's, or its results, may come as several items, and must go on as one."""
-        last = self.history[-1] if self.history else None
-        if role != "user" and isinstance(last, Message) and last.role == role:
-            if len(last.parts) > _MOST_PARTS:
-                raise Untranslatable(f"A message has more than {_MOST_PARTS:,} parts, too many to translate.")
-            parts = [*last.parts, *parts]
-            self.history.pop()
         if parts:
-            self.history.append(Message(role, _with_texts_joined(parts), self.target.dialect))
+            if role == "user" or role != self._role:
+                self._end_message(before_results=role == "tool")
+            self._role = role
+            self._parts += parts
+
+    def finish(self) -> None:
+        self._end_message(before_results=False)
+        if self.choice == "required" and not self.tools.functions:
+            self.refuse("tool_choice", "with no tool left, ")
+
+    def _end_message(self, before_results: bool) -> None:
+        if self._parts:
+            self.history.append(Message(self._role, _with_texts_joined(self._parts), self.target.dialect))
+            self._parts = []
+        if not before_results:  # nothing may come between a call and its result
+            self.history += self._asides
+            self._asides = []
 
     def reasoning(self, text: str, seal: Any, given_as: str) -> list[Part]:
         """Only the dialect that it came from can take it back."""
@@ -106,6 +118,10 @@ class Prompt:
             self.drop(given_as)
             return []
         return [Reasoning(text, source)]
+
+    @property
+    def ends_with_a_reply(self) -> bool:
+        return self._role == "assistant" and not self._asides
 
     def messages(self) -> list[Message]:
         return [each for each in self.history if isinstance(each, Message)]

@@ -6,8 +6,18 @@ from typing import Any
 from gateway.dialects import sse
 from gateway.dialects.conversation.base import Json, text_of
 from gateway.dialects.translation.prompt import PARAGRAPH
-from gateway.dialects.translation.reply import Block, Blocks, Kind, Outcome, Reader, Writer, openai_usage
+from gateway.dialects.translation.reply import (
+    Block,
+    Blocks,
+    Kind,
+    Outcome,
+    Reader,
+    Unreadable,
+    Writer,
+    openai_usage,
+)
 from gateway.dialects.translation.toolset import free_text_in
+from middleware.guardrails.json_text import is_json
 from middleware.messages import ToolUse
 
 _DELTAS: dict[Any, Kind] = {
@@ -58,6 +68,8 @@ class ResponsesReader(Reader):
 
     def whole(self, reply: Json) -> None:
         self._note(reply)
+        if reply.get("error") or reply.get("status") in ("failed", "cancelled"):
+            raise Unreadable("ended its reply with an error")
         for index, item in list(enumerate(reply["output"] or ()))[self._finished :]:
             self._finish_item(index, item)
         if reply.get("incomplete_details") or reply.get("status") == "incomplete":
@@ -164,6 +176,8 @@ class ResponsesWriter(Writer):
         if block.kind != "call":
             return {"type": "message", **item, "role": "assistant", "content": parts}
         (name, namespace, kind), item["call_id"] = block.origin, block.id
+        if done and not is_json(text):
+            item["status"] = "incomplete"
         if kind == "tool_search":
             arguments = ToolUse("", "", text).parsed() or {}
             return {"type": "tool_search_call", **item, "execution": "client", "arguments": arguments}

@@ -47,6 +47,10 @@ def write(prompt: Prompt) -> Json:
     if prompt.stop:
         prompt.refuse(prompt.stop_given_as)
     items, written = CODECS["responses"].items, list[Json]()
+    if (
+        prompt.format and prompt.format["type"] == "json_object"
+    ):  # which wants the word JSON in `input` itself
+        prompt.system, prompt.history = [], [*prompt.system, *prompt.history]
     for each in prompt.history:
         written += [{"role": "system", "content": each}] if isinstance(each, str) else items(each)
     reasoning = {"effort": prompt.effort} if prompt.effort else {}

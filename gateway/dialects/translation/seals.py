@@ -4,6 +4,7 @@ A seal stands where the client's dialect has its own signature. Clients keep sea
 this is a stored format. It has none of the reasoning's text, which guardrails must be able to read.
 """
 
+from collections.abc import Container
 from typing import Any
 
 from gateway.dialects.conversation.base import Json, decode, encode
@@ -48,17 +49,17 @@ def source_of(sealed: Any, text: str, dialect: str) -> Json | None:
     return {kind: text}
 
 
-def without_sealed(history: bytes) -> bytes | None:
-    """For a target of the client's own dialect, which would refuse a seal. None if there is none."""
+def without_foreign_reasoning(history: bytes, ids: Container[str]) -> bytes | None:
+    """A direct target would refuse a seal, or another account's items. None if there is neither."""
     items = decode(b'{"items":%b}' % history)["items"]
     if not isinstance(items, list):
         return None
-    kept = [each for item in items if (each := _cleared(item) if isinstance(item, dict) else item)]
+    kept = [each for item in items if (each := _cleared(item, ids) if isinstance(item, dict) else item)]
     return None if kept == items else encode(kept)
 
 
-def _cleared(item: Json) -> Json | None:
-    if is_seal(item.get("encrypted_content")):
+def _cleared(item: Json, ids: Container[str]) -> Json | None:
+    if is_seal(item.get("encrypted_content")) or (item.get("type") == "reasoning" and item.get("id") in ids):
         return None
     if _has_seal(item.get("reasoning_details"), "data"):
         return {name: value for name, value in item.items() if name not in _CHAT_FIELDS}

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from gateway.dialects.conversation.base import Json, decode, encode, fit
 
 _LONGEST_NAME = 64
+_LONGEST_GIVEN = 1_024
 _FREE_TEXT = {
     "type": "object",
     "properties": {"input": {"type": "string", "description": "The tool's whole input, as plain text."}},
@@ -43,6 +44,8 @@ class Toolset:
     def name_of(self, name: str, namespace: str = "") -> str:
         """The target's name for it, which is the same at each call of a conversation."""
         if (known := self._names.get((namespace, name))) is None:
+            if len(namespace) + len(name) > _LONGEST_GIVEN:
+                raise ValueError
             known = f"{namespace}__{name}" if namespace else name
             if known != fit(known)[:_LONGEST_NAME] or known in self._origins:
                 digest = hashlib.sha256(encode((namespace, name))).hexdigest()[:8]
@@ -54,7 +57,7 @@ class Toolset:
     def origin_of(self, name: str) -> Origin:
         return self._origins.get(name) or Origin(name)
 
-    def keep_only(self, names: list[str]) -> None:
+    def keep_only(self, names: set[str]) -> None:
         self.functions = {name: each for name, each in self.functions.items() if name in names}
 
 
@@ -74,7 +77,7 @@ def free_text_in(arguments: str) -> str:
     try:
         text = decode(arguments.encode()).get("input")
     except (ValueError, RecursionError):
-        return arguments
+        return ""  # it was cut off, and half of a script must not be run
     return text if isinstance(text, str) else arguments
 
 

@@ -44,13 +44,15 @@ class Translation:
             prompt.max_tokens = min(cap, target.output_ceiling) if target.ceiling_is_known else cap
         try:
             client.read_request(asked := decode(body), prompt)
+            prompt.finish()
             self._writer = client.writer(self._outcome, asked, self._events.append)
-            self._request = Request(encode(_finished(provider.write_request(prompt), prompt, terms.stream)))
+            fields = _finished(provider.write_request(prompt), prompt, terms.stream)
+            self._request = Request(encode(fields))
         except _ODD_SHAPE as error:
             raise Untranslatable(
                 f"The request can't be translated from {dialect}: {_fault(error)}."
             ) from None
-        self.dialect = target.dialect
+        self.dialect, self.tier = target.dialect, str(fields.get("service_tier", ""))
         self.dropped = list(prompt.dropped)
         prompt.tools.functions.clear()  # a stream may stay open for long
         self._blocks = Blocks(self._outcome, prompt.tools, self._writer, terms.stream)
@@ -115,7 +117,11 @@ def _finished(fields: Json, prompt: Prompt, stream: bool) -> Json:
 def _fault(error: Exception) -> str:
     if isinstance(error, KeyError):
         return f"`{str(error.args[0])[:64]}` is missing or unknown"
-    return "it is nested too deeply" if isinstance(error, RecursionError) else "a field has the wrong type"
+    return (
+        "it is nested too deeply"
+        if isinstance(error, RecursionError)
+        else "a field has the wrong type or size"
+    )
 
 
 @contextmanager

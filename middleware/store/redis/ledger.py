@@ -9,6 +9,7 @@ from middleware.context import ModelCall
 from middleware.store.base import Manner, unavailable
 from middleware.store.books import Entry, measures
 from middleware.store.counter_set import CounterSet
+from middleware.store.counters import Counter
 from middleware.store.hold import Hold
 from middleware.store.plan import Plan
 from middleware.store.redis.changes import MOST_A_PART, NONE_EXPECTED, Expected, Holdings, Rates, Spend
@@ -173,6 +174,11 @@ class ReplicaLedger(CounterSet):
         self.batch.rates.refunds.clear()
         for hold in self._holds:
             hold.taken_at = _NEVER
+
+    def _set_amount(self, counter: Counter, amount: int, now: int) -> None:
+        super()._set_amount(counter, amount, now)
+        if counter.spec is not None:
+            counter.spec = (*counter.spec[:2], float(amount), *counter.spec[3:])
 
     def _new_hold(self, call: ModelCall) -> LeasedHold:
         day = self.today()

@@ -1,5 +1,6 @@
 """Approvals and the audit log in Redis, where any replica can decide and resume: see `lua/oversight.lua`."""
 
+import secrets
 from collections.abc import Sequence
 from typing import Any
 
@@ -52,6 +53,19 @@ class RedisOversight(OversightStore):
     async def lines(self, shelves: Sequence[str], before: int, limit: int) -> list[tuple[int, bytes]]:
         flat = [part for shelf in await self._ask("lines", before, limit, *shelves) for part in shelf]
         return sorted(zip(map(int, flat[1::2]), flat[::2], strict=True), reverse=True)[:limit]
+
+    async def register(self, known: str) -> tuple[str, dict[str, bytes]] | None:
+        version, flat = await self._ask("register", known)
+        entries = {name.decode(): data for name, data in zip(flat[::2], flat[1::2], strict=True)}
+        return None if version.decode() == known else (version.decode(), entries)
+
+    async def enter(self, name: str, old: bytes, new: bytes, lines: Sequence[Line]) -> bool:
+        await self.check()
+        version = secrets.token_hex(8)
+        return bool(await self._ask("enter", name, old, new, version, oversight.MAX_ENTRIES, *_flat(lines)))
+
+    async def lead(self, process: str, milliseconds: int) -> bool:
+        return bool(await self._ask("lead", process, milliseconds))
 
     async def _ask(self, operation: str, *arguments: bytes | str | int) -> Any:
         return await self._link.in_time(lambda: self._link.run(script_of("oversight"), operation, *arguments))

@@ -1,7 +1,7 @@
 """Counters as `admission.lua` knows them. The ones in this process only show what Redis last said."""
 
-from collections import Counter as Tally
 from collections.abc import Iterable, Sequence
+from itertools import count
 from typing import Any, NamedTuple
 
 import msgspec
@@ -66,14 +66,16 @@ def spec_of(plan: Plan) -> PlanSpec:
 
 def specs_of(counters: Iterable[Counter]) -> list[tuple[Any, ...]]:
     """A name has neither the rule's amount nor its own name, so that replicas agree while one is edited."""
-    seen: Tally[str] = Tally()
+    taken: set[str] = set()
     specs = []
     for counter in counters:
         if counter.spec is None:
             limit = counter.limit
             stem = f"{limit.kind} {limit.stored_name}\n{counter.holder}\n{'shadow' * limit.rule.shadow}"
-            seen[stem] += 1  # rules that differ in nothing else are told apart by their order
-            counter.spec = _spec(counter, f"{stem}{seen[stem]}")
+            # Rules that differ in nothing else are told apart by their order.
+            named = (_spec(counter, f"{stem}{number}") for number in count(1))
+            counter.spec = next(spec for spec in named if spec[1] not in taken)
+        taken.add(counter.spec[1])
         specs.append(counter.spec)
     return specs
 
@@ -97,7 +99,7 @@ def scope_of(team: str | None, key: str | None) -> str:
 
 def _spec(counter: Counter, name: str) -> tuple[Any, ...]:
     limit, rule = counter.limit, counter.limit.rule
-    common = (float(limit.amount), rule.shadow, limit.depth)
+    common = (float(counter.amount), rule.shadow, limit.depth)
     if isinstance(counter, Bucket):
         kind = _TOKENS if isinstance(counter, TokenBucket) else _CALLS
         return kind, name, *common, SECONDS_IN[limit.period] * 1000, bool(counter.holder)

@@ -13,7 +13,7 @@ from middleware.clock import SYSTEM_CLOCK, Clock
 from middleware.context import ModelCall
 from middleware.rules import Limit
 from middleware.store.base import Manner, Ownership, Payer, Report, Store, StoreError
-from middleware.store.books import Totals, measures
+from middleware.store.books import Entry, Totals, measures
 from middleware.store.counters import Counter
 from middleware.store.hold import Hold
 from middleware.store.periods import date_of, day_of, earliest_kept_day, period_of
@@ -158,6 +158,16 @@ class RedisStore(Store):
             rows = await self._ask("totals", [scope_of(*payer) for payer in some], month.start, month.stop)
             reports += [Report(_totals(row), *held[payer]) for payer, row in zip(some, rows, strict=True)]
         return reports
+
+    async def usage(self, days: range) -> AsyncIterator[list[tuple[Entry, Totals]]]:
+        await self._catch_up()
+        pages = {
+            page async for some in self._scan("pages", days.start, days.stop - 1, "key") for page in some
+        }
+        for some in _in_parts(sorted(pages), 50):
+            yield [
+                (tuple(row[0]), _totals(row[1])) for row in await self._ask("rows", some) if row[0][0] in days
+            ]
 
     async def ledger_id(self) -> str:
         await self._catch_up()

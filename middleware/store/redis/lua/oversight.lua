@@ -1,5 +1,5 @@
--- Approvals and the audit log. A script of its own; `oversight.py` beside this folder calls it.
--- ARGV: the operation, and its arguments. No key has a TTL.
+-- Approvals, the audit log and the register. A script of its own; `oversight.py` beside this folder calls it.
+-- ARGV: the operation, and its arguments. No key but `leader` has a TTL.
 -- The indexes `due` and `pending` are ordered by their members: a time of 15 digits, a space and a name.
 
 local FORMAT = '1'
@@ -72,6 +72,27 @@ function operations.lines(before, limit, ...)
     found[i] = redis.call('ZREVRANGEBYSCORE', prefix .. 'audit:' .. shelf, '(' .. before, '-inf', 'WITHSCORES', 'LIMIT', 0, limit)
   end
   return found
+end
+
+function operations.register(known)
+  local version = redis.call('GET', prefix .. 'register_version') or 'none'
+  return { version, version == known and {} or redis.call('HGETALL', prefix .. 'register') }
+end
+
+function operations.enter(name, old, new, version, most_entries)
+  local key = prefix .. 'register'
+  if (redis.call('HGET', key, name) or '') ~= old then return 0 end
+  append(tonumber(most_entries), 7)
+  if new == '' then redis.call('HDEL', key, name) else redis.call('HSET', key, name, new) end
+  redis.call('SET', prefix .. 'register_version', version)
+  return 1
+end
+
+function operations.lead(process, milliseconds)
+  local key = prefix .. 'leader'
+  if (redis.call('GET', key) or process) ~= process then return 0 end
+  if milliseconds == '0' then redis.call('DEL', key) else redis.call('SET', key, process, 'PX', milliseconds) end
+  return 1
 end
 
 return operations[ARGV[1]](unpack(ARGV, 2, math.min(#ARGV, 10)))

@@ -1,20 +1,26 @@
 """The admin listener's handler."""
 
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry
 
+from gateway import console
+from gateway.admin import ledger_routes
+from gateway.admin.budget_routes import BudgetRoutes
+from gateway.admin.key_routes import KeyRoutes
+from gateway.admin.oversight_routes import OversightRoutes
+from gateway.admin.usage_report import usage_report
 from gateway.config.checks import digest
 from gateway.dialects import CHAT
-from gateway.http import ledger_routes, reports, scrape
+from gateway.http import reports, scrape
 from gateway.http.auth import bearer
+from gateway.http.body import read_body
 from gateway.http.client_sink import ClientSink
-from gateway.http.oversight_routes import OversightRoutes
 from gateway.http.side_routes import no_such_route, store_unreadable
-from middleware import Refusal
+from middleware import Refusal, Request
 from middleware.store.base import Store, StoreError
 
 
@@ -30,6 +36,16 @@ class AdminKey(NamedTuple):
 
 
 _NO_KEY = AdminKey("", "")
+_MAX_BODY = 16 * 1024
+
+
+class Process(Protocol):
+    draining: bool
+    registry: CollectorRegistry
+
+    async def before_scrape(self) -> None: ...
+
+    async def status(self) -> dict[str, Any]: ...
 
 
 @dataclass
@@ -39,9 +55,9 @@ class Admin:
     teams: Collection[str]
     store: Store
     oversight: OversightRoutes
-    registry: CollectorRegistry
-    before_scrape: Callable[[], Awaitable[None]]
-    draining: bool = False
+    issued: KeyRoutes
+    budgets: BudgetRoutes
+    process: Process
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         sink = ClientSink(request, CHAT)
@@ -60,18 +76,41 @@ class Admin:
         match "GET" if request.method == "HEAD" else request.method, request.path:
             case "GET", "/healthz":
                 sink.send_json({"status": "ok"})
-            case "GET", "/readyz" if self.draining:
+            case "GET", "/readyz" if self.process.draining:
                 sink.send_json({"status": "draining"}, 503)
             case "GET", "/readyz" if not self.store.up and self.store.refuse_when_down:
                 sink.send_json({"status": "store_unavailable"}, 503)
             case "GET", "/readyz":
                 sink.send_json({"status": "ready"})
             case "GET", "/metrics":
-                await self.before_scrape()
+                await self.process.before_scrape()
                 for_supervisor = request.headers.get("accept") == scrape.SNAPSHOT_TYPE
-                sink.send((scrape.as_snapshot if for_supervisor else scrape.as_text)(self.registry))
+                sink.send((scrape.as_snapshot if for_supervisor else scrape.as_text)(self.process.registry))
             case "GET", "/admin/usage":
                 sink.send_json(await reports.org_usage(self.store, self.teams))
+            case "GET", "/admin/usage/report":
+                sink.send_json(await usage_report(self.store, request.query))
+            case "GET", "/admin/status":
+                sink.send_json(
+                    {"key": key._asdict(), "teams": list(self.teams), **await self.process.status()}
+                )
+            case "GET", "/admin/budgets":
+                sink.send_json(await self.budgets.listing())
+            case "POST", "/admin/budgets/grants":
+                key.require("admin")
+                sink.send_json(await self.budgets.grant(await _body_of(request), key.name))
+            case "GET", "/admin/keys":
+                sink.send_json(await self.issued.listing(request.query.get("team")))
+            case "POST", "/admin/keys":
+                key.require("admin")
+                issued = await self.issued.issue(await _body_of(request), key.name)
+                sink.send_json(issued, headers={"cache-control": "no-store"})
+            case "PATCH", _ if folder == "/admin/keys":
+                key.require("admin")
+                sink.send_json(await self.issued.change(name, await _body_of(request), key.name))
+            case "DELETE", _ if folder == "/admin/keys":
+                key.require("admin")
+                sink.send_json(await self.issued.revoke(name, key.name))
             case "GET", "/admin/ledger" if request.method == "GET":
                 key.require("admin")
                 await ledger_routes.export(self.store, request.query.get("team"), sink)
@@ -89,6 +128,10 @@ class Admin:
             case "POST", _ if folder == "/admin/approvals":
                 key.require("admin", "approver")
                 sink.send_json(await self.oversight.decide(name, request, key.name))
+            case "GET", path if path in console.PATHS:
+                if not self.keys:
+                    raise no_such_route(" The console is off until the config has an admin key.")
+                sink.send(console.page(path))
             case _:
                 raise no_such_route(" This is the admin listener.")
 
@@ -100,3 +143,7 @@ class Admin:
                 "This route needs `Authorization: Bearer` with an admin key.", code="invalid_api_key"
             )
         return key
+
+
+async def _body_of(request: web.BaseRequest) -> Request:
+    return Request(await read_body(request, _MAX_BODY, "this route's limit"))

@@ -1,0 +1,1 @@
+"""The admin listener's routes, and the register of what they issue and grant."""

@@ -1,0 +1,43 @@
+"""The console: static files that hold no data. Their script asks the admin routes, with the user's key."""
+
+from functools import cache
+from importlib.resources import files
+
+from multidict import CIMultiDict
+
+from middleware import Reply
+
+_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_FILES = (
+    "console.css",
+    "icon.svg",
+    "main.js",
+    "ui.js",
+    "charts.js",
+    "spend.js",
+    "traffic.js",
+    "keys.js",
+    "approvals.js",
+)
+PATHS = {"/": "index.html", **{f"/console/{name}": name for name in _FILES}}
+_HEADERS = {
+    "content-security-policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+        "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+    ),
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "no-referrer",
+    "cache-control": "no-cache",
+}
+
+
+def page(path: str) -> Reply:
+    kind = _TYPES[PATHS[path].rpartition(".")[2]]
+    return Reply(
+        body=_read(PATHS[path]), headers=CIMultiDict(_HEADERS | {"content-type": f"{kind}; charset=utf-8"})
+    )
+
+
+@cache
+def _read(name: str) -> bytes:
+    return files(__name__).joinpath(name).read_bytes()

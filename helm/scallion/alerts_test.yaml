@@ -1,0 +1,96 @@
+# For `promtool test rules`. Each case has a series that must fire, and one or a time that must not.
+rule_files: [files/alerts.yaml]
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'gateway_budget_remaining_ratio{name="a",unit="usd",period="month",instance="1"}', values: 0.05x3 stale}
+      - {series: 'gateway_budget_remaining_ratio{name="a",unit="usd",period="month",instance="2"}', values: _x4 0.05x10}
+      - {series: 'gateway_budget_remaining_ratio{name="b",unit="usd",period="month",instance="1"}', values: 0.11x14}
+    alert_rule_test:
+      - {alertname: ScallionBudgetNearlySpent, eval_time: 4m, exp_alerts: []}
+      - alertname: ScallionBudgetNearlySpent
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: warning, name: a, unit: usd, period: month}
+            exp_annotations: {summary: "a has less than a tenth left of its usd for the month."}
+  - interval: 1m
+    input_series:
+      - {series: 'gateway_budget_remaining_ratio{name="a",unit="usd",period="month",instance="1"}', values: 1-0.001x60}
+      - {series: 'gateway_budget_remaining_ratio{name="b",unit="usd",period="month",instance="1"}', values: 1-0.0001x60}
+    alert_rule_test:
+      - {alertname: ScallionBudgetBurningFast, eval_time: 10m, exp_alerts: []}
+      - alertname: ScallionBudgetBurningFast
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, name: a, unit: usd, period: month}
+            exp_annotations: {summary: "a is spending its usd many times faster than would last the month."}
+  - interval: 1m
+    input_series:
+      - {series: 'gateway_requests_total{team="a",outcome="refused"}', values: 0+20x30}
+      - {series: 'gateway_requests_total{team="a",outcome="ok"}', values: 0+80x30}
+      - {series: 'gateway_requests_total{team="b",outcome="refused"}', values: 0+5x30}
+      - {series: 'gateway_requests_total{team="b",outcome="ok"}', values: 0+95x30}
+      - {series: 'gateway_requests_total{team="",outcome="refused"}', values: 0+50x30}
+    alert_rule_test:
+      - {alertname: ScallionRefusals, eval_time: 5m, exp_alerts: []}
+      - alertname: ScallionRefusals
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, team: a}
+            exp_annotations: {summary: "Over a tenth of the calls of a are refused."}
+  - interval: 1m
+    input_series:
+      - {series: 'gateway_upstream_attempts_total{provider="p",outcome="timeout"}', values: 0+10x20}
+      - {series: 'gateway_upstream_attempts_total{provider="p",outcome="ok"}', values: 0+90x20}
+      - {series: 'gateway_upstream_attempts_total{provider="q",outcome="rejected"}', values: 0+50x20}
+    alert_rule_test:
+      - {alertname: ScallionProviderErrors, eval_time: 3m, exp_alerts: []}
+      - alertname: ScallionProviderErrors
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: critical, provider: p}
+            exp_annotations: {summary: "Over 5% of the attempts at p fail."}
+  - interval: 1m
+    input_series:
+      - {series: 'gateway_store_up{instance="1"}', values: 1 1 0 0 0}
+    alert_rule_test:
+      - {alertname: ScallionStoreDown, eval_time: 2m, exp_alerts: []}
+      - alertname: ScallionStoreDown
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: "1"}
+            exp_annotations: {summary: "1 can't save spend."}
+  - interval: 1m
+    input_series:
+      - {series: 'gateway_ledger_resets_total{instance="1"}', values: 0 0 0 1 1}
+    alert_rule_test:
+      - {alertname: ScallionLedgerReset, eval_time: 2m, exp_alerts: []}
+      - alertname: ScallionLedgerReset
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: "The store came back without its ledger, so budgets have forgotten spend. Import the last export."}
+  - interval: 1m
+    input_series:
+      - {series: 'gateway_event_loop_lag_seconds_bucket{instance="1",le="0.25"}', values: 0+90x30}
+      - {series: 'gateway_event_loop_lag_seconds_bucket{instance="1",le="1.0"}', values: 0+100x30}
+      - {series: 'gateway_event_loop_lag_seconds_bucket{instance="1",le="+Inf"}', values: 0+100x30}
+      - {series: 'gateway_event_loop_lag_seconds_bucket{instance="2",le="0.25"}', values: 0+100x30}
+      - {series: 'gateway_event_loop_lag_seconds_bucket{instance="2",le="+Inf"}', values: 0+100x30}
+    alert_rule_test:
+      - {alertname: ScallionEventLoopLag, eval_time: 5m, exp_alerts: []}
+      - alertname: ScallionEventLoopLag
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: "1"}
+            exp_annotations: {summary: "1 is short of CPU, or a layer blocks its loop."}
+  - interval: 1m
+    input_series:
+      - {series: 'gateway_config_current{instance="1"}', values: 1 0x10}
+    alert_rule_test:
+      - {alertname: ScallionConfigRefused, eval_time: 3m, exp_alerts: []}
+      - alertname: ScallionConfigRefused
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: "1"}
+            exp_annotations: {summary: "1 refused its changed config, and would not start with it."}

@@ -1,0 +1,70 @@
+groups:
+  - name: scallion
+    rules:
+      - alert: ScallionBudgetNearlySpent
+        expr: min by (job, scope, name, unit, period) (max_over_time(gateway_budget_remaining_ratio[2m])) < 0.1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.name }} has less than a tenth left of its {{ $labels.unit }} for the {{ $labels.period }}."
+
+      # Another replica may take over showing a budget, so the slope is of their minimum.
+      - record: scallion:budget_remaining:ratio
+        expr: min by (job, scope, name, unit, period) (gateway_budget_remaining_ratio)
+      - alert: ScallionBudgetBurningFast
+        expr: |
+          scallion:budget_remaining:ratio > 0 and (
+            -deriv(scallion:budget_remaining:ratio{period="month"}[1h]) > 0.02 / 3600
+            or -deriv(scallion:budget_remaining:ratio{period="week"}[1h]) > 0.06 / 3600
+            or -deriv(scallion:budget_remaining:ratio{period="day"}[1h]) > 0.25 / 3600
+          )
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.name }} is spending its {{ $labels.unit }} many times faster than would last the {{ $labels.period }}."
+
+      - alert: ScallionRefusals
+        expr: |
+          sum by (job, team) (rate(gateway_requests_total{outcome="refused"}[5m]))
+            / sum by (job, team) (rate(gateway_requests_total{team!=""}[5m])) > 0.1
+          and sum by (job, team) (increase(gateway_requests_total{outcome="refused"}[5m])) > 10
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Over a tenth of the calls of {{ $labels.team }} are refused."
+
+      - alert: ScallionProviderErrors
+        expr: |
+          sum by (job, provider) (rate(gateway_upstream_attempts_total{outcome!~"ok|cancelled|rejected"}[5m]))
+            / sum by (job, provider) (rate(gateway_upstream_attempts_total[5m])) > 0.05
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Over 5% of the attempts at {{ $labels.provider }} fail."
+
+      - alert: ScallionStoreDown
+        expr: gateway_store_up == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} can't save spend."
+
+      - alert: ScallionLedgerReset
+        expr: sum by (job) (increase(gateway_ledger_resets_total[30m])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: The store came back without its ledger, so budgets have forgotten spend. Import the last export.
+
+      - alert: ScallionEventLoopLag
+        expr: histogram_quantile(0.99, sum by (job, instance, le) (rate(gateway_event_loop_lag_seconds_bucket[5m]))) > 0.25
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is short of CPU, or a layer blocks its loop."
+
+      - alert: ScallionConfigRefused
+        expr: gateway_config_current == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} refused its changed config, and would not start with it."

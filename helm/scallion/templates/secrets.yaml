@@ -1,0 +1,14 @@
+{{- $made := dict }}
+{{- if not .Values.admin.existingSecret }}{{ $_ := set $made (include "scallion.adminSecret" .) .Values.admin.secretKey }}{{ end }}
+{{- if and .Values.valkey.enabled (not .Values.valkey.existingSecret) }}{{ $_ := set $made (include "scallion.valkeySecret" .) "password" }}{{ end }}
+{{- range $name, $key := $made }}
+---
+apiVersion: v1
+kind: Secret
+metadata:
+  name: {{ $name }}
+  labels:
+    {{- include "scallion.labels" $ | nindent 4 }}
+data:
+  {{ $key }}: {{ dig "data" $key (randAlphaNum 48 | b64enc) (lookup "v1" "Secret" $.Release.Namespace $name) }}
+{{- end }}

@@ -1,0 +1,1 @@
+from tests.agents.conftest import log, provider  # noqa: F401
