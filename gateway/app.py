@@ -121,7 +121,8 @@ class Gateway:
         traffic = self._listeners[0]
         self.draining = traffic.draining = True
         if delay:
-            await self.lasting.clock.sleep(delay)
+            self.lasting.clock.call_later(delay, (noticed := asyncio.Event()).set)
+            await noticed.wait()
         traffic.stop_accepting()
         while traffic.busy():
             await asyncio.sleep(_POLL_SECONDS)

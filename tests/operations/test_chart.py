@@ -96,10 +96,11 @@ def cluster(tmp_path_factory):
         json.dumps({"apiVersion": "v1", "kind": "Config", "current-context": "test", **settings})
     )
     (folder / "kubeconfig").chmod(0o600)
-    flags = f"""--etcd-servers={etcd} --bind-address=127.0.0.1 --advertise-address=127.0.0.1 --secure-port={port}
+    flags = f"""--etcd-servers={etcd} --bind-address=127.0.0.1 --advertise-address=127.0.0.1
+        --secure-port={port} --token-auth-file=tokens.csv
         --endpoint-reconciler-type=none --tls-cert-file=server.pem --tls-private-key-file=server.pem
         --service-account-key-file=accounts.key --service-account-signing-key-file=accounts.key
-        --service-account-issuer=https://127.0.0.1:{port} --token-auth-file=tokens.csv --authorization-mode=RBAC
+        --service-account-issuer=https://127.0.0.1:{port} --authorization-mode=RBAC
         --service-cluster-ip-range=10.0.0.0/24"""
     with ExitStack() as opened:
         urls = (

@@ -20,7 +20,8 @@ from tests.support.servers import free_port, on_both_stores, on_redis
 NGINX = """
 daemon off; master_process off; pid nginx.pid; events {}
 http {
-  access_log off; client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .; uwsgi_temp_path .; scgi_temp_path .;
+  access_log off; client_body_temp_path .; proxy_temp_path .;
+  fastcgi_temp_path .; uwsgi_temp_path .; scgi_temp_path .;
   upstream gateways { server 127.0.0.1:%d max_fails=0; server 127.0.0.1:%d max_fails=0; keepalive 8; }
   server {
     listen 127.0.0.1:%d;

@@ -1,6 +1,7 @@
 import asyncio
 import gc
 import json
+import os
 import re
 import signal
 import weakref
@@ -54,7 +55,7 @@ async def test_a_running_call_finishes_on_the_old_stack_and_the_next_has_the_new
     "field, before, after",
     [
         ("limits", {"requests": "2/hour"}, {"requests": "3/hour"}),
-        ("limits", {"tokens": "70/hour"}, {"tokens": "100/hour"}),
+        ("limits", {"tokens": "80/hour"}, {"tokens": "110/hour"}),
         ("limits", {"requests": "2/hour", "per": "session"}, {"requests": "3/hour", "per": "session"}),
         ("budget", {"usd": "0.0005/day"}, {"usd": "0.0007/day"}),
         ("budget", {"usd": "0.0005/day", "per": "session"}, {"usd": "0.0007/day", "per": "session"}),
@@ -102,7 +103,8 @@ async def test_a_bad_file_is_reported_and_changes_nothing(start, reload, change,
 
 async def test_an_mcp_server_is_kept_while_its_entry_is_and_a_cache_can_be_added(start, reload, redis):
     def servers():
-        return [each.pid for each in psutil.Process().children() if "mcp_server" in "".join(each.cmdline())]
+        ours = (each for each in psutil.process_iter(["ppid", "cmdline"]) if each.info["ppid"] == os.getpid())
+        return [each.pid for each in ours if "mcp_server" in str(each.info["cmdline"])]
 
     gateway = await start(**offering({"shop": SHOP}), store=redis.url)
     before = servers()

@@ -58,13 +58,22 @@ async def test_a_session_with_every_kind_of_entry_and_a_memory(start, tmp_path, 
 
 
 @pytest.mark.parametrize("name", ["sqlite_4.sql", "redis_oversight_1.json"])
-async def test_approvals_and_the_audit_log(start, tmp_path, redis, provider, name):
-    gateway = await start(**restore(name, tmp_path, redis), **hosting({"add": {}}))
+async def test_approvals_the_audit_log_an_issued_key_and_a_grant(start, tmp_path, redis, provider, name):
+    gateway = await start(
+        **restore(name, tmp_path, redis), **hosting({"add": {}}, team={"budget": {"usd": "1/day"}})
+    )
     assert await audited(gateway, "action", "by") == [
         ("approval.requested", None),
         ("approval.requested", None),
         ("approval.approved", "admin.key"),
         ("guardrail.blocked", None),
+        ("key.issued", "admin.key"),
+        ("budget.granted", "admin.key"),
+    ]
+    limits = (await gateway.send("/v1/usage", key="sk-" + "0" * 48)).json["limits"]
+    assert [(each["limit"], each["amount"]) for each in limits] == [
+        ("key:a/new:requests/min", 5),
+        ("team:a:usd/day", 3),
     ]
     (waiting,) = await pending(gateway)
     await decide(gateway, waiting["id"])
