@@ -1,9 +1,11 @@
 PYTHON ?= python3
+SEED ?= 1
+SECONDS ?= 60
 UV := .tools/uv/bin/uv
 BIN := .venv/bin
 SYNC := UV_PROJECT_ENVIRONMENT=.venv $(UV) sync --quiet --frozen --inexact --python .tools/uv/bin/python
 
-.PHONY: run test test-model test-agents lint bench lock
+.PHONY: run test test-model test-agents lint bench soak fuzz lock
 
 run: .venv/run.ready
 	$(BIN)/scallion demo
@@ -27,13 +29,21 @@ lint: .venv/dev.ready
 
 bench: .venv/dev.ready
 	$(SYNC) --group bench
-	$(BIN)/python -m bench.proxy
+	$(BIN)/python -m bench.race
+	$(BIN)/python -m bench.scale
 	$(BIN)/python -m bench.guardrails
 	$(BIN)/python -m bench.translation
 	$(BIN)/python -m bench.redis_cost
 	$(BIN)/python -m bench.replicas
 	$(BIN)/python -m bench.turns
 	$(BIN)/pytest -q bench --benchmark-columns=min,median,rounds
+
+soak: .venv/dev.ready
+	$(BIN)/python -m tests.endurance.soak --minutes 15 --seed $(SEED)
+
+fuzz: .venv/dev.ready
+	$(SYNC) --group fuzz
+	for target in framer reply envelope units; do $(BIN)/python -m tests.endurance.fuzz $$target -max_total_time=$(SECONDS) || exit; done
 
 lock: $(UV)
 	$(UV) lock

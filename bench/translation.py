@@ -29,10 +29,7 @@ async def main():
         for dialect in ("messages", "responses"):
             print(f"chat to {dialect}")
             for job in work.WORKS[:3]:
-                said = b'"content":"Here is the answer. Here'
-                await compare(
-                    gateways[dialect], gateways["chat"], replace(job, reply=said, exact=False, rounds=9)
-                )
+                await compare(gateways[dialect], gateways["chat"], replace(job, exact=False, rounds=9))
 
 
 if __name__ == "__main__":

@@ -39,6 +39,13 @@ def request(size, messages=(), **fields):
     )
 
 
+def edited(sent, edit=lambda body: body, path="", headers="", key=KEY):
+    """The same request, for a proxy that wants another model's name, path, key or header."""
+    body = edit(sent.partition(b"\r\n\r\n")[2])
+    lines = f"{_HEADERS.replace(KEY, key)}{headers}Content-Length: {len(body)}"
+    return f"POST {path or '/v1/chat/completions'} HTTP/1.1\r\n{lines}\r\n\r\n".encode() + body
+
+
 def agent_history(text, steps=40):
     for step in range(steps):
         function = {"name": "read_file", "arguments": json.dumps({"path": f"src/module_{step}.py"})}
@@ -56,7 +63,7 @@ def _chunk(choices, **fields):
 
 
 _TOOL = {"name": "read_file", "description": "Reads a file. " * 40, "parameters": {"type": "object"}}
-TOOLS = [{"type": "function", "function": _TOOL}] * 12
+TOOLS = [{"type": "function", "function": _TOOL | {"name": f"read_file{n or ''}"}} for n in range(12)]
 _MESSAGE = {"role": "assistant", "content": "Here is the answer. " * 20}
 REPLY = _encode(
     _HEAD
@@ -83,6 +90,27 @@ STREAM = [
     _chunk([], usage=_USAGE),
     b"data: [DONE]\n\n",
 ]
+_SAID = {"item_id": "msg_1", "output_index": 0, "content_index": 0, "delta": " word", "sequence_number": 1}
+OTHER_STREAMS = {
+    path: [b"event: %b\ndata: %b\n\n" % (each["type"].encode(), _encode(each)) for each in events]
+    for path, events in {
+        b"/v1/messages": [
+            {"type": "message_start", "message": {"content": [], "usage": _COUNTS}},
+            *[{"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": " word"}}]
+            * (EVENTS - 3),
+            {"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": _COUNTS},
+            {"type": "message_stop"},
+        ],
+        b"/v1/responses": [
+            *(
+                {"type": f"response.{step}", "response": {"output": []}}
+                for step in ("created", "in_progress")
+            ),
+            *[{"type": "response.output_text.delta", **_SAID}] * (EVENTS - 3),
+            {"type": "response.completed", "response": {"output": [], "usage": _COUNTS}},
+        ],
+    }.items()
+}
 
 
 @dataclass(frozen=True)
@@ -97,7 +125,15 @@ class Work:
     units_a_call: int = 1
     spread_seconds: float = 0
     exact: bool = True
-    """Or else a reply need only contain `reply`."""
+    """Or else a reply need only have all of the provider's words."""
+    others: object = None
+    """An iterator of requests, to send in place of `request`."""
+
+    def accepts(self, status, body):
+        if self.exact:
+            return (status, body) == (200, self.reply)
+        said = body.count(b'" word"') == EVENTS - 3 if self.units_a_call > 1 else _TEXT.encode() in body
+        return status == 200 and said
 
     @property
     def calls(self):

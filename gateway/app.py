@@ -51,6 +51,7 @@ class Gateway:
         self._retiring: set[asyncio.Task[None]] = set()
         self._reloading = asyncio.Lock()
         self._take_over(self.current)
+        lasting.register.on_change = self._follow_the_register
 
     @property
     def config(self) -> Config:
@@ -154,6 +155,10 @@ class Gateway:
         self._loaded_at = datetime.fromtimestamp(self.lasting.clock.wall() // SECOND, UTC)
         self._config_error = None
 
+    def _follow_the_register(self) -> None:
+        for generation in {self.current, *self._open}:
+            generation.follow_the_register()
+
     def _tune_listeners(self) -> None:
         for listener in self._listeners:
             listener.read_timeout, listener.write_timeout = (
@@ -173,7 +178,6 @@ class Gateway:
         in_use = {limit for each in self._open for limit in each.kept.limits.values()}
         ledger = self.lasting.stores.ledger.ledger
         ledger.retire(limit for limit in old.kept.limits.values() if limit not in in_use)
-        ledger.recount()
 
     async def _close_generations(self) -> None:
         self._closing = True

@@ -77,6 +77,9 @@ class Generation:
         )
         build_agents(loaded, stacks, self._toolbox, self.runner, self.agents)
         self.mcp = mcp_endpoint(loaded, self._toolbox, self.runner)
+        for key in lasting.register.keys.values():
+            if clash := key.clash_with(config):
+                loaded.faults.add(("teams", key.entry.team), f"the issued key `{key.entry.name}` {clash}")
         loaded.faults.raise_any()
 
         indexes = (stacks.rate_limit.limits, stacks.rate_limit.tool_limits, stacks.budget.limits)
@@ -93,6 +96,7 @@ class Generation:
             config.max_body,
             clock,
             lambda: lasting.register.is_known,
+            stacks.teams_that_keep_requests,
         )
         self.handle: Handler = (
             stacks.tracer.around(self.traffic.handle) if stacks.tracer else self.traffic.handle
@@ -126,16 +130,17 @@ class Generation:
     def take_over(self) -> None:
         self.kept.commit(self._lasting.stores.ledger.ledger)
         self._lasting.metrics.name_models(self.router.exact_names)
-        self._lasting.register.on_change = self._follow_the_register
-        self._follow_the_register()
+        self.follow_the_register()
 
-    def _follow_the_register(self) -> None:
-        teams, old = self.loaded.config.teams, self._issued
+    def follow_the_register(self) -> None:
+        config, old = self.loaded.config, self._issued
         self._issued = new = {
-            name: key for name, key in self._lasting.register.keys.items() if key.entry.team in teams
+            name: key
+            for name, key in self._lasting.register.keys.items()
+            if key.entry.team in config.teams and not key.clash_with(config)
         }
         for key in (key for name, key in old.items() if new.get(name) != key):
-            self._keyring.remove(bytes.fromhex(key.entry.sha256))
+            self._keyring.remove(bytes.fromhex(key.entry.sha256), revoked=key.entry.id not in new)
             for limit in key.limits:
                 self._index_of(limit).change(removed=[limit])
         for entry, models, limits in (key for name, key in new.items() if old.get(name) != key):

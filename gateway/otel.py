@@ -1,7 +1,7 @@
 """OpenTelemetry spans for turns, model calls and tool calls, by the GenAI conventions."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from typing import Any, Self
@@ -42,8 +42,8 @@ _SECRETS = Secrets()
 class Otel(Layer):
     name = "otel"
 
-    def __init__(self, options: OtelOptions) -> None:
-        self._options = options
+    def __init__(self, options: OtelOptions, scrub: Callable[[str], str]) -> None:
+        self._options, self._scrub = options, scrub
         self._provider = TracerProvider(
             ParentBasedTraceIdRatio(min(options.sample, 1)),
             Resource({"service.name": options.service_name, "service.version": version("scallion")}),
@@ -90,8 +90,8 @@ class Otel(Layer):
             if result.error is not None:
                 _fail(span, result.error.code)
             elif self._options.content and ctx.begun:
-                span.set_attribute("gen_ai.input.messages", _messages([("user", ctx.input)]))
-                span.set_attribute("gen_ai.output.messages", _messages([("assistant", result.output)]))
+                span.set_attribute("gen_ai.input.messages", self._messages([("user", ctx.input)]))
+                span.set_attribute("gen_ai.output.messages", self._messages([("assistant", result.output)]))
             return result
 
     async def _tool_call(self, ctx: ToolCall, next: Next) -> Any:
@@ -100,8 +100,8 @@ class Otel(Layer):
             ctx.trace_headers = _outgoing()
             result = await next(ctx)
             if self._options.content:
-                span.set_attribute("gen_ai.tool.call.arguments", _shown(text_of_result(ctx.arguments)))
-                span.set_attribute("gen_ai.tool.call.result", _shown(text_of_result(result)))
+                span.set_attribute("gen_ai.tool.call.arguments", self._shown(text_of_result(ctx.arguments)))
+                span.set_attribute("gen_ai.tool.call.result", self._shown(text_of_result(result)))
             return result
 
     async def _model_call(self, ctx: ModelCall, next: Next) -> Any:
@@ -122,7 +122,7 @@ class Otel(Layer):
                 span.set_attributes(_spend_of(ctx))
             if isinstance(recorder, _Recorder):
                 with suppress(ValueError, RecursionError):
-                    _add_texts(span, ctx, result, recorder.events)
+                    self._add_texts(span, ctx, result, recorder.events)
             return result
 
     @contextmanager
@@ -145,6 +145,41 @@ class Otel(Layer):
             except BaseException as error:
                 _fail(span, error.code if isinstance(error, Failure) else type(error).__name__)
                 raise
+
+    def _add_texts(self, span: Span, call: ModelCall, result: Any, events: list[Any]) -> None:
+        def said(document: str, walk: Walk) -> list[tuple[str, str]]:
+            return [(each.role, each.text) for each in texts_in(document, walk).subjects]
+
+        if (wording := call.wording()) is None:
+            return
+        span.set_attribute(
+            "gen_ai.input.messages", self._messages(said(call.request.body.decode(), wording.request))
+        )
+        if isinstance(result, Reply) and result.body:
+            replies = said(result.body.decode(errors="replace"), wording.reply)
+        else:
+            walk, pieces = wording.stream(), dict[Any, list[str]]()
+            for texts in (texts_in(each, walk) for each in map(wording.document_of, events) if each):
+                for subject, channel in zip(texts.subjects, texts.channels, strict=True):
+                    pieces.setdefault(channel, []).append(subject.text)
+            replies = [
+                ("assistant", "".join(each)) for channel, each in pieces.items() if channel is not None
+            ]
+        span.set_attribute("gen_ai.output.messages", self._messages(replies))
+
+    def _messages(self, texts: list[tuple[str, str]]) -> str:
+        """The last of them, as far as they fit."""
+        messages, room = list[Any](), _LONGEST_TEXT
+        for role, text in reversed(texts):
+            if room > 0:
+                messages.append(
+                    {"role": role, "parts": [{"type": "text", "content": self._shown(text)[:room]}]}
+                )
+                room -= len(text) + 64
+        return compact(messages[::-1])
+
+    def _shown(self, text: str) -> str:
+        return _SECRETS.redacted(self._scrub(plain(text[: 2 * _LONGEST_TEXT])))[:_LONGEST_TEXT]
 
 
 class _Recorder(Tap):
@@ -181,35 +216,3 @@ def _spend_of(call: ModelCall) -> dict[str, Any]:
         "scallion.attempts": len(call.attempts),
         **({"scallion.cache": call.cache} if call.cache else {}),
     }
-
-
-def _add_texts(span: Span, call: ModelCall, result: Any, events: list[Any]) -> None:
-    def said(document: str, walk: Walk) -> list[tuple[str, str]]:
-        return [(each.role, each.text) for each in texts_in(document, walk).subjects]
-
-    if (wording := call.wording()) is None:
-        return
-    span.set_attribute("gen_ai.input.messages", _messages(said(call.request.body.decode(), wording.request)))
-    if isinstance(result, Reply) and result.body:
-        replies = said(result.body.decode(errors="replace"), wording.reply)
-    else:
-        walk, pieces = wording.stream(), dict[Any, list[str]]()
-        for texts in (texts_in(each, walk) for each in map(wording.document_of, events) if each):
-            for subject, channel in zip(texts.subjects, texts.channels, strict=True):
-                pieces.setdefault(channel, []).append(subject.text)
-        replies = [("assistant", "".join(each)) for channel, each in pieces.items() if channel is not None]
-    span.set_attribute("gen_ai.output.messages", _messages(replies))
-
-
-def _messages(texts: list[tuple[str, str]]) -> str:
-    """The last of them, as far as they fit."""
-    messages, room = list[Any](), _LONGEST_TEXT
-    for role, text in reversed(texts):
-        if room > 0:
-            messages.append({"role": role, "parts": [{"type": "text", "content": _shown(text)[:room]}]})
-            room -= len(text) + 64
-    return compact(messages[::-1])
-
-
-def _shown(text: str) -> str:
-    return _SECRETS.redacted(plain(text[: 2 * _LONGEST_TEXT]))[:_LONGEST_TEXT]

@@ -124,6 +124,7 @@ async def serve(
 
 async def _reload(gateway: Gateway) -> None:
     gc.unfreeze()  # or the first generation would never be freed
+    gc.collect()
     await gateway.reload()
 
 

@@ -44,7 +44,7 @@ class Stacks:
         self._clock = clock = lasting.clock
         self._terminal, self._can_fail_over = terminal, can_fail_over
         self._cache = lasting.stores.cache_for(loaded)
-        self._overseer = overseer
+        self._overseer, self._scrub = overseer, lasting.scrub
         waiting = next((given(entry.options) for entry in config.stack if entry.name == "rate_limit"), {})
         shares = {name: min(max(team.share, 1e-6), 1e9) for name, team in config.teams.items()}
         owners = [(scope, team, key) for _, team, key, scope in scopes(config)]
@@ -89,6 +89,11 @@ class Stacks:
             for name, layers in own.items()
         }
         org_layers = self._outer + self._inner
+        self.teams_that_keep_requests = {
+            name
+            for name, team in config.teams.items()
+            if any(map(_may_read_late, (*config.stack, *team.stack)))
+        }
         self.timeout = next((each for each in org_layers if isinstance(each, Timeout)), Timeout(clock=clock))
 
     def layers(self, entries: list[LayerEntry], place: Place) -> list[Onion]:
@@ -148,7 +153,7 @@ class Stacks:
                 raise ValueError(
                     "it needs an extra: in a clone of Scallion, `pip install '.[otel]'`"
                 ) from None
-            self.tracer = Otel(entry.options)
+            self.tracer = Otel(entry.options, self._scrub)
             return self.tracer
         if entry.name == "tracing":
             return Tracing(clock=self._clock)
@@ -172,6 +177,13 @@ class Stacks:
         if not isinstance(layer, Layer):
             inspect.signature(layer, follow_wrapped=False).bind("ctx", "next")
         return layer
+
+
+def _may_read_late(entry: LayerEntry) -> bool:
+    """Whether a layer might look at a request after its reply has begun."""
+    if entry.name == "guardrail":
+        return ":" in entry.options.check
+    return ":" in entry.name or entry.name == "lint" or (entry.name == "otel" and entry.options.content)
 
 
 def _place_for_failover(layers: list[Onion]) -> int:

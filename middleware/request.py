@@ -31,7 +31,7 @@ _SPACE = ord(" ")
 _string = re.compile(rb'(?s)"(?:[^"\\]++|\\.)*+"?')
 _any_value = msgspec.json.Decoder(msgspec.Raw)
 _lone_surrogates = re.compile(
-    rb"\\u[dD](?:[89abAB]\w\w(?!\\u[dD][c-fC-F])|(?<!\\u[dD][89abAB]..\\u.)[c-fC-F]\w\w)"
+    rb"\\u(?i:d(?:[89ab][0-9a-f]{2}(?!\\ud[c-f])|(?<!\\ud[89ab]..\\u.)[c-f][0-9a-f]{2}))"
 ).finditer
 
 
@@ -105,6 +105,10 @@ class Request:
         """The body with a field that it has set to `value`, for sending without a copy."""
         (start, end), view = self._spans[name], memoryview(self.body)
         return view[:start], msgspec.json.encode(value), view[end:]
+
+    def _forget(self) -> None:
+        """For a host that knows that no layer will read it again, whoever still refers to it."""
+        self.body, self._spans = b"{}", {}
 
     def _with(self, name: str, value: bytes) -> "Request":
         if name in self._spans:

@@ -12,6 +12,7 @@ from middleware import Request
 from middleware.errors import invalid
 from middleware.rules import USD, Limit, LimitIndex
 from middleware.store.base import Store
+from middleware.store.counter_set import grant_names
 from middleware.store.periods import date_of, period_of
 from middleware.units import parse_positive_count, parse_price
 from middleware.usage import NANO, format_usd
@@ -55,7 +56,9 @@ class BudgetRoutes:
             await self._register.write(old.place, None)
         if len(self._register.grants) >= MAX_ENTRIES:
             raise invalid(f"{MAX_ENTRIES:,} grants are in force, which is the most.")
-        periods = {each.stored_name: date_of(period_of(today, each.period).stop) for each in chosen}
+        periods = {
+            grant_names(each)[bool(label)]: date_of(period_of(today, each.period).stop) for each in chosen
+        }
         grant = Grant(id=f"grant_{secrets.token_hex(8)}", amount=amount, budgets=periods)
         shown = format_usd(amount) if in_dollars else f"{amount:,} tokens"
         said = f"{shown} for {', '.join(each.label for each in chosen)}: {reason}"

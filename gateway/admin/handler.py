@@ -68,7 +68,12 @@ class Admin:
                 sink.abort()
             else:
                 sink.fail(error if isinstance(error, Refusal) else store_unreadable())
-        return sink.close()
+        except BaseException:
+            sink.abort()
+            raise
+        finally:
+            response = sink.close()
+        return response
 
     async def _route(self, request: web.BaseRequest, sink: ClientSink) -> None:
         key = self._authenticate(request) if request.path.startswith("/admin/") else _NO_KEY

@@ -91,7 +91,9 @@ class KeyRoutes:
 
     def _view(self, entry: KeyEntry) -> dict[str, Any]:
         expired = entry.expires is not None and entry.expires <= self._now()
-        status = "expired" if expired else "active" if entry.team in self._config.teams else "team_removed"
+        key = self._register.keys.get(entry.id)
+        admitted = entry.team in self._config.teams and not (key and key.clash_with(self._config))
+        status = "expired" if expired else "active" if admitted else "disabled"
         shown = {name: getattr(entry, name) for name in ("id", "team", "name", "created", "by", "expires")}
         return shown | {"status": status, **entry.terms}
 
@@ -103,8 +105,8 @@ class KeyRoutes:
             if isinstance(given, str) and re.match(r"\d{4}-", given):
                 moment = datetime.fromisoformat(given)
                 moment = moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
-            elif not isinstance(given, str) and given >= _EPOCH_SECONDS_FROM:
-                moment = datetime.fromtimestamp(given, UTC)
+            elif (not isinstance(given, str) or given.isdecimal()) and float(given) >= _EPOCH_SECONDS_FROM:
+                moment = datetime.fromtimestamp(float(given), UTC)
             else:
                 moment = self._now() + timedelta(seconds=parse_positive_duration(given))
         if moment is None or moment <= self._now():

@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from gateway.config import schema
-from gateway.config.checks import check_scope
+from gateway.config.checks import check_scope, has_layer
 from gateway.config.convert import Converter
 from gateway.config.document import SyntaxFault, parse
 from gateway.config.faults import ConfigError, Faults
@@ -57,7 +57,7 @@ class Grant(Struct, frozen=True, kw_only=True, tag="grant"):
     amount: int
     """Tokens or nano-dollars."""
     budgets: dict[str, date]
-    """By its stored name, each one's first day after the period."""
+    """By one of its `grant_names`, each one's first day after the period."""
 
     @property
     def place(self) -> str:
@@ -69,6 +69,15 @@ class IssuedKey(NamedTuple):
     models: list[str] | None
     limits: list[Limit]
     """Made once, so that their counters last."""
+
+    def clash_with(self, config: schema.Config) -> str:
+        """Why this config can't admit it, if so."""
+        if (team := config.teams.get(self.entry.team)) is not None and self.entry.name in team.keys:
+            return "has the name of a key of the config"
+        for field, layer in (("limits", "rate_limit"), ("budget", "budget")):
+            if self.entry.terms.get(field) and not has_layer(config.stack, layer):
+                return f"has `{field}`, which would not be applied without `{layer}` in `stack`"
+        return ""
 
 
 _decode = msgspec.json.Decoder(KeyEntry | Grant).decode

@@ -9,7 +9,8 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from gateway.config import ConfigError, load
+from gateway.config import ConfigError
+from gateway.config.load import load_admin
 from gateway.config.values import Address, parse_base_url, parse_secret
 
 ADMIN_KEY_VARIABLE = "SCALLION_ADMIN_KEY"
@@ -57,7 +58,7 @@ def admin_client(arguments: argparse.Namespace, own_key_first: bool = False) -> 
     url, given = arguments.url, os.environ.get(ADMIN_KEY_VARIABLE, "")
     key = given if url or own_key_first else ""
     if not url or (not key and arguments.config.exists()):
-        admin = load(arguments.config).config.admin
+        admin = load_admin(arguments.config)
         named = sorted(admin.keys.values(), key=lambda each: each.role)
         key = key or admin.key or next((each.secret[0] for each in named if each.secret), given)
         url = url or url_of(admin.listen)

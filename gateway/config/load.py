@@ -1,5 +1,6 @@
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from gateway.config.convert import Converter
 from gateway.config.document import SyntaxFault, parse
 from gateway.config.faults import ConfigError, Faults
 from gateway.config.oversight_checks import guardrails_of
-from gateway.config.schema import Config
+from gateway.config.schema import Admin, Config
 from middleware.store.redis.address import RedisAddress
 
 _MAX_FILE = 32 * 2**20
@@ -62,6 +63,10 @@ class Loaded:
         for name, value in (pair for pairs in named for pair in pairs.items()):
             if any(word in name.lower() for word in ("auth", "key", "token", "secret", "password")):
                 found.append(value.removeprefix("Bearer "))
+        found += [
+            self.config.admin.key,
+            *(each for key in self.config.admin.keys.values() for each in key.secret),
+        ]
         for address in (self.config.store.ledger, self.config.store.cache, self.config.store.sessions):
             if isinstance(address, RedisAddress):
                 found += [address.login[1], address.sentinel_login[1]]
@@ -77,6 +82,17 @@ def scrub(secrets: Iterable[str], text: str) -> str:
 
 def load(path: Path, environment: Mapping[str, str] = os.environ) -> Loaded:
     return loads(read(path), path, environment)
+
+
+def load_admin(path: Path) -> Admin:
+    """For a client of a running gateway, which must work also while the rest of the file is bad."""
+    with suppress(SyntaxFault):
+        if isinstance(sections := parse(read(path))[0].value, dict):
+            converter, node = Converter(faults := Faults(path), os.environ), sections.get("admin")
+            admin: Admin = converter.convert(node, Admin, ("admin",)) if node else Admin()
+            faults.raise_any()
+            return admin
+    raise ConfigError(f"{path}: is not valid YAML; mend it, or give --url and SCALLION_ADMIN_KEY")
 
 
 def read(path: Path) -> bytes:

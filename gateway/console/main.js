@@ -34,7 +34,9 @@ async function show() {
   try {
     status = await ask("admin/status");
   } catch (error) {
-    return signIn(error.status === 401 ? "That is not an admin key." : error.message);
+    if (error.status === 401 || !/^[ -~]+$/.test(session.key)) return signIn("That is not an admin key.");
+    document.body.replaceChildren(h("div.card.stack.sign-in", {}, brand(), h("p.notice.bad", { role: "alert" }, "The gateway can't be reached. Trying again.")));
+    return setTimeout(() => own === visit && show(), 2000);
   }
   if (own !== visit) return;
   const [asked, argument = ""] = location.hash.slice(1).split("/");

@@ -52,7 +52,7 @@ function standing(budget) {
   const show = budget.unit === "usd" ? dollars : count;
   const what = `${budget.unit === "usd" ? "" : ` ${budget.unit.replace("_", " ")}`} a ${budget.period}${budget.models ? ` for ${budget.models.join(", ")}` : ""}`;
   return h("div", {}, meter(part, part >= 0.95 ? "bad" : part >= 0.8 ? "warn" : "good"),
-    h("div.caption", {}, h("span", {}, `${show(budget.spent)} of ${show(budget.amount).replace(/\.00$/, "")}${what}`), h("span", {}, `${Math.floor(part * 100)}%`)));
+    h("div.caption", {}, h("span", {}, `${show(budget.spent)} of ${show(budget.amount).replace(/\.00$/, "")}${what}`), h("span", {}, `${Math.floor(part * 100 + 1e-6)}%`)));
 }
 
 function byModel(rows) {

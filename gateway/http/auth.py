@@ -16,7 +16,7 @@ _SHORTEST_FINDABLE_SECRET = 8
 """A shorter one would be found in headers that have nothing to do with it."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Caller:
     team: str
     key: str
@@ -26,6 +26,10 @@ class Caller:
     agents: Sequence[str]
     expires: int = 0
     """On the wall clock, unless it never does."""
+
+    def require_unexpired(self, now: int) -> None:
+        if self.expires <= now:
+            raise Refusal("This API key has expired or been revoked.", code="invalid_api_key")
 
     def may_use(self, model: str) -> bool:
         return not self.allowed or all(matches_any(patterns, model) for patterns in self.allowed)

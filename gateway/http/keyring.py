@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from gateway.config.checks import digests
 from gateway.config.schema import Config
 from gateway.http.auth import Caller
+from middleware import Refusal
 from middleware.layer import Next
 from middleware.patterns import matches_any
 
@@ -31,14 +32,18 @@ class Keyring:
         self.callers |= dict.fromkeys(hashes, caller)
         self._by_name.setdefault((team, name), caller)
 
-    def remove(self, hashed: bytes) -> None:
+    def remove(self, hashed: bytes, revoked: bool) -> None:
         caller = self.callers.pop(hashed)
+        if revoked:  # for a request whose body is still coming
+            caller.expires = 1
         if self._by_name.get((caller.team, caller.key)) is caller:
             del self._by_name[caller.team, caller.key]
 
     def may_use(self, team: str, key: str) -> Callable[[str], bool] | None:
-        """None if it may use every model."""
+        """For each step of a turn. None if it may use every model."""
         if (caller := self._by_name.get((team, key))) is not None:
             return caller.may_use if caller.allowed else None
+        if key:  # its limits have gone with it
+            raise Refusal("This turn's API key has been revoked.", code="invalid_api_key")
         models = self._teams[team].models
         return None if models is None else lambda model: matches_any(models, model)

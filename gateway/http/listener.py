@@ -105,6 +105,10 @@ class ClientConnection(web.RequestHandler):
             listener.buffered += more
             self.buffered = size
 
+    def release(self) -> None:
+        self.listener.buffered -= self.buffered
+        self.buffered = 0
+
     def served(self, last: bool) -> None:
         listener = self.listener
         listener.calls -= self.admitted

@@ -77,13 +77,13 @@ class SideRoutes:
         call.path = f"/responses/{quote(name, safe='')}/{action}".rstrip("/")
         lines = provider.client_lines(call.headers, call.received)
         head = provider.head(request.method, call.path, call.query, call.dialect, lines, 0)
-        return await self._forward(call, provider, lambda: (head, ()))
+        return await self._forward(call, provider, lambda: (head, []))
 
     async def _forward(
         self,
         call: ProxiedCall,
         provider: Provider,
-        outgoing: Callable[[], tuple[bytes, Sequence[bytes | memoryview]]],
+        outgoing: Callable[[], tuple[bytes, list[bytes | memoryview]]],
     ) -> Reply:
         """Through the team's guardrails, since a prompt to count and a stored reply are texts too."""
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,6 +50,7 @@ class Traffic:
     max_body: int
     clock: Clock
     knows_issued_keys: Callable[[], bool]
+    teams_that_keep_requests: Container[str]
     running: int = 0
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -78,6 +79,8 @@ class Traffic:
                     await self.agents.answer_as_a_model(caller, call, sink)
                 else:
                     sink.call = call
+                    if call.stream and caller.team not in self.teams_that_keep_requests:
+                        call.on_request_freed = request.protocol.release  # type: ignore[attr-defined]
                     _deliver(await caller.chain(call), call, sink)
             else:
                 await self._side_route(request, call, sink)
@@ -110,8 +113,8 @@ class Traffic:
             if self.knows_issued_keys():
                 raise
             raise store_unreadable() from None
-        if caller.expires and caller.expires <= self.clock.wall():
-            raise Refusal("This API key has expired.", code="invalid_api_key")
+        if caller.expires:
+            caller.require_unexpired(self.clock.wall())
         connection: ClientConnection = request.protocol  # type: ignore[assignment]
         known = connection.introduction
         if known is None or known.caller is not caller or known.headers != headers:
@@ -126,6 +129,8 @@ class Traffic:
     async def _read_call(self, request: web.BaseRequest, call: ProxiedCall) -> Caller:
         caller = self._identify(request, call)
         call.read(*call.wire.estimator.read(await read_body(request, self.max_body)))
+        if caller.expires:
+            caller.require_unexpired(self.clock.wall())
         call.model = call.terms.model
         if self.agents.named_as_a_model(call.model):
             return caller

@@ -28,6 +28,8 @@ class Attempt(Exchange):
         self._record_objects()
         if (usage := self.reading.usage) is not None and usage.prompt_tokens:
             self._correct(replace(usage, output_tokens=0, audio_output_tokens=0))
+        if self._sink is self._call.sink:  # whose start, which follows, rules out another attempt
+            self._call.free_request()
 
     def outcome_of(self, error: BaseException) -> str:
         if isinstance(error, asyncio.CancelledError) and error.args == (TIMED_OUT,):

@@ -2,7 +2,7 @@
 
 import hashlib
 import random
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from gateway.dialects import Dialect
@@ -29,6 +29,8 @@ class ProxiedCall(ModelCall, kw_only=True):
     path: str
     query: str = ""
     received: Outbound | None = None
+    on_request_freed: Callable[[], None] | None = None
+    """Given if no layer reads a request once its reply has begun."""
     may_use: Callable[[str], bool] | None = None
     """Unless its key may use every model."""
     routes: Routes | None = None
@@ -70,6 +72,12 @@ class ProxiedCall(ModelCall, kw_only=True):
             if not self.attempts:
                 self.provider = routes.first.provider.name
             self._model_routed, self._estimate = self.model, None
+
+    def free_request(self) -> None:
+        if self.on_request_freed is not None:
+            self.estimate()  # for a stream that is cut off
+            self.request._forget()
+            self.on_request_freed()
 
     def take(self, route: Route, tier: str) -> None:
         """For one attempt, which is charged at that route's price."""
@@ -138,12 +146,12 @@ class ProxiedCall(ModelCall, kw_only=True):
             self._estimate = Estimate(self.input_tokens, most * self.terms.choices, cap is not None)
         return self._estimate
 
-    def outgoing(self, route: Route, request: Request) -> tuple[bytes, Sequence[bytes | memoryview]]:
+    def outgoing(self, route: Route, request: Request) -> tuple[bytes, list[bytes | memoryview]]:
         """The head and the pieces of the body that go upstream, with the model as its provider names it."""
-        body: Sequence[bytes | memoryview] = (request.body,)
+        body: list[bytes | memoryview] = [request.body]
         size = len(request.body)
         if self.terms.model != route.model:
-            body = request.pieces_with("model", route.model)
+            body = [*request.pieces_with("model", route.model)]
             size = sum(map(len, body))
         lines = route.provider.client_lines(self.headers, self.received)
         return route.provider.head("POST", self.path, self.query, self.dialect, lines, size), body

@@ -3,7 +3,6 @@
 import asyncio
 import re
 import time
-from collections.abc import Sequence
 
 from multidict import CIMultiDict
 
@@ -45,7 +44,9 @@ class Exchange:
         self._wants_stream = stream
         self._parts: list[bytes] = []
 
-    async def run(self, head: bytes, body: Sequence[bytes | memoryview]) -> Reply:
+    async def run(self, head: bytes, body: list[bytes | memoryview]) -> Reply:
+        """It empties `body` once a stream has begun."""
+        self._body = body
         loop, pool = asyncio.get_running_loop(), self.provider.pool
         kept = pool.take_idle()
         while True:
@@ -77,6 +78,7 @@ class Exchange:
     def on_start(self) -> None:
         """The first event has been read, and is about to be written."""
         self.started = True
+        self._body.clear()
 
     def on_head(self, status: int, headers: CIMultiDict[str]) -> None:
         self.status = status

@@ -19,7 +19,7 @@ from gateway.upstream.routes import Route
 from middleware import Reply, Request, Sink, Tap, UpstreamError, Usage
 from middleware.errors import invalid
 
-Outgoing = tuple[bytes, Sequence[bytes | memoryview]]
+Outgoing = tuple[bytes, list[bytes | memoryview]]
 _OF_ONE_DIALECT = ("anthropic-", "openai-", "x-openai-", "x-codex-", "x-ratelimit-", "content-", "etag")
 _BETAS = ("anthropic-beta", "openai-beta")
 _OF_THE_CALLERS_ACCOUNT = ("openai-organization", "openai-project")
@@ -64,9 +64,9 @@ class _TranslatedPassage(Passage):
         lines = provider.client_lines(headers, None)
         head = provider.head("POST", self._wire.path, "", self._wire.name, lines, len(request.body))
         betas = [name for name in _BETAS if name in call.headers]
-        super().__init__(call, route, reading, (head, (request.body,)), [*translation.dropped, *betas])
+        super().__init__(call, route, reading, (head, [request.body]), [*translation.dropped, *betas])
         self._translation, self.tier = translation, translation.tier
-        self.sink = self._tap = _Translating(call.sink, translation, reading, provider.name)
+        self.sink = self._tap = _Translating(call, translation, reading, provider.name)
 
     def label(self, headers: CIMultiDict[str]) -> None:
         request_id, kept = headers.get(self._wire.request_id_header), _without_dialect(headers)
@@ -105,8 +105,9 @@ class _TranslatedPassage(Passage):
 
 
 class _Translating(Tap):
-    def __init__(self, inner: Sink, translation: Translation, reading: Reading, provider: str) -> None:
-        super().__init__(inner)
+    def __init__(self, call: ProxiedCall, translation: Translation, reading: Reading, provider: str) -> None:
+        super().__init__(call.sink)
+        self._on_begin = call.free_request
         self._translation, self._reading, self._provider = translation, reading, provider
         self._begun = False
         self.head: Reply | None = None
@@ -139,6 +140,7 @@ class _Translating(Tap):
         if not self._begun:
             assert self.head is not None
             self._begun = True
+            self._on_begin()
             self.inner.start(self.head)
         for event in events:
             self.inner.write(event)

@@ -32,6 +32,7 @@ class ModelTerminal:
             call.take(route, call.terms.tier)
         request, reading = call.wire.prepare(call.request, call.terms)
         head, body = call.outgoing(route, request)
+        del request  # which may be a copy
         attempt = Attempt(call, route, reading, call.sink, self._owners)
         call.first_sent_at = call.first_sent_at or self._now()
         outcome = "ok"

@@ -47,7 +47,12 @@ class Front:
                     await self._pass_on(request, sink)
         except Refusal as refusal:
             sink.fail(refusal)
-        return sink.close()
+        except BaseException:
+            sink.abort()
+            raise
+        finally:
+            response = sink.close()
+        return response
 
     async def take_snapshots(self) -> None:
         async with self._scraping:  # or an older snapshot could land on a newer one

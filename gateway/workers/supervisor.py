@@ -21,6 +21,8 @@ from gateway.workers.front import Front
 from middleware.clock import SYSTEM_CLOCK
 
 _LONGEST_PAUSE_SECONDS = 10
+_MAX_ADMIN_BODIES = 64 * 2**20
+"""Which are read before a worker has checked their keys."""
 _SETTLING_SECONDS = 20
 """For a worker to exit once its calls have been cut off."""
 
@@ -43,6 +45,7 @@ class Supervisor:
             )
             self._front = Front(self._children, self._http)
             listener = Listener(self._front.handle, SYSTEM_CLOCK, config.read_timeout, config.write_timeout)
+            listener.max_buffered = _MAX_ADMIN_BODIES
             url, admin_url = url_of(self._traffic[0]), url_of(admin[0])
             await listener.listen(admin)
             opened.push_async_callback(listener.close)

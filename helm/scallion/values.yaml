@@ -31,7 +31,7 @@ redis:
 valkey:                    # a single server of the chart's own
   enabled: false
   image: valkey/valkey:9.1-alpine
-  existingSecret: ""       # with the key `password`; default: the chart makes one
+  existingSecret: ""       # with a `password` of letters and digits; default: the chart makes one
   size: 5Gi
   storageClass: ""
   resources:

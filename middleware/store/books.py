@@ -97,6 +97,8 @@ class Books:
 
     def _rows(self, days: range, team: str | None, key: str | None) -> Iterator[tuple[str, Totals]]:
         for pages in self._teams.values() if team is None else (self._teams.get(team, {}),):
-            for (day, page_key), models in pages.items():
-                if day in days and key in (None, page_key):
-                    yield from models.items()
+            wanted = (
+                (page for page in pages if page[0] in days) if key is None else ((day, key) for day in days)
+            )
+            for page in wanted:
+                yield from pages.get(page, {}).items()

@@ -55,7 +55,7 @@ class CounterSet:
         self._plans.clear()
 
     def grant(self, grants: Mapping[tuple[str, int], int]) -> None:
-        """All the top-ups, by a budget's stored name and the first day after the period."""
+        """All the top-ups, by one of a budget's `grant_names` and the first day after the period."""
         if grants != self._grants:
             self._grants = grants
             self.retune([limit for limit in self._counters if limit.kind == "budget"])
@@ -67,9 +67,6 @@ class CounterSet:
             for counter in self._sessions.pop(limit, {}).values():
                 self._put_aside(counter)
         self._plans.clear()
-
-    def recount(self) -> None:
-        """A budget that began while calls were in flight has not heard of what they spent."""
 
     def today(self) -> int:
         day = (self.clock.wall() + self.clock_error) // DAY
@@ -95,7 +92,7 @@ class CounterSet:
         limit = counter.limit
         if not isinstance(counter, Account) or limit.rule.per or limit.rule.shadow:
             return 0
-        return self._grants.get((limit.stored_name, counter.days.stop), 0)
+        return sum(self._grants.get((name, counter.days.stop), 0) for name in grant_names(limit))
 
     def _plan(self, call: ModelCall) -> Plan:
         plan = Plan(self.counters(call.claims, holder_of(call)))
@@ -144,3 +141,8 @@ class CounterSet:
 def holder_of(call: ModelCall) -> str:
     """Whose copy of a per-session limit a call uses. The team is in it, so none can drain another's."""
     return f"{call.team} session {call.session}" if call.session else f"{call.team} key {call.key}"
+
+
+def grant_names(limit: Limit) -> tuple[str, str]:
+    """For all the budgets that count the same spend, and for this one alone."""
+    return limit.stored_name, f"{limit.stored_name}\n{limit.rule.name}"

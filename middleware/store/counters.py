@@ -93,6 +93,8 @@ class Bucket(Counter):
     def retune(self, amount: int, now: int) -> None:
         self._refill(now)
         self.level += (amount - self.amount) * DAY
+        if amount < self.amount and self.level < 0:  # or a lower rate would begin with hours of debt
+            self._forgive(-self.level)
         self.amount, self.capacity = amount, amount * DAY
         self.rate = amount * (SECONDS_IN["day"] // SECONDS_IN[self.limit.period])
 
@@ -101,6 +103,9 @@ class Bucket(Counter):
             min(self.level + (now - self.refilled_at) * self.rate, self.capacity),
             now,
         )
+
+    def _forgive(self, debt: int) -> None:
+        self.level += debt
 
     def take_one(self, now: int) -> bool:
         level = self.level + (now - self.refilled_at) * self.rate
@@ -174,6 +179,9 @@ class TokenBucket(Bucket):
 
     def _refill(self, now: int) -> None:
         self.take(0, now, regardless=True)
+
+    def _forgive(self, debt: int) -> None:
+        self._cancel(debt, len(self.layers))
 
     def resize(self, held: int, size: int, taken_at: int, now: int) -> None:
         if size > held:

@@ -3,6 +3,9 @@
 Nothing here awaits, which is what makes admission atomic on one event loop.
 """
 
+from collections import defaultdict
+from collections.abc import Sequence
+
 from middleware.clock import Clock
 from middleware.context import ModelCall
 from middleware.rules import Limit
@@ -24,10 +27,14 @@ class Ledger(CounterSet):
         self.loaded_sessions: dict[SessionEntry, int] = {}
         self.unsaved_sessions: dict[SessionEntry, int] = {}
         """Spend by session. Zero removes the entry."""
+        self._opened_late: dict[tuple[str, str], list[Account]] = defaultdict(list)
+        """By owner: accounts that began while calls were in flight, and that those calls don't hold."""
+        self._last_opened_at = -1
 
     def admit(self, call: ModelCall) -> Hold:
-        day, now = self.today(), self.clock.now()
+        day = self.today()
         plan = self._plans.get(call.claims) or self._plan(call)
+        now = self.clock.now()  # only now, or a new bucket would be full from a moment later
         hold = Hold(call, day, plan, now, self.clock)
         if (full := plan.take(hold.sizes, now)) and (refusal := hold.refusal(full, now)):
             self._undo(hold, full)
@@ -41,7 +48,9 @@ class Ledger(CounterSet):
     def settle(self, hold: Hold) -> None:
         del self.holds[hold]
         entry, usage, cost, estimated_cost = hold.charge()
-        hold.plan.settle(hold.sizes, measures(usage, cost), hold.taken_at, self.clock.now())
+        hold.plan.settle(hold.sizes, used := measures(usage, cost), hold.taken_at, self.clock.now())
+        if hold.taken_at <= self._last_opened_at:
+            self._tell_late_accounts(hold, used)
         if hold.plan.by_session:
             for account in hold.plan.session_accounts():
                 self.unsaved_sessions[account.session_entry()] = account.spent
@@ -66,10 +75,19 @@ class Ledger(CounterSet):
                     account.spent += amount
                     self.unsaved_sessions[entry] = account.spent
 
-    def recount(self) -> None:
-        for counter in self._counters.values():
-            if isinstance(counter, Account):
-                counter.spent = self.books.spent(counter.limit, counter.days)
+    def _new_counter(self, limit: Limit, holder: str, now: int) -> Counter:
+        counter = super()._new_counter(limit, holder, now)
+        if self.holds and not holder and isinstance(counter, Account):
+            self._opened_late[limit.rule.team, limit.rule.key].append(counter)
+            self._last_opened_at = now
+        return counter
+
+    def _tell_late_accounts(self, hold: Hold, used: Sequence[int]) -> None:
+        day, team, key, model = hold.entry
+        for owner in {("", ""), (team, ""), (team, key)}:
+            for account in self._opened_late.get(owner, ()):
+                if day in account.days and account.limit.covers(model) and account not in hold.plan.accounts:
+                    account.spent += used[account.measure]
 
     def _put_aside(self, counter: Counter) -> None:
         if isinstance(counter, Account):
@@ -91,5 +109,7 @@ class Ledger(CounterSet):
 
     def _begin_day(self, day: int) -> None:
         super()._begin_day(day)
+        for accounts in self._opened_late.values():
+            accounts[:] = [each for each in accounts if self._counters.get(each.limit) is each]
         self.loaded_sessions = {entry: n for entry, n in self.loaded_sessions.items() if entry[2] > day}
         self.books.forget_before(min([earliest_open_day(day), *(hold.entry[0] for hold in self.holds)]))

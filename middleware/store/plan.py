@@ -55,7 +55,7 @@ class Plan:
         """Takes from each counter that has room, and returns those that have none."""
         full: list[Counter] = []
         for slots in self.slots:
-            if slots.free:
+            if slots.free > 0:
                 slots.free -= 1
             else:
                 full.append(slots)

@@ -8,8 +8,9 @@ from contextlib import AsyncExitStack, closing
 import pytest
 
 from tests.support.agents import calls, heard, hosting, turn
-from tests.support.gateway import ADMIN_KEY, SCALLION, served, until
+from tests.support.gateway import ADMIN_KEY, SCALLION, raw_head, read_response, served, until
 from tests.support.oversight import admin, audited
+from tests.support.provider import answer
 from tests.support.servers import on_both_stores, on_every_store, on_redis
 
 ROLES = {
@@ -83,13 +84,13 @@ async def test_only_a_keys_hash_is_stored(start, tmp_path):
     assert (b'"sha256"' in stored, secret[-12:].encode() in stored) == (True, False)
 
 
-@pytest.mark.parametrize("expires", ["1h", 3600, "2030-01-15T14:00:00+01:00", 1894712400])
+@pytest.mark.parametrize("expires", ["1h", 3600, "2030-01-15T14:00:00+01:00", 1894712400, "1894712400"])
 async def test_a_key_expires_and_its_expiry_can_be_moved(gateway, clock, expires):
     key = await issue(gateway, expires=expires)
     clock.advance(3_599)
     assert (key["expires"], (await gateway.call(key=key["secret"])).status) == ("2030-01-15T13:00:00Z", 200)
     clock.advance(1)
-    assert (await gateway.call(key=key["secret"])).message == "This API key has expired."
+    assert (await gateway.call(key=key["secret"])).message == "This API key has expired or been revoked."
     assert (await change(gateway, "PATCH", key, {"expires": None})).json["status"] == "active"
     assert (await gateway.call(key=key["secret"])).status == 200
 
@@ -262,3 +263,57 @@ async def test_a_name_in_the_csv_cannot_become_a_formula(start):
         "key",
         "requests",
     ]
+
+
+async def test_a_revoked_key_starts_no_call_and_no_step_more(start, provider):
+    gateway, body = await start(**hosting({"add": {}})), b'{"model": "m", "messages": []}'
+    key = await issue(gateway)
+
+    async def revoking(request, seen):
+        await change(gateway, "DELETE", key)
+        return await calls(("add", {"a": 1}))(request, seen)
+
+    provider.will(revoking)
+    head = raw_head("/v1/chat/completions", len(body)).replace(b"team-a-secret", key["secret"].encode())
+    async with gateway.socket(head + body[:-1]) as (reader, writer):
+        result = await turn(gateway, key=key["secret"])
+        writer.write(body[-1:])
+        assert ((await read_response(reader)).status, result["error"]["code"], len(provider.seen)) == (
+            401,
+            "invalid_api_key",
+            1,
+        )
+
+
+async def test_a_key_that_replaces_another_in_mid_call_counts_that_call(gateway, provider):
+    old = await issue(gateway, budget={"usd": "1/day"})
+    provider.will(answer(after=(go_on := asyncio.Event())))
+    running = asyncio.create_task(gateway.call(key=old["secret"]))
+    await until(lambda: provider.active)
+    await change(gateway, "DELETE", old)
+    await gateway.call(key=(await issue(gateway, budget={"usd": "1/day"}))["secret"])
+    go_on.set()
+    await running
+    assert (await admin(gateway, "budgets")).json["budgets"][0]["spent"] == 0.00044
+
+
+@pytest.mark.parametrize(
+    "config", [{"stack": ["rate_limit"]}, {"teams": {"a": {"keys": {"new": {"secret": "another"}}}}}]
+)
+async def test_no_config_frees_an_issued_key_of_its_budget_or_takes_its_name(start, write_config, config):
+    key = await issue(gateway := await start(), budget={"usd": "1/day"})
+    write_config(**config)
+    assert not await gateway.app.reload()
+    gateway = await start(**config)
+    assert (
+        (await gateway.call(key=key["secret"])).status,
+        (await admin(gateway, "keys")).json["keys"][0]["status"],
+    ) == (401, "disabled")
+
+
+async def test_a_grant_for_one_budget_leaves_its_twin(start):
+    gateway = await start(
+        team={"budget": [{"name": "soft", "usd": "1/day"}, {"name": "hard", "usd": "2/day"}]}
+    )
+    await grant(gateway, team="a", usd=50, limit="team:a:usd/day:soft")
+    assert [each["amount"] for each in (await admin(gateway, "budgets")).json["budgets"]] == [51, 2]

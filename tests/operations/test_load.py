@@ -159,3 +159,33 @@ async def test_memory_and_descriptors_level_off_over_equal_rounds(write_config, 
     assert (levels[4][0] - levels[1][0] < 15_000_000, levels[4][1] - levels[1][1] < 10) == (True, True), (
         levels
     )
+
+
+async def test_an_open_stream_keeps_its_request_only_for_a_layer_that_may_read_it(start, provider):
+    gateway = await start(team={"stack": [{"tests.agents.toys:noting": {"label": "mine"}}]})
+    provider.otherwise, held = stream(*wire.events("chat")[:2], HANG), []
+    for key in ("team-a-secret", "team-b-secret"):
+        async with gateway.open(
+            "/v1/chat/completions", wire.request("chat", "x" * 40_000, stream=True), key=key
+        ):
+            held.append(await gateway.metric("gateway_buffered_bytes") > 40_000)
+        await until(lambda: not provider.active)
+    assert (held, (await gateway.usage("b"))["input_tokens"] > 10_000) == ([True, False], True)
+
+
+async def test_an_admin_request_that_is_abandoned_gives_its_bytes_back(gateway):
+    admin = Client(gateway.admin_url, gateway.admin_url, gateway.http)
+    async with admin.socket(raw_head("/admin/ledger", 10**6).replace(b"team-a-secret", b"admin-secret")):
+        await until(lambda: gateway.metric("gateway_buffered_bytes"))
+
+    async def is_free():
+        return not await gateway.metric("gateway_buffered_bytes")
+
+    await until(is_free)
+
+
+async def test_on_a_real_clock_a_new_bucket_is_full(write_config):
+    async with served(
+        "serve", "--config", write_config(team={"limits": {"requests": "1/hour", "tokens": "5/hour"}})
+    ) as gateway:
+        assert await gateway.statuses(2) == [200, 429]

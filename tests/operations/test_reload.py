@@ -71,6 +71,20 @@ async def test_counters_carry_over_and_follow_a_new_amount(start, reload, field,
 
 
 @on_both_stores
+async def test_lower_amounts_bind_at_once_and_bring_no_debt(start, reload, provider):
+    gateway = await start(team={"limits": {"concurrency": 3, "requests": "100/min"}})
+    provider.will(*[answer(after=(go_on := asyncio.Event()))] * 3)
+    running = asyncio.gather(*(gateway.call() for _ in range(3)))
+    await until(lambda: provider.active == 3)
+    assert await reload(gateway, team={"limits": {"concurrency": 1, "requests": "100/min"}})
+    assert await gateway.statuses(1) == [429]
+    go_on.set()
+    await running
+    assert await reload(gateway, team={"limits": {"requests": "1/min"}})
+    assert (await gateway.call()).headers["retry-after"] == "60"
+
+
+@on_both_stores
 async def test_a_slot_that_an_old_call_holds_is_waited_for_and_given_back(start, reload, provider):
     config = {"team": {"limits": {"concurrency": 1}}, "stack": [{"rate_limit": {"wait": "30s"}}]}
     gateway = await start(**config)

@@ -4,25 +4,17 @@ It is started in a network namespace of its own, so that the agent's defaults ca
 """
 
 import asyncio
-import fcntl
 import json
 import os
-import socket
-import struct
 import sys
 from pathlib import Path
 
 from tests.support import wire
 from tests.support.gateway import KEY, config_for, model, served
+from tests.support.isolation import bring_up_loopback
 from tests.support.provider import Provider, answer
 
 PROOF = "it-has-run." * 2
-
-
-def bring_up_loopback():
-    set_flags, up = 0x8914, 0x1
-    with socket.socket() as any_socket:
-        fcntl.ioctl(any_socket, set_flags, struct.pack("16sH22x", b"lo", up))
 
 
 def command_for(agent, programs, url, home):

@@ -9,12 +9,12 @@ import sys
 import pytest
 
 from tests.support import wire
+from tests.support.isolation import ISOLATED
 from tests.support.outside import TOOLS, installed, require
 
 pytestmark = [pytest.mark.coding_agents, pytest.mark.timeout(600)]
 
 PACKAGES = ("@openai/codex@0.177.3", "@anthropic-ai/claude-code@2.1.358")
-ISOLATED = ("unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc")
 AGENTS = ("claude", "codex", "codex as OpenAI")
 
 

@@ -11,6 +11,9 @@
 {{- if and $values.autoscaling.enabled (gt (int $values.autoscaling.minReplicas) (int $values.autoscaling.maxReplicas)) }}
   {{- fail "autoscaling.minReplicas is above autoscaling.maxReplicas." }}
 {{- end }}
+{{- if and $values.config.providers (not $values.config.models) }}
+  {{- fail "config.providers needs config.models: the starter's models lead to the starter's providers." }}
+{{- end }}
 {{- if hasKey $values.files "scallion.yaml" }}
   {{- fail "files can't have a scallion.yaml: that is made from config." }}
 {{- end }}

@@ -36,6 +36,8 @@ local function open_bucket(name, amount, period, by_session, layered)
   local stored = get(bucket.hash, name)
   if stored then
     local credit = max(now - stored[2], 0) * amount
+    -- Or a lower rate would begin with hours of debt.
+    if (stored[4] or 0) > amount then credit = max(credit, stored[1] - amount * period) end
     bucket.stored, bucket.deficit, bucket.serial = true, max(stored[1] - credit, 0), stored[3]
     if layered and bucket.deficit > 0 then
       cancel(bucket, credit, '+inf')
@@ -78,7 +80,7 @@ local function close_buckets()
   for name, bucket in pairs(buckets) do
     if bucket.deficit > 0 then
       if bucket.layers and bucket.taken > 0 then push_layer(bucket) end
-      put(bucket.hash, name, { bucket.deficit, now, bucket.serial })
+      put(bucket.hash, name, { bucket.deficit, now, bucket.serial, bucket.rate })
       if AGING[bucket.hash] then touch(bucket.hash, name) end
     elseif bucket.stored then
       put(bucket.hash, name, false)

@@ -1,0 +1,106 @@
+"""The gateway beside nginx, a bare aiohttp proxy, TensorZero, Portkey and LiteLLM, in one run.
+
+With a file's name as its argument, it also draws the chart.
+"""
+
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from pathlib import Path
+
+import uvloop
+
+from bench import chart, ends, peers, work
+from bench.peers import Proxy
+from bench.processes import CORES, cpu_microseconds, launch, launch_gateway, pin
+from bench.proxy import config, start_provider
+from tests.support.isolation import ISOLATED, bring_up_loopback
+
+ROUNDS, STREAM_ROUNDS, LATENCY_ROUNDS = 11, 3, 3
+CALLS_A_SECOND, LATENCY_SECONDS = 200, 5
+
+
+async def cpu_for(proxy, job):
+    own, before = proxy.version_of(job), cpu_microseconds(proxy.process)
+    await ends.load(proxy.port, own)
+    return (cpu_microseconds(proxy.process) - before) / own.calls / own.units_a_call
+
+
+async def compare_cpu(proxies):
+    print(f"Microseconds of CPU, medians; in brackets, Scallion's as a part of it\n{'':15}", end="")
+    print("".join(f"{each.name:>19}" for each in proxies))
+    medians = {}
+    for job in work.WORKS:
+        if (
+            streamed := job.units_a_call > 1
+        ):  # at the same load, or those with fewer would wake more often for each
+            rivals = [replace(each, share=1) if each.share > 0.2 else each for each in proxies]
+        count = STREAM_ROUNDS if streamed else ROUNDS
+        _warm_up, *rounds = [
+            [await cpu_for(each, job) for each in (rivals if streamed else proxies)] for _ in range(count + 1)
+        ]
+        columns = list(zip(*rounds, strict=True))
+        medians[job.name] = {
+            each.name: statistics.median(column) for each, column in zip(proxies, columns, strict=True)
+        }
+        parts = [
+            statistics.median(ours / theirs for ours, theirs in zip(columns[0], column, strict=True))
+            for column in columns
+        ]
+        cells = (
+            f"{cpu:,.0f} ({part:.3f})" for cpu, part in zip(medians[job.name].values(), parts, strict=True)
+        )
+        print(f"{job.name:15}{''.join(f'{cell:>19}' for cell in cells)}", flush=True)
+    return medians
+
+
+async def compare_latency(direct, proxies):
+    small, _, large, stream = work.WORKS
+    mix = random.Random(0).choices((small, large, stream), (80, 15, 5), k=CALLS_A_SECOND * LATENCY_SECONDS)
+    rounds = {each.name: [] for each in (direct, *proxies)}
+    for _ in range(LATENCY_ROUNDS):
+        for proxy in (direct, *proxies):
+            own = {job.name: proxy.version_of(job) for job in work.WORKS}
+            waits = await ends.at_a_fixed_rate(proxy.port, [own[job.name] for job in mix], CALLS_A_SECOND)
+            cuts = statistics.quantiles(waits, n=100)
+            rounds[proxy.name].append((cuts[49], cuts[98]))
+    print(f"\nMilliseconds added to a first byte, at {CALLS_A_SECOND} a second\n{'':15}{'p50':>8}{'p99':>8}")
+    medians = {name: [*map(statistics.median, zip(*each, strict=True))] for name, each in rounds.items()}
+    for proxy in proxies:
+        added = (own - floor for own, floor in zip(medians[proxy.name], medians[direct.name], strict=True))
+        print(f"{proxy.name:15}{''.join(f'{1000 * each:8.2f}' for each in added)}")
+
+
+async def main(chart_file):
+    upstream = await start_provider()
+    async with AsyncExitStack() as running:
+        folder = Path(running.enter_context(tempfile.TemporaryDirectory()))
+        log = running.enter_context((folder / "access.log").open("wb"))
+        ours, ports = await launch_gateway(running, folder, config(upstream), CORES[-1], log)
+        bare, (port,) = await launch(
+            running, CORES[-1], log, sys.executable, Path(__file__).with_name("bare_proxy.py"), upstream
+        )
+        proxies = [
+            Proxy("Scallion", ours, ports[0]),
+            Proxy("bare aiohttp", bare, port),
+            *await peers.start(running, folder, upstream),
+        ]
+        pin(os.getpid(), CORES[0])
+        medians = await compare_cpu(proxies)
+        # LiteLLM can't keep up with the rate on one core.
+        await compare_latency(Proxy("direct", None, int(upstream.rpartition(":")[2])), proxies[:-1])
+    if chart_file:
+        Path(chart_file).write_text(chart.of(medians))
+
+
+if __name__ == "__main__":
+    if os.getpid() != 1:
+        peers.install()
+        sys.exit(subprocess.run([*ISOLATED, sys.executable, "-m", "bench.race", *sys.argv[1:]]).returncode)
+    bring_up_loopback()
+    uvloop.run(main("".join(sys.argv[1:2])))

@@ -1,0 +1,8 @@
+import pytest
+
+from tests.endurance import soak
+
+
+@pytest.mark.timeout(240)
+async def test_a_minute_of_the_soak():
+    assert await soak.main(seed=1, minutes=1)

@@ -1,0 +1,75 @@
+"""The provider and the tool of the soak. They misbehave by chance, and keep their own books."""
+
+import asyncio
+import re
+import time
+from collections import Counter, defaultdict
+
+from tests.support import wire
+from tests.support.agents import calls, heard, says
+from tests.support.provider import DROP, HANG, answer, drop, hang, reply, stream
+
+LARGE = ["x" * 60_000] * 40
+"""More than a socket's buffers take."""
+_marked = re.compile(rb"soak/(\w+)/(\w+)/(\d+)").findall
+
+
+def mark(team, manner, number):
+    return f"soak/{team}/{manner}/{number}"
+
+
+class World:
+    def __init__(self, chance):
+        self._chance = chance
+        self.faults = Counter()
+        self.whole = Counter()
+        """By team: replies that were sent to their end, for a client that stays to the end."""
+        self.in_doubt = Counter()
+        self.arrivals = defaultdict(dict)
+        self.active, self.most_active = Counter(), Counter()
+        self.tool_runs = Counter()
+        self.recent = []
+        """When each of the latest replies ended."""
+
+    async def __call__(self, request, seen):
+        team, manner, number = (each.decode() for each in _marked(seen.body)[-1])
+        if seen.target.endswith("/charge"):
+            self.tool_runs[number] += 1
+            await asyncio.sleep(self._chance.uniform(0, 0.2))
+            return await (drop if self._chance.random() < 0.05 else reply(b"charged"))(request, seen)
+        self.arrivals[team].setdefault(number, time.monotonic())
+        self.in_doubt[team] += 1
+        self.active[team] += 1
+        self.most_active[team] = max(self.most_active[team], self.active[team])
+        try:
+            await asyncio.sleep(self._chance.uniform(0, 0.3))
+        finally:
+            self.active[team] -= 1
+        if team == "wild" and self._chance.random() < 0.1:
+            return await self._fault(seen)(request, seen)
+        response = await self._good(seen, manner, mark(team, manner, number))(request, seen)
+        if manner not in ("leaves", "stalls"):
+            self.in_doubt[team] -= 1
+            self.whole[team] += 1
+            self.recent = [*self.recent[-500:], time.monotonic()]
+        return response
+
+    def _good(self, seen, manner, own_mark):
+        if manner == "turn":
+            return says(wire.TEXT) if heard(seen).last_results else calls(("charge", {"for": own_mark}))
+        return answer(words=LARGE) if manner == "stalls" else answer()
+
+    def _fault(self, seen):
+        events = wire.events(seen.dialect)
+        faults = {
+            "reset": drop,
+            "stall": hang,
+            "500": reply({"error": {"message": "Down."}}, 500),
+            "429": reply({"error": {"message": "Busy."}}, 429, {"retry-after-ms": "50"}),
+            "garbage": reply(b"\x00\xff<html>"),
+        }
+        if seen.json.get("stream"):
+            endings = {"reset": DROP, "stall": HANG, "garbage": b"data: {\xff\n\n"}
+            faults |= {f"{name} in mid-stream": stream(*events[:3], step) for name, step in endings.items()}
+        self.faults[f"provider: {(name := self._chance.choice(list(faults)))}"] += 1
+        return faults[name]
