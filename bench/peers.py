@@ -21,7 +21,7 @@ from tests.support.servers import free_port
 _FROM_PYPI = {"tensorzero": "tensorzero==2026.6.0", "litellm": "litellm[proxy]==1.108.22"}
 _PORTKEY = TOOLS / "portkey/node_modules/@portkey-ai/gateway/build/start-server.js"
 _NGINX = """
-daemon off; master_process off; pid nginx.pid; events { worker_connections 4096; }
+daemon off; master_process off; user root; pid nginx.pid; events { worker_connections 4096; }
 http {
   access_log off; keepalive_requests 1000000; client_body_buffer_size 1m;
   client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .; uwsgi_temp_path .; scgi_temp_path .;
@@ -130,16 +130,10 @@ async def start(running, folder, upstream):
         Proxy(
             "LiteLLM",
             spawn(
-                *(
-                    TOOLS / "litellm/bin/litellm",
-                    "--config",
-                    "litellm.yaml",
-                    "--host",
-                    "127.0.0.1",
-                    "--port",
-                    litellm,
-                ),
+                TOOLS / "litellm/bin/litellm",
+                *f"--config litellm.yaml --host 127.0.0.1 --port {litellm}".split(),
                 LITELLM_LOCAL_MODEL_COST_MAP="True",
+                LITELLM_MASTER_KEY=work.KEY,
             ),
             litellm,
             exact=False,
@@ -153,6 +147,8 @@ async def start(running, folder, upstream):
             for peer in peers:
                 (await asyncio.open_connection("127.0.0.1", peer.port))[1].close()
             return peers
+        if peer.process.status() == psutil.STATUS_ZOMBIE:
+            break
         await asyncio.sleep(0.1)
     raise SystemExit(
         f"{peer.name} did not start: {[each.read_text()[-500:] for each in folder.glob('*.err')]}"

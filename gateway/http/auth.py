@@ -60,10 +60,12 @@ def authenticate(headers: MultiMapping[str], callers: dict[bytes, Caller]) -> tu
 class Introduction:
     """What follows from a caller's headers. On one connection they seldom change, so the last is kept."""
 
-    __slots__ = ("caller", "headers", "outbound", "session")
+    __slots__ = ("caller", "hashed", "headers", "outbound", "secret", "session")
 
     def __init__(self, caller: Caller, secret: str, headers: CIMultiDict[str]) -> None:
         self.caller = caller
+        self.hashed = digest(secret)
+        self.secret = secret
         self.headers = headers
         self.session = _session_of(headers, secret)
         drop(kept := headers.copy(), NOT_FROM_CLIENTS)

@@ -107,22 +107,21 @@ class Traffic:
     def _identify(self, request: web.BaseRequest, call: ProxiedCall) -> Caller:
         headers = request.headers.copy()
         headers.pop("content-length", None)
-        try:
-            caller, secret = authenticate(headers, self.callers)
-        except Refusal:
-            if self.knows_issued_keys():
-                raise
-            raise store_unreadable() from None
-        if caller.expires:
-            caller.require_unexpired(self.clock.wall())
         connection: ClientConnection = request.protocol  # type: ignore[assignment]
         known = connection.introduction
-        if known is None or known.caller is not caller or known.headers != headers:
-            known = connection.introduction = Introduction(caller, secret, headers)
+        if known is None or known.headers != headers or self.callers.get(known.hashed) is not known.caller:
+            try:
+                known = connection.introduction = Introduction(*authenticate(headers, self.callers), headers)
+            except Refusal:
+                if self.knows_issued_keys():
+                    raise
+                raise store_unreadable() from None
+        if (caller := known.caller).expires:
+            caller.require_unexpired(self.clock.wall())
         call.team, call.key, call.session = caller.team, caller.key, known.session
         call.received, call.headers = known.outbound, known.outbound.headers.copy()
         if "?" in request.raw_path:
-            call.query = without_secret(request.raw_path.partition("?")[2], secret)
+            call.query = without_secret(request.raw_path.partition("?")[2], known.secret)
         connection.admit()
         return caller
 

@@ -402,5 +402,7 @@ async def test_encrypted_reasoning_returns_to_its_maker_or_is_left_out(start, tw
 
 async def test_json_that_cannot_be_read_for_seals_is_a_clear_error(start, two):
     gateway = await start(**two(p={"dialects": ["messages"]}))
-    got = await gateway.send("/v1/chat/completions", b'{"model": "m", "messages": ["scallion1.", 1e999]}')
+    got = await gateway.send(
+        "/v1/chat/completions", b'{"model": "m", "messages": ["SCALLION_SEALED_REASONING_VERSION_1.", 1e999]}'
+    )
     assert (got.status, "too deep or odd" in got.message) == (400, True)

@@ -389,9 +389,12 @@ async def test_reasoning_from_another_dialect_never_reaches_a_provider_of_the_cl
     thinking = {"thinking": {"type": "adaptive"}} if client == "messages" else {}
     async with Conversation(gateway, client, "Time?", TOOLS, streams=False, **thinking) as talk:
         await talk.step()
-        assert "scallion1." in str(talk.history)
+        assert "SCALLION_SEALED_REASONING_VERSION_1." in str(talk.history)
         assert (await talk.step("12")).text == "Noon."
-    assert (provider.seen[2].dialect, b"scallion1." in provider.seen[2].body) == (client, False)
+    assert (provider.seen[2].dialect, b"SCALLION_SEALED_REASONING_VERSION_1." in provider.seen[2].body) == (
+        client,
+        False,
+    )
 
 
 @in_six_directions

@@ -9,7 +9,8 @@ from typing import Any
 
 from gateway.dialects.conversation.base import Json, decode, encode
 
-MARK = "scallion1."
+MARK = "SCALLION_SEALED_REASONING_VERSION_1."
+"""Long and in capitals, which lets a search of a large body skip most of it."""
 _DIALECT_OF = {
     "signature": "messages",
     "redacted": "messages",
