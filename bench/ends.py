@@ -17,6 +17,7 @@ _WHOLE = {
     path: _HEAD + b"application/json\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
     for path, body in {b"/v1/chat/completions": work.REPLY, **work.OTHER_REPLIES}.items()
 }
+_NOT_FOUND = b"HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\n\r\n"
 _CHUNKS = {
     path: [b"%x\r\n%b\r\n" % (len(event), event) for event in events]
     for path, events in {b"/v1/chat/completions": work.STREAM, **work.OTHER_STREAMS}.items()
@@ -52,7 +53,7 @@ class Provider(Parsing):
         if b'"stream":true' in ends or b'"stream": true' in ends:
             self._send_from(0)
         else:
-            self.transport.write(_WHOLE[self.path])
+            self.transport.write(_WHOLE.get(self.path, _NOT_FOUND))
 
     def _send_from(self, index):
         if index < work.EVENTS and not self.transport.is_closing():

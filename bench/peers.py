@@ -55,7 +55,7 @@ signal.pause()
 """
 
 
-@dataclass
+@dataclass(eq=False)
 class Proxy:
     name: str
     process: psutil.Process
@@ -65,9 +65,15 @@ class Proxy:
     wants: dict = field(default_factory=dict)
     share: float = 1
     """Of a round's calls, so that a slow one doesn't take all day."""
+    streams: bool = True
+    keeps_up: bool = True
+    """With 200 streams at once, or 200 calls a second."""
+    served: int = 0
 
     def version_of(self, job):
-        calls = max(round(job.calls * self.share), 8)
+        # With fewer streams it would wake more often for each event, which is unfair to it.
+        share = 1 if job.units_a_call > 1 and self.keeps_up else self.share
+        calls = max(round(job.calls * share), 8)
         connections = min(job.connections, calls)
         request = work.edited(job.request, **self.wants)
         return replace(
@@ -126,6 +132,7 @@ async def start(running, folder, upstream):
             exact=False,
             wants={"headers": f"x-portkey-provider: openai\r\nx-portkey-custom-host: {upstream}/v1\r\n"},
             share=0.15,
+            streams=False,  # on Node 20 it answers each with a 500
         ),
         Proxy(
             "LiteLLM",
@@ -138,6 +145,7 @@ async def start(running, folder, upstream):
             litellm,
             exact=False,
             share=0.03,
+            keeps_up=False,
         ),
     ]
     for _ in range(1_200):

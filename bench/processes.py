@@ -7,6 +7,7 @@ import re
 import secrets
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -41,8 +42,8 @@ async def launch(running, core, log, *command):
 
 def cpu_microseconds(process):
     """User and system time, over all threads. Linux has it to the nanosecond, and psutil to 10 ms."""
-    if threads := list(Path(f"/proc/{process.pid}/task").glob("*/schedstat")):
-        return sum(int(thread.read_text().split()[0]) for thread in threads) / 1000
+    if sys.platform == "linux":
+        return time.clock_gettime_ns(~process.pid << 3 | 2) / 1000  # as clock_getcpuclockid(3) names it
     return sum(process.cpu_times()[:2]) * 1e6
 
 

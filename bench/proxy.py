@@ -50,10 +50,9 @@ async def compare(one, other, job):
     print(f"{job.name:16}{medians[0]:10.1f}{medians[1]:14.1f}{ratio:8.2f}   {low:.2f} {high:.2f}")
 
 
-async def require_booked(gateway, log, jobs):
+async def require_booked(admin_port, log, served):
     await asyncio.sleep(0.5)  # for the last lines of the log
-    served = sum(job.calls * (job.rounds + 1) for job in jobs)
-    booked, logged = (await fetch(gateway[1][1], "/admin/usage"))["org"], log.read_bytes().count(b"\n")
+    booked, logged = (await fetch(admin_port, "/admin/usage"))["org"], log.read_bytes().count(b"\n")
     if (booked["requests"], booked["output_tokens"], logged) != (served, 100 * served, served):
         raise SystemExit(f"{served} calls were served, but {logged} were logged and the ledger has {booked}")
 
@@ -78,7 +77,8 @@ async def main():
         print(f"{'':16}{'Scallion':>10}{'bare aiohttp':>14}{'ratio':>8}   its quartiles")
         for job in work.WORKS:
             await compare(ours, bare, job)
-        await require_booked(ours, folder / "access.log", work.WORKS)
+        served = sum(job.calls * (job.rounds + 1) for job in work.WORKS)
+        await require_booked(ours[1][1], folder / "access.log", served)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import AsyncExitStack
-from dataclasses import replace
+from operator import truediv
 from pathlib import Path
 
 import uvloop
@@ -18,44 +18,39 @@ import uvloop
 from bench import chart, ends, peers, work
 from bench.peers import Proxy
 from bench.processes import CORES, cpu_microseconds, launch, launch_gateway, pin
-from bench.proxy import config, start_provider
+from bench.proxy import config, require_booked, start_provider
 from tests.support.isolation import ISOLATED, bring_up_loopback
 
-ROUNDS, STREAM_ROUNDS, LATENCY_ROUNDS = 11, 3, 3
+ROUNDS, STREAM_ROUNDS, LATENCY_ROUNDS = 15, 7, 5
 CALLS_A_SECOND, LATENCY_SECONDS = 200, 5
 
 
 async def cpu_for(proxy, job):
     own, before = proxy.version_of(job), cpu_microseconds(proxy.process)
     await ends.load(proxy.port, own)
+    proxy.served += own.calls
     return (cpu_microseconds(proxy.process) - before) / own.calls / own.units_a_call
 
 
 async def compare_cpu(proxies):
-    print(f"Microseconds of CPU, medians; in brackets, Scallion's as a part of it\n{'':15}", end="")
-    print("".join(f"{each.name:>19}" for each in proxies))
+    print("Microseconds of CPU, medians; in brackets, Scallion's as a part of it")
+    print(f"{'':15}{''.join(f'{each.name:>19}' for each in proxies)}")
     medians = {}
     for job in work.WORKS:
-        if (
-            streamed := job.units_a_call > 1
-        ):  # at the same load, or those with fewer would wake more often for each
-            rivals = [replace(each, share=1) if each.share > 0.2 else each for each in proxies]
-        count = STREAM_ROUNDS if streamed else ROUNDS
-        _warm_up, *rounds = [
-            [await cpu_for(each, job) for each in (rivals if streamed else proxies)] for _ in range(count + 1)
-        ]
-        columns = list(zip(*rounds, strict=True))
-        medians[job.name] = {
-            each.name: statistics.median(column) for each, column in zip(proxies, columns, strict=True)
+        streamed = job.units_a_call > 1
+        spent = {each: [] for each in proxies if each.streams or not streamed}
+        for proxy in spent:
+            await cpu_for(proxy, job)  # to warm it up
+        for _ in range(STREAM_ROUNDS if streamed else ROUNDS):
+            for proxy, rounds in spent.items():
+                rounds.append(await cpu_for(proxy, job))
+        medians[job.name] = {each.name: statistics.median(rounds) for each, rounds in spent.items()}
+        cells = {
+            each: f"{statistics.median(rounds):,.0f} "
+            f"({statistics.median(map(truediv, spent[proxies[0]], rounds)):.3f})"
+            for each, rounds in spent.items()
         }
-        parts = [
-            statistics.median(ours / theirs for ours, theirs in zip(columns[0], column, strict=True))
-            for column in columns
-        ]
-        cells = (
-            f"{cpu:,.0f} ({part:.3f})" for cpu, part in zip(medians[job.name].values(), parts, strict=True)
-        )
-        print(f"{job.name:15}{''.join(f'{cell:>19}' for cell in cells)}", flush=True)
+        print(f"{job.name:15}{''.join(cells.get(each, '').rjust(19) for each in proxies)}", flush=True)
     return medians
 
 
@@ -67,6 +62,7 @@ async def compare_latency(direct, proxies):
         for proxy in (direct, *proxies):
             own = {job.name: proxy.version_of(job) for job in work.WORKS}
             waits = await ends.at_a_fixed_rate(proxy.port, [own[job.name] for job in mix], CALLS_A_SECOND)
+            proxy.served += len(waits)
             cuts = statistics.quantiles(waits, n=100)
             rounds[proxy.name].append((cuts[49], cuts[98]))
     print(f"\nMilliseconds added to a first byte, at {CALLS_A_SECOND} a second\n{'':15}{'p50':>8}{'p99':>8}")
@@ -92,8 +88,9 @@ async def main(chart_file):
         ]
         pin(os.getpid(), CORES[0])
         medians = await compare_cpu(proxies)
-        # LiteLLM can't keep up with the rate on one core.
-        await compare_latency(Proxy("direct", None, int(upstream.rpartition(":")[2])), proxies[:-1])
+        direct = Proxy("direct", None, int(upstream.rpartition(":")[2]))
+        await compare_latency(direct, [each for each in proxies if each.streams and each.keeps_up])
+        await require_booked(ports[1], folder / "access.log", proxies[0].served)
     if chart_file:
         Path(chart_file).write_text(chart.of(medians))
 
