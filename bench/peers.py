@@ -6,7 +6,7 @@ import os
 import re
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from shutil import which
@@ -69,6 +69,14 @@ class Proxy:
     keeps_up: bool = True
     """With 200 streams at once, or 200 calls a second."""
     served: int = 0
+
+    @asynccontextmanager
+    async def awake(self):
+        """The others stay suspended, so that it has the core to itself."""
+        self.process.resume()
+        await asyncio.sleep(0.01)
+        yield
+        self.process.suspend()
 
     def version_of(self, job):
         # With fewer streams it would wake more often for each event, which is unfair to it.

@@ -22,12 +22,13 @@ from bench.proxy import config, require_booked, start_provider
 from tests.support.isolation import ISOLATED, bring_up_loopback
 
 ROUNDS, STREAM_ROUNDS, LATENCY_ROUNDS = 15, 7, 5
-CALLS_A_SECOND, LATENCY_SECONDS = 200, 5
+CALLS_A_SECOND, LATENCY_SECONDS = 200, 4
 
 
 async def cpu_for(proxy, job):
     own, before = proxy.version_of(job), cpu_microseconds(proxy.process)
-    await ends.load(proxy.port, own)
+    async with proxy.awake():
+        await ends.load(proxy.port, own)
     proxy.served += own.calls
     return (cpu_microseconds(proxy.process) - before) / own.calls / own.units_a_call
 
@@ -54,22 +55,27 @@ async def compare_cpu(proxies):
     return medians
 
 
-async def compare_latency(direct, proxies):
+async def compare_latency(provider_port, proxies):
+    async def waits(port, jobs):
+        return await ends.at_a_fixed_rate(port, [jobs[job.name] for job in mix], CALLS_A_SECOND)
+
     small, _, large, stream = work.WORKS
     mix = random.Random(0).choices((small, large, stream), (80, 15, 5), k=CALLS_A_SECOND * LATENCY_SECONDS)
-    rounds = {each.name: [] for each in (direct, *proxies)}
+    direct, rounds = [], {each: [] for each in proxies}
     for _ in range(LATENCY_ROUNDS):
-        for proxy in (direct, *proxies):
-            own = {job.name: proxy.version_of(job) for job in work.WORKS}
-            waits = await ends.at_a_fixed_rate(proxy.port, [own[job.name] for job in mix], CALLS_A_SECOND)
-            proxy.served += len(waits)
-            cuts = statistics.quantiles(waits, n=100)
-            rounds[proxy.name].append((cuts[49], cuts[98]))
+        direct.append(await waits(provider_port, {job.name: job for job in work.WORKS}))
+        for proxy, own in rounds.items():
+            async with proxy.awake():
+                own.append(await waits(proxy.port, {job.name: proxy.version_of(job) for job in work.WORKS}))
+            proxy.served += len(mix)
     print(f"\nMilliseconds added to a first byte, at {CALLS_A_SECOND} a second\n{'':15}{'p50':>8}{'p99':>8}")
-    medians = {name: [*map(statistics.median, zip(*each, strict=True))] for name, each in rounds.items()}
-    for proxy in proxies:
-        added = (own - floor for own, floor in zip(medians[proxy.name], medians[direct.name], strict=True))
+    for proxy, own in rounds.items():
+        added = (percentile(own, rank) - percentile(direct, rank) for rank in (50, 99))
         print(f"{proxy.name:15}{''.join(f'{1000 * each:8.2f}' for each in added)}")
+
+
+def percentile(rounds, rank):
+    return statistics.median(statistics.quantiles(each, n=100)[rank - 1] for each in rounds)
 
 
 async def main(chart_file):
@@ -87,10 +93,13 @@ async def main(chart_file):
             *await peers.start(running, folder, upstream),
         ]
         pin(os.getpid(), CORES[0])
+        for proxy in proxies:
+            proxy.process.suspend()
         medians = await compare_cpu(proxies)
-        direct = Proxy("direct", None, int(upstream.rpartition(":")[2]))
-        await compare_latency(direct, [each for each in proxies if each.streams and each.keeps_up])
-        await require_booked(ports[1], folder / "access.log", proxies[0].served)
+        able = [each for each in proxies if each.streams and each.keeps_up]
+        await compare_latency(int(upstream.rpartition(":")[2]), able)
+        async with proxies[0].awake():
+            await require_booked(ports[1], folder / "access.log", proxies[0].served)
     if chart_file:
         Path(chart_file).write_text(chart.of(medians))
 
