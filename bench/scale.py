@@ -131,9 +131,10 @@ async def memory_and_start(lab):
                 (await loop.create_connection(ends.Caller, "127.0.0.1", proxy.port))[1]
                 for _ in range(min(50, size - len(callers)))
             ]
-            for caller in batch:
-                caller.transport.write(request)
+            calls = [asyncio.create_task(caller.call(request)) for caller in batch]
             while not all(b" word" in b"".join(caller.parts) for caller in batch):
+                if ended := [each.result() for each in calls if each.done()]:
+                    raise SystemExit(f"a stream ended early: {ended[0]}"[:1_000])
                 await asyncio.sleep(0.005)
             callers += batch
         each = (proxy.process.memory_info().rss - idle) / size
@@ -151,8 +152,9 @@ async def main():
         print(f"{'Microseconds of CPU, medians':44}{'this':>10}{'plain':>10}{'ratio':>8}")
         await with_more_to_do(lab, plain)
         await ten_times(lab, plain)
-        async with asyncio.timeout(120):
-            await memory_and_start(lab)
+    # The others have ended, since their idle connections would take descriptors that this needs.
+    async with AsyncExitStack() as running, asyncio.timeout(120):
+        await memory_and_start(Lab(running, lab.upstream))
 
 
 if __name__ == "__main__":

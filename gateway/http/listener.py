@@ -24,6 +24,7 @@ from middleware.errors import invalid
 _KEEP_ALIVE_SECONDS = 620
 """Longer than load balancers keep theirs, so that it is they who close."""
 _MAX_HEADER_LINE = 32 * 1024
+_MAX_HEADERS = 128
 _SLOWEST_UPLOAD = 8 * 1024
 """Bytes a second, on average, once `read_timeout` has passed."""
 
@@ -57,6 +58,7 @@ class ClientConnection(web.RequestHandler):
             keepalive_timeout=_KEEP_ALIVE_SECONDS,
             max_line_size=_MAX_HEADER_LINE,
             max_field_size=_MAX_HEADER_LINE,
+            max_headers=_MAX_HEADERS,
             auto_decompress=False,
             access_log=None,  # type: ignore[arg-type]
             logger=_quiet,
@@ -128,6 +130,9 @@ class ClientConnection(web.RequestHandler):
             refusal = Refusal("The gateway failed; its log has the cause.", code="internal_error", status=500)
         elif isinstance(exc, LineTooLong):
             refusal = Refusal("A header or the URL is too long.", code="request_too_large", status=431)
+        elif (message or "").startswith("Too many headers"):
+            cause = f"The request has more than {_MAX_HEADERS} headers."
+            refusal = Refusal(cause, code="request_too_large", status=431)
         else:
             refusal = invalid("The request is not valid HTTP/1.1.")
         response = web.Response(

@@ -196,9 +196,9 @@ async def test_the_ledger_follows_its_slot_to_another_node(start, tmp_path):
     with servers.cluster(tmp_path) as nodes:
         gateway = await start(store=f"redis+cluster://127.0.0.1:{nodes[0].port}", team=LIMITS)
         await gateway.statuses(2)
-        old = next(node for node in nodes if node.client.dbsize())
+        slot = nodes[0].do("CLUSTER", "KEYSLOT", "scallion")
+        old = next(node for node in nodes if node.do("CLUSTER", "COUNTKEYSINSLOT", slot))
         new = next(node for node in nodes if node is not old)
-        slot = old.do("CLUSTER", "KEYSLOT", "scallion")
         old_id, new_id = (node.do("CLUSTER", "MYID") for node in (old, new))
         new.do("CLUSTER", "SETSLOT", slot, "IMPORTING", old_id)
         old.do("CLUSTER", "SETSLOT", slot, "MIGRATING", new_id)

@@ -46,7 +46,8 @@ class Provider:
 
     @asynccontextmanager
     async def running(self, ssl=None, port=0):
-        server = web.Server(self._handle, handler_cancellation=True, access_log=None, max_field_size=65536)
+        roomy = {"max_field_size": 65536, "max_headers": 256}
+        server = web.Server(self._handle, handler_cancellation=True, access_log=None, **roomy)
         runner = web.ServerRunner(server, shutdown_timeout=0.01)
         await runner.setup()
         await web.TCPSite(runner, "127.0.0.1", port, ssl_context=ssl, backlog=1024).start()
