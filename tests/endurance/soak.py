@@ -10,7 +10,7 @@ import tempfile
 import time
 from bisect import bisect_right
 from collections import Counter, deque
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
 import psutil
@@ -146,11 +146,9 @@ class Soak:
                     )
 
     async def _sample(self, until):
-        processes = [psutil.Process(each.process.pid) for each in self.replicas]
         while time.monotonic() < until:
-            self.levels.append(
-                [value for each in processes for value in (each.memory_info().rss / 1e6, each.num_fds())]
-            )
+            with suppress(psutil.Error):  # a worker was just killed
+                self.levels.append([value for each in self.replicas for value in _level(each.process.pid)])
             await asyncio.sleep(0.5)
 
     async def _checks(self):
@@ -233,6 +231,12 @@ class Soak:
             level,
             f"MB and descriptors, of each replica: {[*map(round, before)]}, then {[*map(round, after)]}",
         )
+
+
+def _level(pid):
+    """The MB and descriptors of a replica, with its workers."""
+    family = [top := psutil.Process(pid), *top.children()]
+    return sum(each.memory_info().rss for each in family) / 1e6, sum(each.num_fds() for each in family)
 
 
 async def main(seed, minutes):
