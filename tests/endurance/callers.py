@@ -4,6 +4,7 @@ import asyncio
 import json
 import time
 from collections import Counter, defaultdict
+from contextlib import suppress
 from itertools import count
 
 import aiohttp
@@ -12,10 +13,12 @@ from tests.endurance.world import mark
 from tests.support import wire
 from tests.support.gateway import raw_head
 
-CAP = 50
+CAP = wire.USUAL.output
+"""Each reply runs to it, so that a hold has little to spare."""
 LONGEST_PROMPT = 40_000
 _ENDINGS = {"chat": b"[DONE]", "responses": b"response.completed", "messages": b"message_stop"}
 _PATIENCE_SECONDS = 60
+_EXPECTED_ERRORS = (429, 500, 502, 503, 504)
 
 
 class Callers:
@@ -25,7 +28,9 @@ class Callers:
         self.unclear = []
         self.cut_off = []
         """When each call that lost its connection began and ended, and on which replica."""
-        self.acknowledged = defaultdict(list)
+        self.acknowledged = defaultdict(set)
+        self._unfinished = []
+        """Sessions whose turn failed or was cut off."""
         self.in_flight = 0
 
     async def keep_calling(self, team, manners, until):
@@ -43,12 +48,12 @@ class Callers:
                 outcome = "unclear"
                 self.unclear.append(f"{text}: {error!r}"[:500])
             self.in_flight -= 1
-            self.outcomes[f"{manner}: {outcome}"] += 1
+            self.outcomes[team, manner, outcome] += 1
             await asyncio.sleep(self._chance.uniform(0, 0.4))
 
     def _request(self, text, **fields):
         dialect = self._chance.choice(wire.DIALECTS)
-        padding = "word " * self._chance.choice((10, 10, 10, LONGEST_PROMPT // 5 - 100))
+        padding = "word " * self._chance.choice((0, 0, 0, LONGEST_PROMPT // 5 - 100)) * ("/wild/" in text)
         cap = {"max_output_tokens" if dialect == "responses" else "max_tokens": CAP}
         return dialect, wire.request(
             dialect, f"{padding}{text}", model=self._chance.choice(("m", "foreign")), **cap, **fields
@@ -79,33 +84,47 @@ class Callers:
         return "left"
 
     async def _stalls(self, replica, text, key):
-        async with replica.socket(self._raw(text, key)) as (_, writer):
-            writer.transport.pause_reading()
-            await asyncio.sleep(4)
-        return "left"
+        async with replica.socket(self._raw(text, key, "connection: close")) as (reader, _):
+            if (status := await _status(reader)) != 200:
+                return status
+            await asyncio.sleep(8)
+            with suppress(ConnectionError):
+                rest = await reader.read()
+                assert not any(ending in rest for ending in _ENDINGS.values()), "it was waited for"
+        return "dropped"
 
     async def _trickles(self, replica, text, key):
-        data = self._raw(text, key, "connection: close")
+        data, finishes = self._raw(text, key, "connection: close"), self._chance.random() < 0.7
         async with replica.socket(data[:-20]) as (reader, writer):
-            for at in range(-20, 0) if self._chance.random() < 0.7 else ():
+            for at in range(-20, 0) if finishes else ():
                 await asyncio.sleep(0.03)
-                writer.write(data[at:][:1])
-            status = (await reader.readuntil(b"\r\n")).split()[1].decode()
-            assert status != "500" or b"Down." in await reader.read()
-            await reader.read()
+                if not writer.is_closing():
+                    writer.write(data[at:][:1])
+            status = await _status(reader, 408)
+            assert finishes or status == 408
+            assert b"internal_error" not in await reader.read()
         return status
 
     async def _turn(self, replica, text, key):
-        session = f"s{int(text.rpartition('/')[2]) // 20}"
-        got = await replica.send("/v1/agents/helper/turns", {"input": text, "session": session}, key=key)
-        if got.status == 200 and got.json["status"] == "failed":
-            got = await self._chance.choice(self._replicas).send(
-                f"/v1/sessions/{session}/resume", {}, key=key
-            )
-        elif got.status == 200:
-            self.acknowledged[session].append(text)
+        if resumes := bool(self._unfinished):
+            path, body = f"/v1/sessions/{(session := self._unfinished.pop())}/resume", {"wait": "30s"}
+        else:
+            session = f"s{int(text.rpartition('/')[2]) // 20}-{self._chance.randrange(3)}"
+            path, body = "/v1/agents/helper/turns", {"input": text, "session": session}
+        try:
+            got = await replica.send(path, body, key=key)
+        except aiohttp.ClientError:
+            self._unfinished.append(session)
+            raise
         assert b"internal_error" not in got.body, got.body
-        return got.json["status"] if got.status == 200 else _error_of(got)
+        if got.status != 200:
+            return _error_of(got, 404 if resumes else 409)
+        if got.json["status"] == "completed":
+            self.acknowledged[session].add(got.json["output"])
+        else:
+            assert got.json["status"] == "failed", got.body
+            self._unfinished.append(session)
+        return got.json["status"]
 
     def _raw(self, text, key, *lines):
         dialect, asked = self._request(text, stream=True)
@@ -113,6 +132,13 @@ class Callers:
         return raw_head(wire.PATHS[dialect], len(body), f"x-api-key: {key}", *lines) + body
 
 
-def _error_of(got):
+async def _status(reader, *also):
+    status = int((await reader.readuntil(b"\r\n")).split()[1])
+    assert status in (200, *_EXPECTED_ERRORS, *also), status
+    return status
+
+
+def _error_of(got, *also):
+    assert got.status in (*_EXPECTED_ERRORS, *also), got.body
     assert got.message and got.json["error"].get("code") != "internal_error", got.body
     return got.status

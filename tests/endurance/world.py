@@ -4,12 +4,13 @@ import asyncio
 import re
 import time
 from collections import Counter, defaultdict
+from types import SimpleNamespace
 
 from tests.support import wire
 from tests.support.agents import calls, heard, says
 from tests.support.provider import DROP, HANG, answer, drop, hang, reply, stream
 
-LARGE = ["x" * 60_000] * 40
+LARGE = ["x" * 60_000] * 120
 """More than a socket's buffers take."""
 _marked = re.compile(rb"soak/(\w+)/(\w+)/(\d+)").findall
 
@@ -25,8 +26,10 @@ class World:
         self.whole = Counter()
         """By team: replies that were sent to their end, for a client that stays to the end."""
         self.in_doubt = Counter()
+        self.broken_bytes = 0
+        """Of the requests whose streams broke with no usage told, which only an estimate can charge."""
         self.arrivals = defaultdict(dict)
-        self.active, self.most_active = Counter(), Counter()
+        self._active, self.most_active = defaultdict(list), Counter()
         self.tool_runs = Counter()
         self.recent = []
         """When each of the latest replies ended."""
@@ -35,19 +38,21 @@ class World:
         team, manner, number = (each.decode() for each in _marked(seen.body)[-1])
         if seen.target.endswith("/charge"):
             self.tool_runs[number] += 1
-            await asyncio.sleep(self._chance.uniform(0, 0.2))
+            await asyncio.sleep(self._chance.uniform(0, 1))
             return await (drop if self._chance.random() < 0.05 else reply(b"charged"))(request, seen)
         self.arrivals[team].setdefault(number, time.monotonic())
         self.in_doubt[team] += 1
-        self.active[team] += 1
-        self.most_active[team] = max(self.most_active[team], self.active[team])
+        self._active[team].append(number)
         try:
-            await asyncio.sleep(self._chance.uniform(0, 0.3))
+            # Counted after a wait, by when the hang-up of the call before has been noticed.
+            await asyncio.sleep(self._chance.uniform(0.02, 0.3))
+            self.most_active[team] = max(self.most_active[team], len(set(self._active[team])))
+            # A second attempt may pass even a strict budget, as the docs say.
+            if team not in ("budgeted", "deaf") and self._chance.random() < 0.1:
+                return await self._fault(seen)(request, seen)
+            response = await self._good(seen, manner, mark(team, manner, number))(request, seen)
         finally:
-            self.active[team] -= 1
-        if team == "wild" and self._chance.random() < 0.1:
-            return await self._fault(seen)(request, seen)
-        response = await self._good(seen, manner, mark(team, manner, number))(request, seen)
+            self._active[team].remove(number)
         if manner not in ("leaves", "stalls"):
             self.in_doubt[team] -= 1
             self.whole[team] += 1
@@ -56,8 +61,13 @@ class World:
 
     def _good(self, seen, manner, own_mark):
         if manner == "turn":
-            return says(wire.TEXT) if heard(seen).last_results else calls(("charge", {"for": own_mark}))
-        return answer(words=LARGE) if manner == "stalls" else answer()
+            return says(own_mark) if heard(seen).last_results else calls(("charge", {"for": own_mark}))
+        if manner == "stalls":
+            return answer(words=LARGE)
+        if not seen.json.get("stream"):
+            return answer()
+        events, seconds = wire.events(seen.dialect), self._chance.uniform(0, 0.2)
+        return stream(*events[:3], SimpleNamespace(wait=lambda: asyncio.sleep(seconds)), *events[3:])
 
     def _fault(self, seen):
         events = wire.events(seen.dialect)
@@ -72,4 +82,6 @@ class World:
             endings = {"reset": DROP, "stall": HANG, "garbage": b"data: {\xff\n\n"}
             faults |= {f"{name} in mid-stream": stream(*events[:3], step) for name, step in endings.items()}
         self.faults[f"provider: {(name := self._chance.choice(list(faults)))}"] += 1
+        if name.endswith("mid-stream") and seen.dialect != "messages":
+            self.broken_bytes += len(seen.body)
         return faults[name]
