@@ -30,6 +30,7 @@ lint: .venv/dev.ready
 bench: .venv/dev.ready
 	$(SYNC) --group bench
 	$(BIN)/python -m bench.race
+	$(BIN)/python -m bench.hotspots
 	$(BIN)/python -m bench.scale
 	$(BIN)/python -m bench.guardrails
 	$(BIN)/python -m bench.translation

@@ -91,6 +91,7 @@ async def load(port, job):
                 raise SystemExit(f"{job.name}: a wrong reply: {got}"[:1_000])
         transport.close()
 
+    Provider.gap_seconds = job.gap_seconds
     spread, requests = random.Random(0), job.others or cycle([job.request])
     async with asyncio.timeout(120):
         await asyncio.gather(

@@ -43,12 +43,19 @@ class Lab:
 
 
 async def compare(name, one, other, rounds=7, per=(1, 1)):
-    async def cpu(proxy, job):
-        before = cpu_microseconds(proxy.process)
+    """A round lasts until its gateway's next load, so that what it does later, such as saving, counts."""
+    readings, step = [], 1 if one[0] is other[0] else 2
+    for proxy, job in (one, other) * (rounds + 1):
+        readings.append(cpu_microseconds(proxy.process))
         await ends.load(proxy.port, job)
-        return (cpu_microseconds(proxy.process) - before) / job.calls / job.units_a_call
-
-    _warm_up, *pairs = [(await cpu(*one) / per[0], await cpu(*other) / per[1]) for _ in range(rounds + 1)]
+    readings += [cpu_microseconds(proxy.process) for proxy, _ in (one, other)]
+    sizes = cycle(
+        [job.calls * job.units_a_call * size for (_, job), size in zip((one, other), per, strict=True)]
+    )
+    costs = [
+        (after - before) / size for before, after, size in zip(readings, readings[step:], sizes, strict=False)
+    ]
+    pairs = list(zip(costs[2::2], costs[3::2], strict=False))  # the first is to warm up
     medians = "".join(f"{statistics.median(column):10.1f}" for column in zip(*pairs, strict=True))
     print(f"{name:44}{medians}{statistics.median(a / b for a, b in pairs):8.2f}", flush=True)
 
@@ -83,6 +90,8 @@ async def with_more_to_do(lab, plain):
     ):
         for job in (SMALL, LARGE, STREAM):
             await compare(f"{job.name}, {name}", (other, job), (plain, job), 3 if job is STREAM else 7)
+    if (served := (await fetch(other.admin_port, "/admin/usage"))["org"]["output_tokens"] // 100) != 3:
+        raise SystemExit(f"the cache let {served} calls through, for three requests")
     other = await lab.gateway({"dialects": ["messages", "responses"]})
     for dialect in ("messages", "responses"):
         for job in (SMALL, LARGE):
@@ -109,9 +118,12 @@ async def ten_times(lab, plain):
         )
         await ends.load(crowds[-1][0].port, replace(job, calls_each=size // job.connections + 1))
     await compare("10,000 teams and keys against 1,000", *crowds)
-    ends.Provider.gap_seconds = 0.03
-    many, few = (replace(STREAM, connections=size, spread_seconds=0.3) for size in (400, 40))
-    await compare("400 open streams against 40, for an event", (plain, many), (plain, few), 3)
+    # With as many events a second, since a busier loop wakes less often for each.
+    many, few = (
+        replace(STREAM, connections=size, gap_seconds=size / 7_000, spread_seconds=size / 1_000)
+        for size in (2_000, 200)
+    )
+    await compare("2,000 open streams against 200, for an event", (plain, many), (plain, few), 3)
 
 
 async def memory_and_start(lab):

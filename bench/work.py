@@ -124,6 +124,7 @@ class Work:
     """Many short ones, since a shared machine's speed changes from second to second."""
     units_a_call: int = 1
     spread_seconds: float = 0
+    gap_seconds: float = EVENT_GAP_SECONDS
     exact: bool = True
     """Or else a reply need only have all of the provider's words."""
     others: object = None

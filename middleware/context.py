@@ -308,6 +308,10 @@ class ModelCall(Context, kw_only=True):
         """What decides the answer besides the request and its headers. None if no two calls are equal."""
         return self.dialect, self.model
 
+    def _is_for_its_team_alone(self) -> bool:
+        """Whether its reply may name things at the provider that no other team may use."""
+        return False
+
     def estimate(self) -> Estimate:
         size = self.input_tokens
         if size is None:

@@ -38,7 +38,9 @@ teams:
     limits: {{requests: 600/min}}
     budget:
       - {{usd: 200/month}}
-      - {{usd: 20/day, per: session}}   # stops a runaway agent; its team goes on
+      # Stops a runaway session. Claude Code and Codex name theirs; from an SDK, send the
+      # header x-gateway-session, or else all of a key's calls count as one session.
+      - {{usd: 20/day, per: session}}
     keys:
       agents:                     # agents send this as their API key
         secret: {team_key}

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from gateway.dialects.reading import Reading
 from gateway.upstream.call import ProxiedCall
 from gateway.upstream.exchange import Exchange
+from gateway.upstream.failures import is_the_targets_fault
 from gateway.upstream.routes import Route
 from middleware import Sink, UpstreamError, Usage
 from middleware.context import tokens_in
@@ -41,7 +42,7 @@ class Attempt(Exchange):
         if self.status == 429:
             return "rate_limited"
         if self.status >= 300:
-            return "server_error" if self.status >= 500 else "rejected"
+            return "server_error" if self.status >= 500 or is_the_targets_fault(error) else "rejected"
         return "broken"
 
     def account(self, outcome: str) -> None:

@@ -136,6 +136,13 @@ class ProxiedCall(ModelCall, kw_only=True):
             return None
         return self.dialect, self.path, self.query, self.model, *self.routes.places
 
+    def _is_for_its_team_alone(self) -> bool:
+        assert self.routes is not None
+        if self.dialect != "responses" or not self.routes.direct:
+            return False
+        # With a choice of targets, even reasoning that is not stored has an owner.
+        return len(self.routes.all) > 1 or bool(self.request.get("store", True, bool))
+
     def estimate(self) -> Estimate:
         if self._estimate is None:
             assert self.routes is not None and self._request_read is not None

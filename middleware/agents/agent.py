@@ -32,6 +32,11 @@ from middleware.tools import Tool, ToolSource
 SCOPES = ("turn", "step", "model", "tool")
 Hook = Callable[..., Any]
 """Sync or async."""
+_FUNCTIONS = {
+    "instructions": "a text or a function",
+    "retrieval": "a function or a FolderIndex",
+    **dict.fromkeys(("on_event", "before_step", "prepare_step", "after_step"), "a function"),
+}
 
 
 @dataclass(eq=False)
@@ -67,6 +72,10 @@ class Agent:
     def __post_init__(self) -> None:
         if unknown := self.stack.keys() - SCOPES:
             raise ValueError(f"a stack is for {', '.join(SCOPES)}, and not for `{min(unknown)}`")
+        for name in _FUNCTIONS:
+            given = getattr(self, name)
+            if given and not callable(given) and not (name == "instructions" and isinstance(given, str)):
+                raise TypeError(f"`{name}` is {_FUNCTIONS[name]}, not {type(given).__name__}")
         self._tools = [_as_tool(each) for each in self.tools]
         self._policy = Policy(self.policy, f"agents.{self.name}.policy")
         if not all(isinstance(each, Guardrail) for each in self.guardrails):

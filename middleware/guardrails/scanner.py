@@ -27,7 +27,7 @@ class Kind(NamedTuple):
     confirm: Callable[[bytes, int, int], int] | None = None
     """Given the text and a match's span, returns where it really ends, or 0 if it is none."""
     short: bool = False
-    """Whether its matches are short enough to look for another inside one that was not confirmed."""
+    """Whether its matches are short enough to look for another that begins inside one."""
 
 
 class Match(NamedTuple):
@@ -164,7 +164,7 @@ def _matches_of(kind: Kind, regex: Any, data: bytes, position: int, deadline: fl
         start, end = found.span(group if found.start(group) >= 0 else 0)
         if (confirmed := kind.confirm(data, start, end) if kind.confirm else end) > start:
             yield Match(found.start(), start, confirmed, kind.name)
-            position = confirmed
+            position = start + 1 if kind.short else confirmed
         else:
             position = max(start + 1, 0 if kind.short else found.end())
 

@@ -24,8 +24,8 @@ class Compaction(Layer):
     name = "compaction"
 
     def __init__(self, *, at: float = 0.8, model: str = "") -> None:
-        if not 0.05 <= at <= 1:
-            raise ValueError("`at` is a part of the window, from 5% to 100%")
+        if isinstance(at, str) or not 0.05 <= at <= 1:
+            raise ValueError("`at` is a part of the window, from 5% to 100%: a number from 0.05 to 1")
         self._at = at
         self._model = model
 

@@ -28,6 +28,9 @@ TOOLS += [CARD] * ("WITH_CARD" in os.environ)
 
 async def list_tools(context, params):
     start = int(params.cursor) if params and params.cursor else 0
+    if "ENDLESS" in os.environ:
+        page = [types.Tool(name=f"t{start + n}", input_schema=TEXT) for n in range(300)]
+        return types.ListToolsResult(tools=page, next_cursor=str(start + 300))
     return types.ListToolsResult(
         tools=TOOLS[start : start + 2], next_cursor=str(start + 2) if start < 3 else None
     )

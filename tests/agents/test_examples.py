@@ -78,3 +78,11 @@ async def test_a_host_runs_agents_of_ones_own_and_an_idle_session_holds_no_memor
         before = alive()
         await asyncio.gather(*(host.run(agent, "Hi", team="a") for _ in range(50)))
         assert (alive() <= before, host._gateway.current.runner.sessions._open) == (True, {})
+
+
+@pytest.mark.parametrize(
+    "given", [{"instructions": {"file": "a.md"}}, {"retrieval": "help"}, {"before_step": "hooks:log"}]
+)
+def test_an_agent_refuses_a_configs_name_for_a_function(given):
+    with pytest.raises(TypeError, match=f"`{next(iter(given))}` is a"):
+        Agent("a", model="m", **given)

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import json
+import logging
 import random
 import sys
 import tempfile
@@ -123,4 +124,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--minutes", type=float, default=15)
+    logging.getLogger("aiohttp.server").disabled = True  # the provider's, at each caller who has left
     sys.exit(not uvloop.run(main(**vars(parser.parse_args()))))

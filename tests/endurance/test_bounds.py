@@ -1,4 +1,4 @@
-"""Each stated limit, from just below and from far above, on a gateway that can't have more than 1 GiB."""
+"""The stated limits, from just below and from far above, on a gateway that can't have more than 1 GiB."""
 
 import asyncio
 import gzip
@@ -7,6 +7,7 @@ import sys
 from collections import Counter, deque
 from contextlib import AsyncExitStack, suppress
 from itertools import chain, repeat
+from pathlib import Path
 
 import psutil
 import pytest
@@ -210,6 +211,36 @@ async def test_an_approval(capped, provider):
     assert (await agents.turn(gateway))["status"] == "paused"
     assert "too large to be held" in (await agents.turn(gateway))["output"]
     assert len(await pending(gateway)) == 1
+
+
+async def test_a_teams_pending_approvals(capped, provider):
+    tool = {"python": None, "http": f"{provider.url}/tool"}
+    gateway = await capped(**agents.hosting({"write": tool}), policy=[{"effect": "require_approval"}])
+    held = []
+    for batch in range(30):
+        provider.script = deque([agents.calls(*(("write", {"n": [batch, n]}) for n in range(100)))])
+        provider.otherwise = agents.says(lambda heard: heard.last_results[0])
+        held.append(len((result := await agents.turn(gateway))["pending"]))
+    assert (held, "1,000 pending" in result["output"]) == ([100] * 10 + [0] * 20, True)
+
+
+async def test_an_mcp_servers_tools(capped, provider):
+    command = [sys.executable, str(Path(__file__).parents[1] / "agents/mcp_server.py")]
+    gateway = await capped(
+        **agents.hosting({"shop": {"python": None, "mcp": command, "env": {"ENDLESS": "1"}}})
+    )
+    provider.will(agents.says(lambda heard: str(len(heard.tools))))
+    assert (await agents.turn(gateway))["output"] == "1000"
+
+
+async def test_the_queue(capped, provider):
+    waits = [{"rate_limit": {"wait": "60s", "queue": 49}}]
+    gateway = await capped(stack=waits, team={"limits": {"concurrency": 1}})
+    provider.otherwise = answer(after=(let_go := asyncio.Event()))
+    sent = [asyncio.create_task(gateway.call()) for _ in range(500)]
+    await until(lambda: sum(each.done() for each in sent) == 450)
+    let_go.set()
+    assert Counter(got.status for got in await asyncio.gather(*sent)) == {200: 50, 429: 450}
 
 
 async def test_a_session(capped, provider):

@@ -24,7 +24,7 @@ def test_the_examples_of_layers_run(code, tmp_path):
 async def test_the_recipes_do_what_they_say(capsys):
     recipes = {}
     exec(next(code for code in EXAMPLES if "class Gate" in code), recipes)
-    stack = Stack().use(Lint()).use(recipes["ask_again_if_empty"])
+    stack = Stack().use(Lint()).use(recipes["ask_twice"])
     for name in ("Gate", "CountEvents", "Report"):
         stack.use(recipes[name]())
     chain = stack.run(ScriptedModel("one two three"))

@@ -95,6 +95,8 @@ async def test_personal_data_is_found(found):
     [
         ("4111 1111 1111 1111 123", "[REDACTED] 123"),
         ("2024 4111 1111 1111 1111", "2024 [REDACTED]"),
+        ("+44 20 7946 0958 (415) 555-2671", "[REDACTED]"),
+        ("+1 415 555 2671 4111 1111 1111 1111", "[REDACTED]"),
         ("BE68 5390 0754 7034 EUR", "[REDACTED] EUR"),
         ('{"card": 4111111111111111, "to": "a\\nb@c.de"}', '{"card": "[REDACTED]", "to": "a\\n[REDACTED]"}'),
     ],

@@ -77,6 +77,18 @@ async def test_a_cache_is_private_to_a_team_unless_shared(start, shared, for_b):
     assert await results(gateway, key=OTHER_KEY) == [for_b, "hit"]
 
 
+@pytest.mark.parametrize(
+    ("targets", "fields", "for_b"),
+    [(1, {}, "miss"), (1, {"store": False}, "hit"), (2, {"store": False}, "miss")],
+)
+async def test_a_response_whose_ids_have_an_owner_is_not_shared(start, targets, fields, for_b):
+    models = {"m": model() | {"targets": [{"provider": "p", "model": f"m{n}"} for n in range(targets)]}}
+    gateway = await start(stack=stack(shared=True), models=models)
+    answers = [await gateway.call("responses", key=key, **fields) for key in (KEY, KEY, OTHER_KEY)]
+    assert [got.headers["x-gateway-cache"] for got in answers] == ["miss", "hit", for_b]
+    assert (await gateway.call("responses", key=OTHER_KEY, input=answers[-1].json["output"])).status == 200
+
+
 async def test_whatever_could_change_the_answer_misses_and_nothing_else(start):
     gateway = await start(stack=stack(ignore_headers=["X-Ticket-*"]))
     asked = wire.request("responses", temperature=1, user="u")

@@ -139,6 +139,21 @@ async def test_a_refused_credential_or_a_redirect_is_not_the_callers(
     assert "provi***cret" not in f"{got.body}{got.headers}"
 
 
+@pytest.mark.parametrize(
+    ("status", "message", "outcome"),
+    [
+        *((status, "No.", "server_error") for status in (302, 401, 402, 408)),
+        (400, "Your credit balance is too low", "server_error"),
+        *((status, "No.", "rejected") for status in (400, 403, 404)),
+    ],
+)
+async def test_only_the_requests_own_fault_is_hidden_from_alerts(start, provider, status, message, outcome):
+    gateway = await start(stack=NO_RETRY)
+    provider.will(reply({"error": {"message": message}}, status))
+    await gateway.call()
+    assert await gateway.metric("gateway_upstream_attempts_total", outcome=outcome) == 1
+
+
 async def test_an_error_that_quotes_our_key_is_scrubbed(gateway, provider):
     error = {"error": {"type": "permission_error", "message": f"Flagged, from {PROVIDER_KEY}"}}
     provider.will(

@@ -45,7 +45,7 @@ TALK = st.fixed_dictionaries(
         "serial": st.booleans(),
         "structured": st.booleans(),
         "effort": st.sampled_from([None, "low", "high"]),
-        "cap": st.integers(1, 9_999),
+        "cap": st.integers(16, 9_999),
     }
 )
 

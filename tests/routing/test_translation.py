@@ -312,6 +312,13 @@ async def test_a_providers_entry_can_drop_more(speaking, provider):
     assert provider.seen[0].json == wire.request("chat", max_completion_tokens=9)
 
 
+async def test_a_tool_is_dropped_in_any_version_and_a_tiny_cap_is_raised(speaking, provider):
+    gateway = await speaking("responses", {"drop": ["web_search"]})
+    got = await gateway.call("messages", tools=[{"type": "web_search_20250305", "name": "s"}], max_tokens=1)
+    assert got.headers["x-gateway-dropped"] == "web_search_20250305"
+    assert provider.seen[0].json["max_output_tokens"] == 16
+
+
 async def test_a_target_is_asked_in_the_first_dialect_that_can_say_it(start, provider):
     gateway = await start(provider={"dialects": ["responses", "chat"]})
     await gateway.call("messages")

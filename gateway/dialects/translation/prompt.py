@@ -73,7 +73,9 @@ class Prompt:
 
     def refuse(self, name: Any, what: str = "") -> None:
         """Unless the provider's entry says to drop it."""
-        if (name := str(name)[:64]) not in self.target.drop:
+        name = str(name)[:64]
+        undated = re.sub(r"_[0-9]{8}$", "", name)  # Anthropic's tools have a version
+        if name not in self.target.drop and undated not in self.target.drop:
             raise Untranslatable(
                 f"This model is reached through the {self.target.dialect} dialect, and {what}`{name}` can't "
                 "be translated into it without changing the request's meaning."

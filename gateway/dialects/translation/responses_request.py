@@ -15,6 +15,8 @@ _OF_AN_ITEM = (
     *("output", "summary", "encrypted_content", "execution", "tools", "parsed_arguments"),
 )
 _SEARCH = Origin("tool_search", kind="tool_search")
+_LEAST_CAP = 16
+"""OpenAI refuses less, and some clients probe a model with a cap of 1."""
 
 
 def read(body: Json, prompt: Prompt) -> None:
@@ -60,7 +62,7 @@ def write(prompt: Prompt) -> Json:
     body = {
         "instructions": PARAGRAPH.join(prompt.system) or None,
         "input": written,
-        "max_output_tokens": prompt.max_tokens,
+        "max_output_tokens": prompt.max_tokens and max(prompt.max_tokens, _LEAST_CAP),
         "store": False,
         "reasoning": reasoning or None,
         "include": ["reasoning.encrypted_content"] if reasoning else None,

@@ -76,4 +76,5 @@ class Keys:
         return self._begin(call, "tool", call.tool, arguments, *scope).hexdigest()
 
     def _begin(self, call: ModelCall | ToolCall, *parts: object) -> "hashlib._Hash":
-        return hashlib.sha256(ascii((_KEY_FORMAT, None if self._shared else call.team, *parts)).encode())
+        shared = self._shared and not (isinstance(call, ModelCall) and call._is_for_its_team_alone())
+        return hashlib.sha256(ascii((_KEY_FORMAT, None if shared else call.team, *parts)).encode())
