@@ -93,7 +93,8 @@ class McpServer:
         async with AsyncExitStack() as opened:
             async with asyncio.timeout(_CONNECT_SECONDS):
                 client = await opened.enter_async_context(await self._new_client(opened))
-                await self._list(client)
+                listed = await self._list(client)
+            await self._adopt(listed)
             self._client = client
             self._end_attempt()
             while True:
@@ -101,7 +102,8 @@ class McpServer:
                 if self._client is None:
                     return
                 async with asyncio.timeout(_CONNECT_SECONDS):
-                    await self._list(client)
+                    listed = await self._list(client)
+                await self._adopt(listed)
 
     async def _new_client(self, opened: AsyncExitStack) -> mcp.Client:
         first, *arguments = self._section.mcp or [""]
@@ -133,7 +135,7 @@ class McpServer:
         if getattr(message, "method", "") == "notifications/tools/list_changed":
             self._stirred.set()
 
-    async def _list(self, client: mcp.Client) -> None:
+    async def _list(self, client: mcp.Client) -> dict[str, Any]:
         listed: dict[str, Any] = {}
         cursor: str | None = None
         cursors: set[str | None] = set()
@@ -142,10 +144,14 @@ class McpServer:
             page = await client.list_tools(cursor=cursor)
             listed |= {tool.name: tool for tool in page.tools[: MAX_TOOLS - len(listed)]}
             cursor = page.next_cursor or None
+        return listed
+
+    async def _adopt(self, listed: dict[str, Any]) -> None:
         if listed == self._listed:
             return
         tools = {}
         for name, tool in sorted(listed.items()):
+            await asyncio.sleep(0)  # checking a schema takes milliseconds, and calls are in flight
             ours = _name_for_models(f"{self._name}__{name}")
             try:
                 unchanged = self._listed.get(name) == tool and self.tools.get(ours)
