@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import ssl
 import sys
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ PROVIDER_KEY = "provider-secret"
 PRICE = {"input": 2, "output": 10, "cache_read": 0.2, "cache_write": 2.5, "cache_write_1h": 4}
 NO_RETRY = ["metrics", "team", "rate_limit", "budget", "timeout"]
 SCALLION = str(Path(sys.executable).with_name("scallion"))
+_NO_AUTHORITIES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+"""An SDK would load them all for each client, which takes longer than most tests."""
 
 
 def config_for(provider_url, *, team=None, key=None, provider=None, **overrides):
@@ -129,10 +132,16 @@ class Client:
         return sum(sample.value for sample in await self.samples(name, **labels))
 
     def openai(self, key=KEY, max_retries=0):
-        return openai.AsyncOpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=max_retries)
+        http = openai.DefaultAsyncHttpxClient(verify=_NO_AUTHORITIES)
+        return openai.AsyncOpenAI(
+            base_url=f"{self.url}/v1", api_key=key, max_retries=max_retries, http_client=http
+        )
 
     def anthropic(self, key=KEY, max_retries=0):
-        return anthropic.AsyncAnthropic(base_url=self.url, api_key=key, max_retries=max_retries)
+        http = anthropic.DefaultAsyncHttpxClient(verify=_NO_AUTHORITIES)
+        return anthropic.AsyncAnthropic(
+            base_url=self.url, api_key=key, max_retries=max_retries, http_client=http
+        )
 
     async def sdk_text(self, dialect, *, stream, key=KEY, max_retries=0, model="m"):
         """One call by the official SDK's plain iterator, which is the least likely to notice a fault."""
