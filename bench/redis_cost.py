@@ -41,7 +41,7 @@ async def gateway_cpu(running, folder, redis):
     for job in jobs:
         await proxy.compare(*gateways, job)
     for gateway, log in zip(gateways, logs, strict=True):
-        await proxy.require_booked(gateway, log, jobs)
+        await proxy.require_booked(gateway[1][1], log, sum(job.calls * (job.rounds + 1) for job in jobs))
 
 
 async def terminal(ctx):
