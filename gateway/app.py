@@ -124,7 +124,8 @@ class Gateway:
         if delay:
             self.lasting.clock.call_later(delay, (noticed := asyncio.Event()).set)
             await noticed.wait()
-        traffic.stop_accepting()
+        await traffic.stop_accepting()
+        await asyncio.sleep(_POLL_SECONDS)  # for the requests of the last connections to be read
         while traffic.busy():
             await asyncio.sleep(_POLL_SECONDS)
 

@@ -8,6 +8,7 @@ import logging
 import socket
 import sys
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from typing import cast
 
 import msgspec
@@ -188,23 +189,38 @@ class Listener(web.Server):
 
     async def listen(self, sockets: Sequence[socket.socket]) -> None:
         loop = asyncio.get_running_loop()
+        self._sockets = sockets
         self._servers = [await loop.create_server(self, sock=each, backlog=BACKLOG) for each in sockets]
         self._watch()
 
-    def stop_accepting(self) -> None:
-        self.draining = True
+    async def stop_accepting(self) -> None:
+        """It first takes the connections that the kernel has queued, which closing would reset."""
+        queued = []
+        for listening in self._sockets:
+            with suppress(OSError):
+                for _ in range(BACKLOG):
+                    queued.append(listening.accept()[0])
+        self._close_servers()
+        for each in queued:
+            with suppress(OSError):
+                await asyncio.get_running_loop().connect_accepted_socket(self, each)
+
+    def _close_servers(self) -> None:
+        self.draining, self._sockets = True, ()
         for server in self._servers:
             server.close()
 
     def busy(self) -> bool:
         return any(
-            each.serving or (each.transport and each.transport.get_write_buffer_size())
+            each.serving
+            or (each.heard_at and each.began_at is not None and not each.last_served)
+            or (each.transport and each.transport.get_write_buffer_size())
             for each in self._clients()
         )
 
     async def close(self) -> None:
         """Cuts off whatever is still running, and waits until its layers have unwound."""
-        self.stop_accepting()
+        self._close_servers()
         self._timer.cancel()
         for client in self._clients():
             if client.transport is not None:

@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import json
 import signal
+import socket
 from collections import Counter
 from contextlib import AsyncExitStack
 
@@ -81,6 +82,19 @@ async def test_a_drain_fails_readiness_and_accepts_for_a_while(gateway, clock):
     await draining
     with pytest.raises(aiohttp.ClientConnectorError):
         await gateway.call()
+
+
+async def test_connections_that_wait_to_be_accepted_at_a_stop_are_served(gateway):
+    body = json.dumps(wire.request("chat")).encode()
+    address = "127.0.0.1", int(gateway.url.rpartition(":")[2])
+    # These block the loop, so only the kernel has seen them when the stop begins.
+    waiting = [socket.create_connection(address) for _ in range(10)]
+    for each in waiting:
+        each.sendall(raw_head(wire.PATHS["chat"], len(body)) + body)
+    await gateway.app.drain()
+    for each in waiting:
+        with each:
+            assert each.recv(12, socket.MSG_DONTWAIT) == b"HTTP/1.1 200"
 
 
 @on_redis
