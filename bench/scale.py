@@ -21,7 +21,7 @@ from bench.peers import Proxy
 from bench.processes import CORES, cpu_microseconds, fetch, launch_gateway, pin
 from bench.proxy import config, start_provider
 from gateway.dialects import CHAT
-from gateway.dialects.translation import Target, Translation
+from gateway.dialects.translation import Translation, TranslationTarget
 from middleware import Request
 from tests.support.servers import Server
 
@@ -65,7 +65,7 @@ def in_dialect(dialect, job):
 
     def edit(body):
         return (
-            Translation(body, CHAT.terms(Request(body)), "chat", Target(dialect, "fast", 200))
+            Translation(body, CHAT.params(Request(body)), "chat", TranslationTarget(dialect, "fast", 200))
             .take_request()
             .body
         )

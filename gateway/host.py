@@ -10,13 +10,13 @@ from typing import Any, Self
 
 import msgspec
 
-from gateway.app import Gateway
 from gateway.config import ConfigError, load
 from gateway.config.load import loads
 from gateway.http.client_sink import new_request_id
+from gateway.runtime.gateway import Gateway
 from middleware import Sink
 from middleware.agents import Agent, TurnResult
-from middleware.agents.runner import Caller
+from middleware.agents.runner import RunRequest
 from middleware.events import Event
 
 __all__ = ["ConfigError", "Host"]
@@ -86,13 +86,13 @@ class Host:
             agents, session, self._caller(team, on_event), answers
         )
 
-    def _caller(self, team: str, on_event: Callable[[Event], object] | None) -> Caller:
+    def _caller(self, team: str, on_event: Callable[[Event], object] | None) -> RunRequest:
         teams = list(self._gateway.config.teams)
         if self._opened is None:
             raise RuntimeError("use a Host in `async with`")
         if team not in teams and (team or len(teams) > 1):
             raise ValueError(f"`team` is one of: {', '.join(teams)}")
-        return Caller(team or teams[0], "", new_request_id(), _Calling(on_event) if on_event else None)
+        return RunRequest(team or teams[0], "", new_request_id(), _Calling(on_event) if on_event else None)
 
 
 class _Calling(Sink):

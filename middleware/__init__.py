@@ -3,9 +3,9 @@
 from middleware.context import Context, ModelCall, ToolCall, Turn
 from middleware.errors import Refusal, StackError, UpstreamError
 from middleware.layer import Layer, Outcome
+from middleware.limits.rules import Rule
 from middleware.reply import Answer, Reply
 from middleware.request import Request
-from middleware.rules import Rule
 from middleware.sink import Sink, Tap
 from middleware.stack import Stack
 from middleware.usage import Price, Usage

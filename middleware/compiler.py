@@ -14,14 +14,14 @@ from inspect import iscoroutinefunction
 from types import CodeType
 from typing import Any
 
-from middleware.layer import Layer, Next, Onion, Outcome, name_of, overrides, undoing_edits
+from middleware.layer import Layer, Middleware, Next, Outcome, name_of, overrides, undoing_edits
 
 # Python 3.11 allows 20 nested loops and `try`s, and 100 indents. One layer adds at most 5 and 6.
 _MAX_BLOCKS = 12
 _MAX_INDENTS = 60
 
 
-def compile_chain(layers: Sequence[Onion], terminal: Next) -> Next:
+def compile_chain(layers: Sequence[Middleware], terminal: Next) -> Next:
     program = _Program(layers)
     namespace = {**program.names, "terminal": terminal}
     exec(_code(program.source), namespace)
@@ -29,7 +29,7 @@ def compile_chain(layers: Sequence[Onion], terminal: Next) -> Next:
     return chain
 
 
-def source_of(layers: Sequence[Onion]) -> str:
+def source_of(layers: Sequence[Middleware]) -> str:
     return _Program(layers).source
 
 
@@ -41,7 +41,7 @@ def _code(source: str) -> CodeType:
 
 
 class _Program:
-    def __init__(self, layers: Sequence[Onion]) -> None:
+    def __init__(self, layers: Sequence[Middleware]) -> None:
         self._layers = layers
         self.names: dict[str, Any] = {"Outcome": Outcome, "undoing_edits": undoing_edits}
         self._unwritten = [("chain", 0)]

@@ -18,8 +18,8 @@ from middleware.transcript import Transcript
 from middleware.usage import NANO, NO_USAGE, Price, Usage
 
 if TYPE_CHECKING:
-    from middleware.guardrails.wording import Wording
-    from middleware.rules import Limit
+    from middleware.guardrails.text_locator import TextLocator
+    from middleware.limits.rules import Limit
 
 BYTES_PER_TOKEN = 4
 DEFAULT_OUTPUT_CEILING = 32_000
@@ -297,7 +297,7 @@ class ModelCall(Context, kw_only=True):
         """Whether a guardrail makes this call, to have a model judge another."""
         return self.turn is not None and self.turn.judging
 
-    def wording(self) -> "Wording | None":
+    def text_locator(self) -> "TextLocator | None":
         """For a host that knows where its dialects keep their texts."""
         return None
 

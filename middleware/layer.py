@@ -24,7 +24,7 @@ from middleware.clock import SYSTEM_CLOCK, Clock
 from middleware.sink import Sink
 
 Next = Callable[[Any], Awaitable[Any]]
-Onion = Callable[[Any, Next], Awaitable[Any]]
+Middleware = Callable[[Any, Next], Awaitable[Any]]
 
 
 class Outcome(Struct, frozen=True):

@@ -7,7 +7,7 @@ from typing import Self
 from middleware.compiler import compile_chain, source_of
 from middleware.context import ModelCall, ToolCall, Turn
 from middleware.errors import StackError
-from middleware.layer import Layer, Next, Onion, name_of
+from middleware.layer import Layer, Middleware, Next, name_of
 
 _CONTEXT_FIELDS = {name for kind in (Turn, ModelCall, ToolCall) for name in kind.__struct_fields__}
 
@@ -16,14 +16,14 @@ class Inspector(Layer, ABC):
     """Has no place of its own in a stack: it wraps each of the other layers."""
 
     @abstractmethod
-    def inspect(self, layer: Onion) -> Onion: ...
+    def inspect(self, layer: Middleware) -> Middleware: ...
 
 
 class Stack:
     def __init__(self) -> None:
-        self._layers: list[Onion] = []
+        self._layers: list[Middleware] = []
 
-    def use(self, layer: Onion) -> Self:
+    def use(self, layer: Middleware) -> Self:
         """Add a layer inside those added so far."""
         if isinstance(layer, type):
             raise TypeError(f"use() takes an instance: write {layer.__name__}(), not {layer.__name__}")
@@ -40,7 +40,7 @@ class Stack:
         """The Python that `run` compiles."""
         return source_of(self._arranged())
 
-    def _arranged(self) -> list[Onion]:
+    def _arranged(self) -> list[Middleware]:
         layers = _with_companions([layer for layer in self._layers if not isinstance(layer, Inspector)])
         _check_order(layers)
         for inspector in self._layers:
@@ -49,15 +49,15 @@ class Stack:
         return layers
 
 
-def stack_of(layers: Iterable[Onion]) -> Stack:
+def stack_of(layers: Iterable[Middleware]) -> Stack:
     stack = Stack()
     for layer in layers:
         stack.use(layer)
     return stack
 
 
-def _with_companions(layers: list[Onion]) -> list[Onion]:
-    arranged: list[Onion] = []
+def _with_companions(layers: list[Middleware]) -> list[Middleware]:
+    arranged: list[Middleware] = []
     for index, layer in enumerate(layers):
         arranged.append(layer)
         if (make := getattr(layer, "_companion", None)) is not None:
@@ -67,7 +67,7 @@ def _with_companions(layers: list[Onion]) -> list[Onion]:
     return arranged
 
 
-def _check_order(layers: list[Onion]) -> None:
+def _check_order(layers: list[Middleware]) -> None:
     for index, layer in enumerate(layers):
         name, outer, inner = name_of(layer), layers[:index], layers[index + 1 :]
         for other in outer:
@@ -85,6 +85,6 @@ def _check_order(layers: list[Onion]) -> None:
                 raise StackError(f"{wanted}, which no layer in the stack provides")
 
 
-def _declared(layer: Onion, attribute: str) -> tuple[object, ...]:
+def _declared(layer: Middleware, attribute: str) -> tuple[object, ...]:
     declared = getattr(layer, attribute, ())
     return (declared,) if isinstance(declared, str | type) else tuple(declared)

@@ -7,10 +7,11 @@ import pytest
 import uvloop
 from hypothesis import settings
 
-from gateway.app import Gateway
 from gateway.config import load
+from gateway.runtime.gateway import Gateway
 from middleware.testing import FakeClock
-from tests.support import servers
+from tests.support import servers, toys
+from tests.support.agents import says
 from tests.support.gateway import Client, config_for, new_session
 from tests.support.provider import Provider
 
@@ -41,6 +42,22 @@ def clock():
 async def provider():
     async with Provider().running() as running:
         yield running
+
+
+@pytest.fixture
+def log():
+    """What the toy tools, hooks and checks have noted."""
+    toys.log.clear()
+    toys.gates.clear()
+    toys.thread_gate.clear()
+    yield toys.log
+    toys.thread_gate.set()
+
+
+@pytest.fixture
+def agent_setup(provider, log):
+    """Fresh toys, and a provider that says "Done." once its script has run out."""
+    provider.otherwise = says("Done.")
 
 
 @pytest.fixture(scope="session")

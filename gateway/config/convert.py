@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 import msgspec
 
 from gateway.config.document import Node
-from gateway.config.faults import Faults, Place, suggest
+from gateway.config.errors import ConfigErrors, ConfigPath, suggest
 from gateway.config.schema import BUILT_IN_LAYERS, LayerEntry, Section
 
 _VARIABLE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_]\w*)(?::-([^}]*))?\})?")
@@ -18,22 +18,22 @@ _JSON_SCALAR = re.compile(r"true|false|-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?([eE][+-
 
 
 class Converter:
-    def __init__(self, faults: Faults, environment: Mapping[str, str]) -> None:
-        self._faults = faults
+    def __init__(self, errors: ConfigErrors, environment: Mapping[str, str]) -> None:
+        self._errors = errors
         self._environment = environment
         self.whole = True
         """False once a part is missing, without which the parts can't be checked against each other."""
 
-    def convert(self, node: Node, kind: Any, place: Place) -> Any:
+    def convert(self, node: Node, kind: Any, place: ConfigPath) -> Any:
         """The value, or None after a fault."""
-        self._faults.positions[place] = node.position
+        self._errors.positions[place] = node.position
         try:
             return self._value(node, kind, place)
         except ValueError as error:
-            self._faults.add(place, str(error))
+            self._errors.add(place, str(error))
             return None
 
-    def _value(self, node: Node, kind: Any, place: Place) -> Any:
+    def _value(self, node: Node, kind: Any, place: ConfigPath) -> Any:
         origin, arguments = _parts(kind)
         if origin in (Union, UnionType):
             # Left empty, an optional key is a slip: a limit that silently wasn't set would be worse.
@@ -67,19 +67,21 @@ class Converter:
             return kind(**{kind.shorthand: self._value(node, _fields(kind)[kind.shorthand].type, place)})
         return self._section(_mapping(node), kind, place)
 
-    def _named(self, nodes: dict[str, Node], parse: Callable[[str], str], kind: Any, place: Place) -> Any:
+    def _named(
+        self, nodes: dict[str, Node], parse: Callable[[str], str], kind: Any, place: ConfigPath
+    ) -> Any:
         named = {}
         for name, node in nodes.items():
             value = self.convert(node, kind, (*place, name))
             try:
                 named[parse(name)] = value
             except ValueError as error:
-                self._faults.add((*place, name), str(error))
+                self._errors.add((*place, name), str(error))
                 self.whole = False
             self.whole &= value is not None or kind is Any
         return named
 
-    def _section(self, nodes: dict[str, Node], kind: type[Section], place: Place) -> Section:
+    def _section(self, nodes: dict[str, Node], kind: type[Section], place: ConfigPath) -> Section:
         fields, given = _fields(kind), {}
         for name, node in nodes.items():
             here = (*place, name)
@@ -87,17 +89,17 @@ class Converter:
                 if (value := self.convert(node, fields[name].type, here)) is not None:
                     given[name] = value
             elif node.value is None and not re.fullmatch(r"[a-z_]{1,20}", name):
-                self._faults.add(place, "expected `key: value`, with a space after the colon", node.position)
+                self._errors.add(place, "expected `key: value`, with a space after the colon", node.position)
             elif place or not name.startswith("x-"):  # top-level x- keys are a home for anchors
-                self._faults.add(here, f"unknown key{suggest(name, fields)}", node.position)
+                self._errors.add(here, f"unknown key{suggest(name, fields)}", node.position)
         for name, field in fields.items():
             if field.required and name not in given:
                 if name not in nodes:
-                    self._faults.add(place, f"`{name}` is required")
+                    self._errors.add(place, f"`{name}` is required")
                 given[name], self.whole = None, False
         return kind(**given)
 
-    def _layer(self, node: Node, place: Place) -> LayerEntry:
+    def _layer(self, node: Node, place: ConfigPath) -> LayerEntry:
         if isinstance(node.value, dict):
             if len(node.value) != 1:
                 raise ValueError("expected one layer, as `name` or `name: {options}`; indent its options")
@@ -108,7 +110,7 @@ class Converter:
             _mapping(options)
             return LayerEntry(name=name, options=self.convert(options, Any, (*place, name)) or {})
         if name not in BUILT_IN_LAYERS:
-            unknown = f"unknown layer `{self._faults.shown(name)}` (your own is written `module:attribute`)"
+            unknown = f"unknown layer `{self._errors.shown(name)}` (your own is written `module:attribute`)"
             raise ValueError(unknown + suggest(name, BUILT_IN_LAYERS))
         if name == "otel" and place[0] != "stack":
             raise ValueError("`otel` belongs in the org's `stack`, from where it also traces turns and tools")
@@ -116,7 +118,7 @@ class Converter:
             options = Node({}, options.position)
         return LayerEntry(name=name, options=self._value(options, BUILT_IN_LAYERS[name], (*place, name)))
 
-    def _untyped(self, node: Node, place: Place) -> Any:
+    def _untyped(self, node: Node, place: ConfigPath) -> Any:
         if isinstance(node.value, dict):
             return {name: self.convert(item, Any, (*place, name)) for name, item in node.value.items()}
         if isinstance(node.value, list):
@@ -134,7 +136,7 @@ class Converter:
             raise ValueError("expected a single value, not a list or a mapping")
         text = _VARIABLE.sub(self._expand, node.value)
         if text != node.value:
-            self._faults.expanded.add(text)
+            self._errors.expanded.add(text)
         return text
 
     def _expand(self, found: re.Match[str]) -> str:
@@ -146,7 +148,7 @@ class Converter:
         if default is not None:
             return self._environment.get(name) or default
         if name not in self._environment:
-            raise ValueError(f"the environment variable {self._faults.shown(name)} is not set")
+            raise ValueError(f"the environment variable {self._errors.shown(name)} is not set")
         return self._environment[name]
 
 

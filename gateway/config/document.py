@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from gateway.config.faults import Position
+from gateway.config.errors import Position
 
 _MAX_DEPTH = 40
 _MAX_NODES = 2_000_000
@@ -45,7 +45,7 @@ def parse(data: bytes) -> tuple[Node, list[SyntaxFault]]:
         raise SyntaxFault("the file is not UTF-8 or UTF-16; save it as UTF-8", (line, 1)) from None
     try:
         builder = _Builder(yaml.parse(text, _Loader))
-        return builder.document(), builder.faults
+        return builder.document(), builder.errors
     except yaml.MarkedYAMLError as error:
         raise _explain(error, text) from None
     except yaml.reader.ReaderError as error:
@@ -57,7 +57,7 @@ class _Builder:
     def __init__(self, events: Iterator[Any]) -> None:
         self._events = events
         self._anchors: dict[str, Node] = {}
-        self.faults: list[SyntaxFault] = []
+        self.errors: list[SyntaxFault] = []
 
     def document(self) -> Node:
         root = Node(None, (1, 1))
@@ -104,7 +104,7 @@ class _Builder:
         previous = Node(None, (0, 0))
         for key, value in zip(children[::2], children[1::2], strict=True):
             if not isinstance(key.value, str):
-                self.faults.append(SyntaxFault("a key must be plain text", key.position))
+                self.errors.append(SyntaxFault("a key must be plain text", key.position))
             elif value.value is None and _continues_number(previous, key):
                 previous.value = f"{previous.value},{key.value}"
             elif key.value == "<<" and not key.quoted:
@@ -115,7 +115,7 @@ class _Builder:
             elif key.value in own:
                 name = f" `{key.value}`" if re.fullmatch(r"[a-z_*-]{1,24}", key.value) else ""
                 cause = f"duplicate key{name}: it is already on line {own[key.value].position[0]}"
-                self.faults.append(SyntaxFault(cause, key.position))
+                self.errors.append(SyntaxFault(cause, key.position))
             else:
                 previous = value
                 own[key.value] = value

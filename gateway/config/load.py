@@ -7,7 +7,7 @@ from pathlib import Path
 from gateway.config.checks import check
 from gateway.config.convert import Converter
 from gateway.config.document import SyntaxFault, parse
-from gateway.config.faults import ConfigError, Faults
+from gateway.config.errors import ConfigError, ConfigErrors
 from gateway.config.oversight_checks import guardrails_of
 from gateway.config.schema import Admin, Config
 from middleware.store.redis.address import RedisAddress
@@ -32,7 +32,7 @@ class Loaded:
     config: Config
     path: Path
     source: bytes
-    faults: Faults
+    errors: ConfigErrors
     """Still open, for what only building the gateway can find."""
     environment: Mapping[str, str] = field(repr=False)
 
@@ -42,8 +42,8 @@ class Loaded:
         old, now = self.config, new.config
         changed = [(name,) for name in _NEED_A_RESTART if getattr(old, name) != getattr(now, name)]
         for place in (*changed, *([("admin", "listen")] if old.admin.listen != now.admin.listen else [])):
-            new.faults.add(place, "a change to this takes a restart")
-        new.faults.raise_any()
+            new.errors.add(place, "a change to this takes a restart")
+        new.errors.raise_any()
         return new
 
     @property
@@ -88,9 +88,9 @@ def load_admin(path: Path) -> Admin:
     """For a client of a running gateway, which must work also while the rest of the file is bad."""
     with suppress(SyntaxFault):
         if isinstance(sections := parse(read(path))[0].value, dict):
-            converter, node = Converter(faults := Faults(path), os.environ), sections.get("admin")
+            converter, node = Converter(errors := ConfigErrors(path), os.environ), sections.get("admin")
             admin: Admin = converter.convert(node, Admin, ("admin",)) if node else Admin()
-            faults.raise_any()
+            errors.raise_any()
             return admin
     raise ConfigError(f"{path}: is not valid YAML; mend it, or give --url and SCALLION_ADMIN_KEY")
 
@@ -108,17 +108,17 @@ def read(path: Path) -> bytes:
 
 
 def loads(data: bytes, path: Path, environment: Mapping[str, str]) -> Loaded:
-    faults = Faults(path)
-    converter = Converter(faults, environment)
+    errors = ConfigErrors(path)
+    converter = Converter(errors, environment)
     try:
         root, syntax_faults = parse(data)
         config = converter.convert(root, Config, ())
     except SyntaxFault as fault:
         syntax_faults, converter.whole = [fault], False
     for each in syntax_faults:
-        faults.add((), each.cause, each.position)
+        errors.add((), each.cause, each.position)
     if converter.whole and config is not None:
-        faults.ignore_consequences()
-        check(config, faults)
-    faults.raise_any()
-    return Loaded(config, path, data, faults, environment)
+        errors.ignore_consequences()
+        check(config, errors)
+    errors.raise_any()
+    return Loaded(config, path, data, errors, environment)

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from gateway.config.faults import Faults, suggest
+from gateway.config.errors import ConfigErrors, suggest
 from gateway.config.schema import Config, Provider
 
 _ALL = ("chat", "responses", "messages", "embeddings")
@@ -62,25 +62,25 @@ def preset_of(provider: Provider) -> Preset:
     return PRESETS.get(_OTHER_SPELLINGS.get(name, name), NO_PRESET)
 
 
-def fill_in(config: Config, faults: Faults) -> None:
+def fill_in(config: Config, errors: ConfigErrors) -> None:
     """Gives each provider's entry what it leaves to its preset."""
     for name, provider in config.providers.items():
         place, preset = ("providers", name), preset_of(provider)
         if provider.preset and preset is NO_PRESET:
-            faults.add((*place, "preset"), f"not a known preset{suggest(provider.preset, PRESETS)}")
+            errors.add((*place, "preset"), f"not a known preset{suggest(provider.preset, PRESETS)}")
             continue
         if provider.region and "{region}" not in preset.address:
-            faults.add((*place, "region"), "is only for the preset `bedrock`")
+            errors.add((*place, "region"), "is only for the preset `bedrock`")
         if not provider.base_url.netloc:
             provider.base_url = urlsplit(preset.address.format(region=provider.region or _USUAL_REGION))
         if not provider.base_url.path.strip("/") and provider.preset:
             provider.base_url = provider.base_url._replace(path=preset.path)
-        if (*place, "dialects") not in faults.positions:
+        if (*place, "dialects") not in errors.positions:
             provider.dialects = list(preset.dialects)  # type: ignore[arg-type]
         lacking = {
             "base_url": not provider.base_url.netloc,
             "dialects": not provider.dialects,
             "api_key": preset.needs_key and not provider.api_key and not provider.headers,
         }
-        for key in (key for key in lacking if lacking[key] and (*place, key) not in faults.positions):
-            faults.add(place, f"`{key}` is required" + ("" if provider.preset else ", or a `preset`"))
+        for key in (key for key in lacking if lacking[key] and (*place, key) not in errors.positions):
+            errors.add(place, f"`{key}` is required" + ("" if provider.preset else ", or a `preset`"))

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import SplitResult, urlsplit
 
-from gateway.config.faults import suggest
+from gateway.config.errors import suggest
 from middleware.store.redis.address import RedisAddress, parse_redis_url
 from middleware.tools import is_tool_name
 

@@ -8,16 +8,16 @@ import msgspec
 
 from gateway.dialects.estimate import Estimator
 from gateway.dialects.fields import refuse_lookalikes
-from gateway.dialects.reading import Reading
+from gateway.dialects.meter import UsageMeter
 from middleware import Request, Usage
 from middleware.clock import Clock
 from middleware.errors import Failure, invalid
-from middleware.rules import Limit
+from middleware.limits.rules import Limit
 
 MAX_MODEL_NAME = 256
 
 
-class Terms(msgspec.Struct, frozen=True, gc=False):
+class CallParams(msgspec.Struct, frozen=True, gc=False):
     """The few fields of a request that the gateway acts on."""
 
     model: str
@@ -27,7 +27,7 @@ class Terms(msgspec.Struct, frozen=True, gc=False):
     tier: str = ""
 
 
-class Reach(NamedTuple):
+class ResourceRefs(NamedTuple):
     """What a request uses at the provider, besides its own model."""
 
     models: Sequence[str]
@@ -56,7 +56,7 @@ class Dialect(ABC):
     cap_fields: Sequence[str] = ()
     tier_field = "service_tier"
 
-    def terms(self, request: Request) -> Terms:
+    def params(self, request: Request) -> CallParams:
         names = request.names
         if (joined := "".join(names)).casefold() != joined:
             refuse_lookalikes(names)
@@ -73,13 +73,13 @@ class Dialect(ABC):
         if choices < 1:
             raise invalid("The field `n` must be at least 1.")
         tier = request.get(self.tier_field, "", str) if self.tier_field in names else ""
-        return Terms(model, stream, cap, choices, tier)
+        return CallParams(model, stream, cap, choices, tier)
 
-    def reach(self, request: Request) -> Reach | None:
+    def resource_refs(self, request: Request) -> ResourceRefs | None:
         return None
 
     @abstractmethod
-    def prepare(self, request: Request, terms: Terms) -> tuple[Request, Reading]:
+    def prepare(self, request: Request, params: CallParams) -> tuple[Request, UsageMeter]:
         """The request as it goes upstream, and the reader of its reply."""
 
     @abstractmethod

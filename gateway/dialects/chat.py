@@ -6,11 +6,11 @@ from typing import Any
 import msgspec
 
 from gateway.dialects import sse
-from gateway.dialects.base import Speech, Terms
+from gateway.dialects.base import CallParams, Speech
 from gateway.dialects.estimate import CHAT_PROMPT
 from gateway.dialects.fields import nested
+from gateway.dialects.meter import NOTHING, Kind, UsageMeter, decode, text_size
 from gateway.dialects.openai import Counts, OpenAIDialect
-from gateway.dialects.reading import NOTHING, Kind, Reading, decode, text_size
 from middleware import Request, Usage
 
 
@@ -55,7 +55,7 @@ class _Completion(msgspec.Struct, gc=False):
 _completion = msgspec.json.Decoder(_Completion)
 
 
-class ChatReading(Reading):
+class ChatMeter(UsageMeter):
     withhold_usage = False
     unfinished_choices = 1
     _begun = _counts_output = False
@@ -107,21 +107,21 @@ class Chat(OpenAIDialect):
     estimator = CHAT_PROMPT
     cap_fields = ("max_tokens", "max_completion_tokens")
 
-    def terms(self, request: Request) -> Terms:
-        terms = super().terms(request)
-        if terms.stream:
+    def params(self, request: Request) -> CallParams:
+        params = super().params(request)
+        if params.stream:
             _asks_for_usage(request)
-        return terms
+        return params
 
-    def prepare(self, request: Request, terms: Terms) -> tuple[Request, Reading]:
-        reading = ChatReading()
-        if terms.stream:
-            reading.unfinished_choices = terms.choices
+    def prepare(self, request: Request, params: CallParams) -> tuple[Request, UsageMeter]:
+        meter = ChatMeter()
+        if params.stream:
+            meter.unfinished_choices = params.choices
             if not _asks_for_usage(request):
-                reading.withhold_usage = True
+                meter.withhold_usage = True
                 options = nested(request, "stream_options").replace(include_usage=True)
                 request = request.replace(stream_options=msgspec.Raw(options.body))
-        return request, reading
+        return request, meter
 
     def say(
         self, text: str, model: str, reply_id: str, usage: Usage, cut_off: bool = False

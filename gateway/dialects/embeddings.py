@@ -2,10 +2,10 @@ from typing import Any
 
 import msgspec
 
-from gateway.dialects.base import Terms
+from gateway.dialects.base import CallParams
 from gateway.dialects.estimate import PLAIN_TEXT
+from gateway.dialects.meter import Kind, Malformed, UsageMeter, decode
 from gateway.dialects.openai import Counts, OpenAIDialect
-from gateway.dialects.reading import Kind, Malformed, Reading, decode
 from middleware import Request, Usage
 
 
@@ -17,7 +17,7 @@ class _Reply(msgspec.Struct, gc=False):
 _reply = msgspec.json.Decoder(_Reply)
 
 
-class EmbeddingsReading(Reading):
+class EmbeddingsMeter(UsageMeter):
     def event(self, name: bytes, data: bytes) -> Kind:
         raise Malformed
 
@@ -34,8 +34,8 @@ class Embeddings(OpenAIDialect):
     path = "/embeddings"
     estimator = PLAIN_TEXT
 
-    def terms(self, request: Request) -> Terms:
-        return Terms(super().terms(request).model, stream=False, output_cap=0)
+    def params(self, request: Request) -> CallParams:
+        return CallParams(super().params(request).model, stream=False, output_cap=0)
 
-    def prepare(self, request: Request, terms: Terms) -> tuple[Request, Reading]:
-        return request, EmbeddingsReading()
+    def prepare(self, request: Request, params: CallParams) -> tuple[Request, UsageMeter]:
+        return request, EmbeddingsMeter()

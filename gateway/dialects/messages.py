@@ -8,14 +8,14 @@ from typing import Any
 import msgspec
 
 from gateway.dialects import sse
-from gateway.dialects.base import Dialect, Reach, Speech, Terms
+from gateway.dialects.base import CallParams, Dialect, ResourceRefs, Speech
 from gateway.dialects.estimate import MESSAGES_PROMPT
 from gateway.dialects.fields import FALLBACKS, TOOLS, Names, id_in
-from gateway.dialects.reading import MAX_COUNT, NOTHING, Kind, Reading, decode, text_size
+from gateway.dialects.meter import MAX_COUNT, NOTHING, Kind, UsageMeter, decode, text_size
 from middleware import Request, Usage
 from middleware.clock import Clock
 from middleware.errors import Failure
-from middleware.rules import Limit
+from middleware.limits.rules import Limit
 
 ERROR_TYPES = {
     400: "invalid_request_error",
@@ -64,7 +64,7 @@ _message = msgspec.json.Decoder(_Message)
 _event = msgspec.json.Decoder(_Event)
 
 
-class MessagesReading(Reading):
+class MessagesMeter(UsageMeter):
     in_thread = False
 
     def __init__(self) -> None:
@@ -137,17 +137,17 @@ class Messages(Dialect):
     cap_fields = ("max_tokens",)
     tier_field = "speed"
 
-    def reach(self, request: Request) -> Reach:
+    def resource_refs(self, request: Request) -> ResourceRefs:
         names = Names()
         TOOLS.read(request, names)
         FALLBACKS.read(request, names)
         own = (id_in(request, "container", "id"), id_in(request, "thread", "previous_message_id"))
-        return Reach(names.models, [name for name in own if name], ())
+        return ResourceRefs(names.models, [name for name in own if name], ())
 
-    def prepare(self, request: Request, terms: Terms) -> tuple[Request, Reading]:
-        reading = MessagesReading()
-        reading.in_thread = "thread" in request
-        return request, reading
+    def prepare(self, request: Request, params: CallParams) -> tuple[Request, UsageMeter]:
+        meter = MessagesMeter()
+        meter.in_thread = "thread" in request
+        return request, meter
 
     def error_body(self, failure: Failure, request_id: str) -> dict[str, Any]:
         kind = ERROR_TYPES.get(failure.status) or ERROR_TYPES[400 if failure.status < 500 else 500]

@@ -8,11 +8,11 @@ import msgspec
 
 from gateway.dialects import sse
 from gateway.dialects.base import Dialect
-from gateway.dialects.reading import MAX_COUNT
+from gateway.dialects.meter import MAX_COUNT
 from middleware import Usage
 from middleware.clock import Clock
 from middleware.errors import Failure
-from middleware.rules import Limit
+from middleware.limits.rules import Limit
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 

@@ -7,11 +7,11 @@ from typing import Any
 import msgspec
 
 from gateway.dialects import sse
-from gateway.dialects.base import Reach, Speech, Terms
+from gateway.dialects.base import CallParams, ResourceRefs, Speech
 from gateway.dialects.estimate import RESPONSES_PROMPT
 from gateway.dialects.fields import ABSENT, TOOLS, ListReader, Names, ObjectId, id_in
+from gateway.dialects.meter import NOTHING, Kind, UsageMeter, decode, text_size
 from gateway.dialects.openai import Counts, OpenAIDialect
-from gateway.dialects.reading import NOTHING, Kind, Reading, decode, text_size
 from middleware import Request, Usage
 from middleware.errors import Failure, invalid
 
@@ -60,7 +60,7 @@ _event = msgspec.json.Decoder(_Event)
 _INPUT = ListReader("input", _InputItem)
 
 
-class ResponsesReading(Reading):
+class ResponsesMeter(UsageMeter):
     stored = True
     _text_before_item = 0
 
@@ -122,13 +122,13 @@ class Responses(OpenAIDialect):
     estimator = RESPONSES_PROMPT
     cap_fields = ("max_output_tokens",)
 
-    def terms(self, request: Request) -> Terms:
+    def params(self, request: Request) -> CallParams:
         if request.get("background", False, bool):
             raise invalid("Background responses are refused: their usage comes later and can't be metered.")
         request.get("store", True, bool)
-        return super().terms(request)
+        return super().params(request)
 
-    def reach(self, request: Request) -> Reach:
+    def resource_refs(self, request: Request) -> ResourceRefs:
         tools, items = Names(), Names()
         TOOLS.read(request, tools)
         own = [
@@ -140,12 +140,12 @@ class Responses(OpenAIDialect):
         for item in _INPUT.read(request, items):
             if item.id and (item.type == "item_reference" or not (item.type or item.role)):
                 own.append(item.id.text)
-        return Reach(tools.models, [name for name in own if name], items.objects)
+        return ResourceRefs(tools.models, [name for name in own if name], items.objects)
 
-    def prepare(self, request: Request, terms: Terms) -> tuple[Request, Reading]:
-        reading = ResponsesReading()
-        reading.stored = request.get("store", True, bool)
-        return request, reading
+    def prepare(self, request: Request, params: CallParams) -> tuple[Request, UsageMeter]:
+        meter = ResponsesMeter()
+        meter.stored = request.get("store", True, bool)
+        return request, meter
 
     def error_event(self, failure: Failure, request_id: str) -> bytes:
         error = self.error_body(failure, request_id)["error"]

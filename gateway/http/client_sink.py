@@ -21,12 +21,12 @@ from multidict import CIMultiDict
 
 from gateway.dialects import Dialect
 from gateway.http.listener import ClientConnection
-from gateway.upstream.failures import StreamError
-from gateway.upstream.headers import FRAMING, header_lines
+from gateway.proxy.failures import StreamError
+from gateway.transport.headers import FRAMING, header_lines
 from middleware import ModelCall, Refusal, Reply, Sink, UpstreamError
 from middleware.errors import Failure
-from middleware.rules import Limit
-from middleware.store.counter_set import CounterSet
+from middleware.limits.counter_set import CounterSet
+from middleware.limits.rules import Limit
 
 _STATUS_LINES = {each.value: f"HTTP/1.1 {each.value} {each.phrase}\r\n" for each in HTTPStatus}
 _NOT_FROM_LAYERS = (*FRAMING, "x-gateway-request-id")

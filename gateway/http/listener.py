@@ -15,8 +15,8 @@ import msgspec
 from aiohttp import StreamReader, web
 from aiohttp.http_exceptions import LineTooLong
 
+from gateway.auth.keys import CachedAuth
 from gateway.dialects import MESSAGES
-from gateway.http.auth import Introduction
 from gateway.http.sockets import BACKLOG
 from middleware import Refusal
 from middleware.clock import SECOND, Clock
@@ -39,7 +39,7 @@ log = logging.getLogger("scallion.http")
 class ClientConnection(web.RequestHandler):
     __slots__ = (
         "listener",
-        "introduction",
+        "cached_auth",
         "now",
         "began_at",
         "heard_at",
@@ -65,7 +65,7 @@ class ClientConnection(web.RequestHandler):
             logger=_quiet,
         )
         self.listener = listener
-        self.introduction: Introduction | None = None
+        self.cached_auth: CachedAuth | None = None
         self.now = listener.clock.now
         self.began_at: int | None = self.now()
         """When the request now being read began."""

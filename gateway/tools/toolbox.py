@@ -63,7 +63,7 @@ class Toolbox:
         self.fixed: dict[str, Tool] = {}
         self._links: dict[str, _Link] = {}
         for name, section in loaded.config.tools.items():
-            with loaded.faults.caught(("tools", name)):
+            with loaded.errors.caught(("tools", name)):
                 if section.mcp is None:
                     self.fixed[name] = self._tool(name, section)
                 elif before and (link := before._links.get(name)) and link.section == section:

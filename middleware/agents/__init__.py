@@ -2,9 +2,9 @@
 
 from middleware.agents.agent import Agent
 from middleware.agents.folder_index import FolderIndex
+from middleware.agents.function_tools import tool
 from middleware.context import Passage
 from middleware.events import TurnResult
-from middleware.function_tools import tool
 from middleware.messages import Message
 from middleware.tools import ToolError
 

@@ -5,28 +5,28 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from middleware.agents.delegation import agent_tool
+from middleware.agents.function_tools import tool
+from middleware.agents.layers.compaction import Compaction
+from middleware.agents.layers.conclusion import Conclusion
+from middleware.agents.layers.event_handler import EventHandler
+from middleware.agents.layers.iteration_cap import IterationCap
+from middleware.agents.layers.memory import Memory
+from middleware.agents.layers.persona import Persona
+from middleware.agents.layers.prepare_step import PrepareStep
+from middleware.agents.layers.question import Question
+from middleware.agents.layers.retrieval import Retrieval
+from middleware.agents.layers.step_hooks import StepHooks
+from middleware.agents.layers.stop_when import StopWhen
+from middleware.agents.layers.summarize import Summarize
+from middleware.agents.layers.system_prompt import SystemPrompt
+from middleware.agents.layers.tool_dispatch import ToolDispatch
+from middleware.agents.layers.tool_loop import ToolLoop
+from middleware.agents.layers.turn_gates import AnsweredInput, InputGate, ReplyGate
 from middleware.clock import Clock
-from middleware.function_tools import tool
+from middleware.governance.oversight import Oversight
+from middleware.governance.policy import Policy
 from middleware.guardrails import Guardrail
-from middleware.layer import Next, Onion
-from middleware.layers.compaction import Compaction
-from middleware.layers.conclusion import Conclusion
-from middleware.layers.event_handler import EventHandler
-from middleware.layers.iteration_cap import IterationCap
-from middleware.layers.memory import Memory
-from middleware.layers.persona import Persona
-from middleware.layers.prepare_step import PrepareStep
-from middleware.layers.question import Question
-from middleware.layers.retrieval import Retrieval
-from middleware.layers.step_hooks import StepHooks
-from middleware.layers.stop_when import StopWhen
-from middleware.layers.summarize import Summarize
-from middleware.layers.system_prompt import SystemPrompt
-from middleware.layers.tool_dispatch import ToolDispatch
-from middleware.layers.tool_loop import ToolLoop
-from middleware.layers.turn_gates import AnsweredInput, InputGate, ReplyGate
-from middleware.oversight import Oversight
-from middleware.policy import Policy
+from middleware.layer import Middleware, Next
 from middleware.tools import Tool, ToolSource
 
 SCOPES = ("turn", "step", "model", "tool")
@@ -65,7 +65,7 @@ class Agent:
     before_step: Hook | None = None
     prepare_step: Hook | None = None
     after_step: Hook | None = None
-    stack: Mapping[str, Sequence[Onion]] = field(default_factory=dict)
+    stack: Mapping[str, Sequence[Middleware]] = field(default_factory=dict)
     guardrails: Sequence[Guardrail] = ()
     policy: Sequence[Mapping[str, Any]] = ()
 
@@ -88,14 +88,14 @@ class Agent:
     def __repr__(self) -> str:
         return f"<Agent {self.name}>"
 
-    def layers(self, scope: str) -> list[Onion]:
+    def layers(self, scope: str) -> list[Middleware]:
         """Wherever a guardrail is listed, it runs at its own points."""
         own = [layer for layer in self.stack.get(scope, ()) if not isinstance(layer, Guardrail)]
         return [*self._guardrails, *own] if scope == "model" else own
 
     def turn_layers(
-        self, outermost: Sequence[Onion], tool_chain: Next, oversight: Oversight, clock: Clock
-    ) -> list[Onion]:
+        self, outermost: Sequence[Middleware], tool_chain: Next, oversight: Oversight, clock: Clock
+    ) -> list[Middleware]:
         guarded = bool(self._guardrails or oversight.guardrails or oversight.team_guardrails)
         gate, own = InputGate(oversight, self._guardrails), self.layers("turn")
         layers = [

@@ -5,9 +5,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from middleware.agents.function_tools import tool
 from middleware.context import ToolCall
 from middleware.events import Event, TurnResult
-from middleware.function_tools import tool
 from middleware.sink import Sink, Tap
 from middleware.tools import Tool, ToolError
 

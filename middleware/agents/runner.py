@@ -5,16 +5,16 @@ from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
 from middleware.agents.agent import Agent
-from middleware.approvals import binding_of
+from middleware.agents.layers.metrics import ToolMetrics, TurnMetrics
+from middleware.agents.layers.tool_gate import ToolGate, pause_for
 from middleware.clock import Clock
 from middleware.context import ToolCall, Turn
 from middleware.errors import Refusal, invalid
 from middleware.events import Pending, TurnResult
-from middleware.layer import Next, Onion
-from middleware.layers.agent_metrics import ToolMetrics, TurnMetrics
-from middleware.layers.tool_gate import ToolGate, pause_for
+from middleware.governance.approvals import binding_of
+from middleware.governance.oversight import Oversight, needing_the_store
+from middleware.layer import Middleware, Next
 from middleware.messages import Message, Text, plain
-from middleware.oversight import Oversight, needing_the_store
 from middleware.sink import Sink
 from middleware.stack import Stack, stack_of
 from middleware.store.sessions import OpenSession, SessionInfo, Sessions, require_user
@@ -30,7 +30,7 @@ class Models(Protocol):
         """In tokens, if it is known."""
 
 
-class Caller(NamedTuple):
+class RunRequest(NamedTuple):
     team: str
     key: str = ""
     request_id: str = ""
@@ -54,8 +54,8 @@ class Runner:
         *,
         scrub: Callable[[str], str],
         metrics: tuple[TurnMetrics, ToolMetrics] | None,
-        tracer: Onion | None,
-        tool_layers: Sequence[Onion],
+        tracer: Middleware | None,
+        tool_layers: Sequence[Middleware],
     ) -> None:
         """`tool_layers` are the org's, and run inside an agent's own."""
         self.scrub = scrub
@@ -73,7 +73,7 @@ class Runner:
         for metrics in self._tool_metrics:
             metrics.exit(call, metrics.enter(call), NotRun(""))
 
-    def tool_stack(self, gate: ToolGate, own: Sequence[Onion] = ()) -> Stack:
+    def tool_stack(self, gate: ToolGate, own: Sequence[Middleware] = ()) -> Stack:
         return stack_of([*self._tracers, *self._tool_metrics, *gate.outer_layers(), *own, *self._tool_layers])
 
     async def recall_approvals(self, call: ToolCall) -> None:
@@ -105,7 +105,7 @@ class Runner:
         return compiled
 
     async def run(
-        self, agent: Agent, text: str, caller: Caller, session: str = "", user: str = ""
+        self, agent: Agent, text: str, caller: RunRequest, session: str = "", user: str = ""
     ) -> TurnResult:
         opened = await self.sessions.open(caller.team, session, agent.name, require_user(user))
         async with opened:
@@ -117,7 +117,7 @@ class Runner:
             return await self._in_session(agent, caller, opened, opened.transcript(), input=plain(text))
 
     async def resume(
-        self, agents: Mapping[str, Agent], session: str, caller: Caller, answers: Mapping[str, str] | str
+        self, agents: Mapping[str, Agent], session: str, caller: RunRequest, answers: Mapping[str, str] | str
     ) -> TurnResult:
         """`answers` are by the ids in `pending`. A bare text answers the only question."""
         opened = await self.sessions.open(caller.team, session)
@@ -145,7 +145,7 @@ class Runner:
         """Holds nothing while it waits."""
         await self.oversight.approvals.until_decided(await self._awaited_by(team, session), seconds)
 
-    async def cancel(self, agents: Mapping[str, Agent], session: str, caller: Caller) -> SessionInfo:
+    async def cancel(self, agents: Mapping[str, Agent], session: str, caller: RunRequest) -> SessionInfo:
         """Also a turn that waits for approval, so that nobody approves what is no longer wanted."""
         if await self._awaited_by(caller.team, session):
             with suppress(Refusal):  # it has been resumed meanwhile
@@ -164,13 +164,13 @@ class Runner:
 
     async def run_for(self, call: ToolCall, agent: Agent, task: str) -> TurnResult:
         """An agent as the tool of a caller outside."""
-        caller = Caller(call.team, call.key, call.request_id)
+        caller = RunRequest(call.team, call.key, call.request_id)
         turn = await self.converse(agent, [Message.user(plain(task))], caller, session=call.session)
         assert turn.outcome is not None
         return turn.outcome
 
     async def converse(
-        self, agent: Agent, messages: Sequence[Message], caller: Caller, **fields: Any
+        self, agent: Agent, messages: Sequence[Message], caller: RunRequest, **fields: Any
     ) -> Turn:
         """For a client that keeps the history itself, and sends it whole. Nothing is stored."""
         *history, last = messages
@@ -181,14 +181,14 @@ class Runner:
         return turn
 
     async def delegate(self, agent: Agent, task: str, parent: Turn, sink: Sink) -> TurnResult:
-        caller = Caller(parent.team, parent.key, parent.request_id, sink if parent.stream else None)
+        caller = RunRequest(parent.team, parent.key, parent.request_id, sink if parent.stream else None)
         turn = self._turn(agent, caller, input=task, session=parent.session, user=parent.user, parent=parent)
         turn.depth_left = min(agent.max_depth, parent.depth_left - 1)
         result: TurnResult = await self.compile(agent).turn(turn)
         return result
 
     async def _in_session(
-        self, agent: Agent, caller: Caller, opened: OpenSession, transcript: Transcript, **fields: Any
+        self, agent: Agent, caller: RunRequest, opened: OpenSession, transcript: Transcript, **fields: Any
     ) -> TurnResult:
         info = opened.info
         turn = self._turn(agent, caller, session=info.id, user=info.user, transcript=transcript, **fields)
@@ -217,7 +217,7 @@ class Runner:
         stored = await self.sessions.read(team, session)
         return [each.id for each in _approvals_in(Transcript(stored=stored.chunks).result)]
 
-    def _turn(self, agent: Agent, caller: Caller, **fields: Any) -> Turn:
+    def _turn(self, agent: Agent, caller: RunRequest, **fields: Any) -> Turn:
         return Turn(
             team=caller.team,
             key=caller.key,

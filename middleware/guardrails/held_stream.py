@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from middleware.guardrails.scanner import Scanner, reason_for
+from middleware.guardrails.text_locator import Channel, TextLocator, Texts, texts_in, with_edits
 from middleware.guardrails.verdict import CheckFailed, Edit, Finding, Subject
-from middleware.guardrails.wording import Channel, Texts, Wording, texts_in, with_edits
 
 MAX_HELD = 64 * 2**20
 _EVENT_OVERHEAD = 200
@@ -114,9 +114,9 @@ class Run:
 
 
 class HeldStream:
-    def __init__(self, wording: Wording) -> None:
-        self._wording = wording
-        self._walk = wording.stream()
+    def __init__(self, text_locator: TextLocator) -> None:
+        self._wording = text_locator
+        self._walk = text_locator.stream()
         self._events: deque[_Event] = deque()
         self._size = 0
         self.open: dict[Channel, Run] = {}

@@ -17,8 +17,8 @@ from middleware.guardrails.json_text import RepeatedName
 from middleware.guardrails.review import Ruling
 from middleware.guardrails.scanner import OFF_THE_LOOP_ABOVE, Scanner
 from middleware.guardrails.stream_guards import Buffer, Observer, StreamGuard, Window
+from middleware.guardrails.text_locator import TextLocator, Walk, texts_in, to_bytes, with_edits
 from middleware.guardrails.verdict import CheckFailed, Subject, edited
-from middleware.guardrails.wording import Walk, Wording, texts_in, to_bytes, with_edits
 from middleware.layer import Next
 from middleware.messages import Text, ToolResult
 from middleware.reply import Answer, Reply
@@ -28,22 +28,22 @@ if TYPE_CHECKING:
     from middleware.guardrails.guardrail import Guardrail
 
 NO_PAUSE = "only a hosted agent's own turn, in a session, can pause for it"
-_PLAIN = Wording()
+_PLAIN = TextLocator()
 _GUARDS: dict[str, type[StreamGuard]] = {"buffer": Buffer, "window": Window, "observe": Observer}
 
 
 async def around_model_call(guardrail: "Guardrail", ctx: ModelCall, next: Next) -> Any:
-    wording, points = ctx.wording() or _PLAIN, guardrail.points
+    text_locator, points = ctx.text_locator() or _PLAIN, guardrail.points
     if ctx.judging and not isinstance(guardrail.reviewer.check, Scanner):
         return await next(ctx)
     if "input" in points or ("tool_result" in points and ctx.turn is None):
-        await _check_request(guardrail, ctx, wording)
+        await _check_request(guardrail, ctx, text_locator)
     if ctx.judging or not ("output" in points or ("tool_call" in points and ctx.turn is None)):
         return await next(ctx)
 
     point = "output" if "output" in points else "tool_call"
     covers, on_hold = partial(guardrail.covers, point), partial(_hold_reply, guardrail, ctx, point)
-    guard = _GUARDS[guardrail.stream](ctx, wording, guardrail.reviewer, point, covers)
+    guard = _GUARDS[guardrail.stream](ctx, text_locator, guardrail.reviewer, point, covers)
     if isinstance(guard, Window):
         guard.size = guardrail.window
     outer, ctx.once_vetted = ctx.once_vetted, []
@@ -58,7 +58,7 @@ async def around_model_call(guardrail: "Guardrail", ctx: ModelCall, next: Next) 
         if isinstance(result, Answer):
             checked = await _check_answer(guardrail, ctx, point, result, on_hold)
         elif isinstance(result, Reply) and result.body:
-            body = await _check_body(guardrail, ctx, point, result.body, wording.reply, covers, on_hold)
+            body = await _check_body(guardrail, ctx, point, result.body, text_locator.reply, covers, on_hold)
             checked = result if body is None else replace(result, body=body)
     finally:
         guard.stop()
@@ -70,7 +70,7 @@ async def around_model_call(guardrail: "Guardrail", ctx: ModelCall, next: Next) 
     return checked
 
 
-async def _check_request(guardrail: "Guardrail", ctx: ModelCall, wording: Wording) -> None:
+async def _check_request(guardrail: "Guardrail", ctx: ModelCall, text_locator: TextLocator) -> None:
     point = "input" if "input" in guardrail.points else "tool_result"
     entered = _checked_on_entry(ctx.turn) if ctx.turn is not None else None
 
@@ -82,7 +82,9 @@ async def _check_request(guardrail: "Guardrail", ctx: ModelCall, wording: Wordin
     def on_hold(ruling: Ruling, subjects: Sequence[Subject]) -> None:
         raise guardrail.reviewer.block_for_want_of_a_pause(ctx, point, ruling, NO_PAUSE)
 
-    if body := await _check_body(guardrail, ctx, point, ctx.request.body, wording.request, covers, on_hold):
+    if body := await _check_body(
+        guardrail, ctx, point, ctx.request.body, text_locator.request, covers, on_hold
+    ):
         ctx.request = Request(body)
 
 

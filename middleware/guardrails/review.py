@@ -4,10 +4,10 @@ import logging
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from middleware.audit import Audit
 from middleware.clock import Clock, deadline_after
 from middleware.context import Context
 from middleware.errors import Refusal
+from middleware.governance.audit import Audit
 from middleware.guardrails.json_text import is_json
 from middleware.guardrails.secrets import Secrets
 from middleware.guardrails.verdict import Check, CheckFailed, Edit, Finding, Subject, edited

@@ -8,8 +8,8 @@ from middleware.context import ModelCall
 from middleware.guardrails.held_stream import HeldStream, Run
 from middleware.guardrails.review import Reviewer, Ruling
 from middleware.guardrails.scanner import Scanner
+from middleware.guardrails.text_locator import TextLocator
 from middleware.guardrails.verdict import CheckFailed, Subject
-from middleware.guardrails.wording import Wording
 from middleware.reply import Reply
 from middleware.sink import Tap
 
@@ -24,18 +24,18 @@ class StreamGuard(Tap):
     def __init__(
         self,
         ctx: ModelCall,
-        wording: Wording,
+        text_locator: TextLocator,
         reviewer: Reviewer,
         point: str,
         covers: Callable[[Subject], bool],
     ) -> None:
         super().__init__(ctx.sink)
         self._ctx, self._reviewer, self._point, self._covers = ctx, reviewer, point, covers
-        self._held = HeldStream(wording)
+        self._held = HeldStream(text_locator)
         self._whole: list[Run] = []
         self._head: Reply | None = None
         self._ended = False
-        self._filler = wording.filler if ctx.turn is None else None
+        self._filler = text_locator.filler if ctx.turn is None else None
         self._timer: Timer | None = None
         self.clean = True
         """Whether the reply is as it came, and fit for a cache."""

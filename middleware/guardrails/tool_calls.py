@@ -9,8 +9,8 @@ import msgspec
 from middleware.context import Context, ToolCall
 from middleware.guardrails.json_text import is_json, parse
 from middleware.guardrails.model_calls import NO_PAUSE
+from middleware.guardrails.text_locator import Texts, texts_in, with_edits
 from middleware.guardrails.verdict import Edit, Subject, edited
-from middleware.guardrails.wording import Texts, texts_in, with_edits
 from middleware.messages import plain
 from middleware.tools import is_content, text_of_result
 

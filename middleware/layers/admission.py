@@ -10,15 +10,15 @@ from middleware.context import ModelCall
 from middleware.errors import Refusal, StackError, Unserved
 from middleware.layer import Layer, name_of
 from middleware.layers.waiting import FairQueue
-from middleware.rules import USD, Limit, LimitIndex
-from middleware.store.base import Manner, Store, unavailable
-from middleware.store.embedded import EmbeddedStore
-from middleware.store.hold import Hold
+from middleware.limits.reservation import Reservation
+from middleware.limits.rules import USD, Limit, LimitIndex
+from middleware.store.base import AdmissionMode, Store, unavailable
+from middleware.store.sqlite.store import EmbeddedStore
 
 _MAX_REMEMBERED = 50_000
 
 
-class Claimant(Layer):
+class LimitLayer(Layer):
     """Brings limits to its stack's admission."""
 
     outside_of = ("retry",)  # inside it, one call would be admitted once for each attempt
@@ -29,26 +29,26 @@ class Claimant(Layer):
         self.limits = LimitIndex(limits)
 
     @staticmethod
-    def _companion(claimants: Sequence["Claimant"]) -> Layer:
-        first, *others = claimants
+    def _companion(limit_layers: Sequence["LimitLayer"]) -> Layer:
+        first, *others = limit_layers
         for other in others:
             if other._store is not first._store:
                 raise StackError(f"`{name_of(first)}` and `{name_of(other)}` must share one store")
-        return admission(first._store, claimants)
+        return admission(first._store, limit_layers)
 
 
-def admission(store: Store, claimants: Sequence[Claimant] = ()) -> Layer:
-    queue = next((claimant._queue for claimant in claimants if claimant._queue), None)
+def admission(store: Store, limit_layers: Sequence[LimitLayer] = ()) -> Layer:
+    queue = next((limit_layer._queue for limit_layer in limit_layers if limit_layer._queue), None)
     if queue is None and isinstance(store, EmbeddedStore):
-        return _AtOnce(store, claimants)
-    return _Awaited(store, claimants, queue)
+        return _AtOnce(store, limit_layers)
+    return _Awaited(store, limit_layers, queue)
 
 
 class Claims:
     """Finds the limits on a call. Equal calls get the same tuple, under which a store keeps their plan."""
 
-    def __init__(self, claimants: Sequence[Claimant]) -> None:
-        self._indexes = [claimant.limits for claimant in dict.fromkeys(claimants)]
+    def __init__(self, limit_layers: Sequence[LimitLayer]) -> None:
+        self._indexes = [limit_layer.limits for limit_layer in dict.fromkeys(limit_layers)]
         self.on = lru_cache(maxsize=_MAX_REMEMBERED)(self._find)
         for index in self._indexes:
             index.on_change.append(self.on.cache_clear)
@@ -60,9 +60,9 @@ class Claims:
 
 
 class _Admission(Layer):
-    def __init__(self, claimants: Sequence[Claimant]) -> None:
-        self.name = "_".join(["admit", *map(name_of, claimants)])
-        self._claims_on = Claims(claimants).on
+    def __init__(self, limit_layers: Sequence[LimitLayer]) -> None:
+        self.name = "_".join(["admit", *map(name_of, limit_layers)])
+        self._claims_on = Claims(limit_layers).on
 
     def _claim(self, ctx: ModelCall) -> None:
         ctx.follow_edits()
@@ -74,11 +74,11 @@ class _Admission(Layer):
 class _AtOnce(_Admission):
     """With nothing to wait for, the hooks can be sync."""
 
-    def __init__(self, store: EmbeddedStore, claimants: Sequence[Claimant]) -> None:
-        super().__init__(claimants)
+    def __init__(self, store: EmbeddedStore, limit_layers: Sequence[LimitLayer]) -> None:
+        super().__init__(limit_layers)
         self._store = store
 
-    def enter(self, ctx: ModelCall) -> Hold:
+    def enter(self, ctx: ModelCall) -> Reservation:
         store = self._store
         if not store.up and store.refuse_when_down:
             raise unavailable()
@@ -86,7 +86,7 @@ class _AtOnce(_Admission):
         hold = ctx.hold = store.ledger.admit(ctx)
         return hold
 
-    def exit(self, ctx: ModelCall, token: Hold, error: BaseException | None) -> None:
+    def exit(self, ctx: ModelCall, token: Reservation, error: BaseException | None) -> None:
         ctx.hold = None
         if error is not None and _went_nowhere(ctx, error):
             self._store.withdraw(token)
@@ -95,21 +95,21 @@ class _AtOnce(_Admission):
 
 
 class _Awaited(_Admission):
-    def __init__(self, store: Store, claimants: Sequence[Claimant], queue: FairQueue | None) -> None:
-        super().__init__(claimants)
+    def __init__(self, store: Store, limit_layers: Sequence[LimitLayer], queue: FairQueue | None) -> None:
+        super().__init__(limit_layers)
         self._store = store
         self._queue = queue
 
-    async def enter(self, ctx: ModelCall) -> Hold:
+    async def enter(self, ctx: ModelCall) -> Reservation:
         self._claim(ctx)
         if self._queue is None:
-            hold = await self._store.granted(self._store.request(ctx, Manner.NOW_OR_NEVER))
+            hold = await self._store.granted(self._store.request(ctx, AdmissionMode.NOW_OR_NEVER))
         else:
             hold = await self._queue.admit(ctx)
         ctx.hold = hold
         return hold
 
-    async def exit(self, ctx: ModelCall, token: Hold, error: BaseException | None) -> None:
+    async def exit(self, ctx: ModelCall, token: Reservation, error: BaseException | None) -> None:
         ctx.hold = None
         if error is not None and _went_nowhere(ctx, error):
             self._store.withdraw(token)

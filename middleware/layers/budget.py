@@ -1,11 +1,11 @@
 from collections.abc import Iterable
 
-from middleware.layers.admission import Claimant
-from middleware.rules import Rule, budgets
+from middleware.layers.admission import LimitLayer
+from middleware.limits.rules import Rule, budgets
 from middleware.store.base import Store
 
 
-class Budget(Claimant):
+class Budget(LimitLayer):
     """Limits the dollars and tokens spent in a calendar day, week or month."""
 
     name = "budget"

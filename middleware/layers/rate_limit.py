@@ -1,13 +1,13 @@
 from collections.abc import Iterable, Mapping
 
-from middleware.layers.admission import Claimant
+from middleware.layers.admission import LimitLayer
 from middleware.layers.waiting import FairQueue
-from middleware.rules import LimitIndex, Rule, rate_limits
+from middleware.limits.rules import LimitIndex, Rule, rate_limits
 from middleware.store.base import Store
 from middleware.units import parse_duration, parse_positive_count
 
 
-class RateLimit(Claimant):
+class RateLimit(LimitLayer):
     """Limits requests and tokens over time, and calls in flight.
 
     With `wait`, a call that finds no room queues for up to that long, among at most `queue` others.

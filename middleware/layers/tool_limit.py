@@ -1,7 +1,7 @@
 from middleware.context import ModelCall, ToolCall
 from middleware.layer import Layer
 from middleware.layers.rate_limit import RateLimit
-from middleware.store.base import Manner
+from middleware.store.base import AdmissionMode
 
 
 class ToolLimit(Layer):
@@ -29,7 +29,7 @@ class ToolLimit(Layer):
                 booked=False,
             )
             if self._queue is None:
-                hold = await self._store.granted(self._store.request(call, Manner.NOW_OR_NEVER))
+                hold = await self._store.granted(self._store.request(call, AdmissionMode.NOW_OR_NEVER))
             else:
                 hold = await self._queue.admit(call)
             self._store.let_go(hold)

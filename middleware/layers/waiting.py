@@ -20,11 +20,11 @@ from itertools import count, islice
 from middleware.clock import SECOND, Timer
 from middleware.context import ModelCall
 from middleware.errors import Refusal
-from middleware.rules import CALLS, Limit
-from middleware.store.base import Manner, Store
-from middleware.store.counter_set import holder_of
-from middleware.store.counters import Full
-from middleware.store.hold import MAX_EXPECTED_OUTPUT, Hold
+from middleware.limits.counter_set import holder_of
+from middleware.limits.counters import Full
+from middleware.limits.reservation import MAX_EXPECTED_OUTPUT, Reservation
+from middleware.limits.rules import CALLS, Limit
+from middleware.store.base import AdmissionMode, Store
 
 MAX_WAITING_BYTES = 2**30
 _POLL_SECONDS, _MOST_POLLS_A_SECOND = 0.02, 500
@@ -57,7 +57,7 @@ class _Line:
 class _Waiter:
     call: ModelCall
     line: _Line
-    admission: asyncio.Future[Hold]
+    admission: asyncio.Future[Reservation]
     places: int
     refusal: Full
     in_line: bool = True
@@ -109,13 +109,13 @@ class FairQueue:
             name: sum(len(line.waiters) for line in team.lines.values()) for name, team in self._teams.items()
         }
 
-    async def admit(self, call: ModelCall) -> Hold:
+    async def admit(self, call: ModelCall) -> Reservation:
         try:
             if self._crowds and (crowded := self._crowded(call)):
                 self._store.ledger.refuse_if_spent(call)
                 return await self._wait_in_line(call, self._crowds[max(crowded, key=_depth)].refusal, crowded)
             try:
-                return await self._store.granted(self._store.request(call, Manner.WILLING_TO_WAIT))
+                return await self._store.granted(self._store.request(call, AdmissionMode.WILLING_TO_WAIT))
             except Full as full:
                 if full.retry_after is None:
                     raise
@@ -135,7 +135,7 @@ class FairQueue:
 
     # Coming and going.
 
-    async def _wait_in_line(self, call: ModelCall, refusal: Full, crowded: Iterable[Gate]) -> Hold:
+    async def _wait_in_line(self, call: ModelCall, refusal: Full, crowded: Iterable[Gate]) -> Reservation:
         waiter = self._join(call, refusal, crowded)
         began, too_long = self._clock.now(), f"waited {self._wait:g} s"
         left = max(self._wait - call.waited_ns / SECOND, 0)
@@ -266,7 +266,7 @@ class FairQueue:
                     if not self._opened:
                         break
                     at_once = _MAX_AT_ONCE
-                answers = [self._store.request(waiter.call, Manner.WAITING) for waiter in picked]
+                answers = [self._store.request(waiter.call, AdmissionMode.WAITING) for waiter in picked]
                 if pending := [answer for answer in answers if not answer.done()]:
                     await asyncio.wait(pending)
                 if picked:
@@ -329,7 +329,7 @@ class FairQueue:
         waiter.cost = waiter.start - team.tag + self._size_of(waiter.call) / team.share
         team.tag += waiter.cost
 
-    def _hear(self, picked: list[_Waiter], answers: list[asyncio.Future[Hold]]) -> int:
+    def _hear(self, picked: list[_Waiter], answers: list[asyncio.Future[Reservation]]) -> int:
         """Returns how many of them it was worth asking for together."""
         worth, refused = 0, []
         closed: set[Gate] = set()

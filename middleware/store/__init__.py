@@ -2,8 +2,8 @@
 
 from middleware.store.base import StoreError
 from middleware.store.cache import MemoryCache
-from middleware.store.embedded import EmbeddedStore
 from middleware.store.redis.cache import RedisCache
 from middleware.store.redis.store import RedisStore
+from middleware.store.sqlite.store import EmbeddedStore
 
 __all__ = ["EmbeddedStore", "MemoryCache", "RedisCache", "RedisStore", "StoreError"]

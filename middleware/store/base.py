@@ -8,11 +8,11 @@ from typing import NamedTuple, Protocol, Self
 
 from middleware.context import ModelCall
 from middleware.errors import Refusal
-from middleware.rules import Limit
-from middleware.store.books import Entry, Totals
-from middleware.store.counter_set import CounterSet
-from middleware.store.counters import Counter
-from middleware.store.hold import Hold
+from middleware.limits.counter_set import CounterSet
+from middleware.limits.counters import Counter
+from middleware.limits.daily_usage import Entry, Totals
+from middleware.limits.reservation import Reservation
+from middleware.limits.rules import Limit
 from middleware.store.transfer import Record
 
 OWNER_RETENTION_DAYS = 31
@@ -27,7 +27,7 @@ class StoreError(Exception):
     """The store can't be opened, read or written."""
 
 
-class Manner(IntEnum):
+class AdmissionMode(IntEnum):
     """How a call asks to be admitted."""
 
     NOW_OR_NEVER = 0
@@ -67,19 +67,19 @@ class Store(ABC):
     async def __aexit__(self, *_: object) -> None: ...
 
     @abstractmethod
-    def request(self, call: ModelCall, manner: Manner) -> asyncio.Future[Hold]:
+    def request(self, call: ModelCall, mode: AdmissionMode) -> asyncio.Future[Reservation]:
         """Admits a call against all of its claims or none, after the calls that asked before it."""
 
     @abstractmethod
-    def settle(self, hold: Hold) -> asyncio.Future[None] | None:
+    def settle(self, hold: Reservation) -> asyncio.Future[None] | None:
         """Once for each hold. The future, if any, is done when other processes can rely on it."""
 
     @abstractmethod
-    def withdraw(self, hold: Hold) -> None:
+    def withdraw(self, hold: Reservation) -> None:
         """In place of `settle`, for a call that left before it could run: it takes nothing."""
 
     @abstractmethod
-    def let_go(self, hold: Hold) -> None:
+    def let_go(self, hold: Reservation) -> None:
         """In place of `settle`, for a call that counts only towards rates, and is not `booked`."""
 
     @abstractmethod
@@ -107,7 +107,7 @@ class Store(ABC):
     async def take_in(self, source: str, records: Sequence[Record]) -> None:
         """Adds what the ledger `source` has and this one lacks. So it can be repeated."""
 
-    async def granted(self, admission: asyncio.Future[Hold]) -> Hold:
+    async def granted(self, admission: asyncio.Future[Reservation]) -> Reservation:
         try:
             return await admission
         except asyncio.CancelledError:

@@ -8,9 +8,9 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import astuple, replace
 
-from middleware.store.books import Entry, Totals
-from middleware.store.counters import SessionEntry
-from middleware.store.periods import date_of, day_of
+from middleware.limits.counters import SessionEntry
+from middleware.limits.daily_usage import Entry, Totals
+from middleware.limits.periods import date_of, day_of
 
 VERSION = 1
 

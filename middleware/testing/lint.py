@@ -1,6 +1,6 @@
 from typing import Any
 
-from middleware.layer import Layer, Next, Onion, name_of, overrides
+from middleware.layer import Layer, Middleware, Next, name_of, overrides
 from middleware.reply import Reply
 from middleware.sink import Sink, Tap
 from middleware.stack import Inspector
@@ -15,12 +15,12 @@ class Lint(Inspector):
 
     name = "lint"
 
-    def inspect(self, layer: Onion) -> Onion:
+    def inspect(self, layer: Middleware) -> Middleware:
         return _Checked(layer)
 
 
 class _Checked:
-    def __init__(self, layer: Onion) -> None:
+    def __init__(self, layer: Middleware) -> None:
         self.layer = layer
         self.name = name_of(layer)
         self.repeats = getattr(layer, "repeats", False)

@@ -35,12 +35,12 @@ class Callers:
 
     async def keep_calling(self, team, manners, until):
         while time.monotonic() < until:
-            manner, replica = self._chance.choice(manners), self._chance.choice(self._replicas)
-            began, text = time.monotonic(), mark(team, manner, next(self._numbers))
+            mode, replica = self._chance.choice(manners), self._chance.choice(self._replicas)
+            began, text = time.monotonic(), mark(team, mode, next(self._numbers))
             self.in_flight += 1
             try:
                 async with asyncio.timeout(_PATIENCE_SECONDS):
-                    outcome = await getattr(self, f"_{manner}")(replica, text, f"{team}-secret")
+                    outcome = await getattr(self, f"_{mode}")(replica, text, f"{team}-secret")
             except (aiohttp.ClientError, ConnectionError, asyncio.IncompleteReadError):
                 outcome = "cut off"
                 self.cut_off.append((began, time.monotonic(), replica))
@@ -48,7 +48,7 @@ class Callers:
                 outcome = "unclear"
                 self.unclear.append(f"{text}: {error!r}"[:500])
             self.in_flight -= 1
-            self.outcomes[team, manner, outcome] += 1
+            self.outcomes[team, mode, outcome] += 1
             await asyncio.sleep(self._chance.uniform(0, 0.4))
 
     def _request(self, text, **fields):

@@ -30,9 +30,9 @@ async def answers_are_clear(soak):
 
 async def most_calls_succeed(soak):
     parts = {}
-    for manner, good in (("plain", "answered"), ("streams", "answered"), ("turn", "completed")):
-        own = {key[2]: count for key, count in soak.callers.outcomes.items() if key[:2] == ("wild", manner)}
-        parts[manner] = round(own.get(good, 0) / sum(own.values()), 2)
+    for mode, good in (("plain", "answered"), ("streams", "answered"), ("turn", "completed")):
+        own = {key[2]: count for key, count in soak.callers.outcomes.items() if key[:2] == ("wild", mode)}
+        parts[mode] = round(own.get(good, 0) / sum(own.values()), 2)
     return min(parts.values()) >= 0.5, f"of the calls under no tight limit, these parts succeeded: {parts}"
 
 

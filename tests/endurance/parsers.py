@@ -7,9 +7,9 @@ from types import SimpleNamespace
 
 from gateway.config import values
 from gateway.dialects import CONVERSING, sse
-from gateway.dialects.translation import Target, Translation
-from gateway.upstream.connection import Connection
-from gateway.upstream.exchange import Exchange
+from gateway.dialects.translation import Translation, TranslationTarget
+from gateway.proxy.exchange import Exchange
+from gateway.transport.connection import Connection
 from middleware import Refusal, Reply, Request, Sink, UpstreamError, units
 from middleware.request import without_surrogates
 from tests.support import wire
@@ -40,7 +40,7 @@ def reply(data):
     choice, data = data[:1].ljust(1)[0], data[1:]
     dialect, streams = _WIRES[choice % 3], bool(choice & 4)
     request = Request(json.dumps(wire.request(dialect.name, stream=streams)).encode())
-    reading = dialect.prepare(request, dialect.terms(request))[1]
+    reading = dialect.prepare(request, dialect.params(request))[1]
     exchange = Exchange(SimpleNamespace(name="p", scrub=bytes), reading, Sink(), streams)
     connection = exchange._connection = Connection(lambda _: None)
     quiet = dict.fromkeys(("writelines", "abort", "is_closing", "get_write_buffer_size"), lambda *_: 0)
@@ -78,9 +78,9 @@ def envelope(data):
         assert dialect.estimator.estimate(request) >= 0
         with suppress(Refusal):
             dialect.reach(request)
-            dialect.prepare(request, terms := dialect.terms(request))
+            dialect.prepare(request, terms := dialect.params(request))
             for other in CONVERSING.keys() - {dialect.name}:
-                Translation(data, terms, dialect.name, Target(other, "m", 100))
+                Translation(data, terms, dialect.name, TranslationTarget(other, "m", 100))
 
 
 def _skimmed(dialect, data):

@@ -225,7 +225,7 @@ async def test_a_teams_pending_approvals(capped, provider):
 
 
 async def test_an_mcp_servers_tools(capped, provider):
-    command = [sys.executable, str(Path(__file__).parents[1] / "agents/mcp_server.py")]
+    command = [sys.executable, str(Path(__file__).parents[1] / "support/mcp_server.py")]
     gateway = await capped(
         **agents.hosting({"shop": {"python": None, "mcp": command, "env": {"ENDLESS": "1"}}})
     )

@@ -15,8 +15,8 @@ LARGE = ["x" * 60_000] * 120
 _marked = re.compile(rb"soak/(\w+)/(\w+)/(\d+)").findall
 
 
-def mark(team, manner, number):
-    return f"soak/{team}/{manner}/{number}"
+def mark(team, mode, number):
+    return f"soak/{team}/{mode}/{number}"
 
 
 class World:
@@ -35,7 +35,7 @@ class World:
         """When each of the latest replies ended."""
 
     async def __call__(self, request, seen):
-        team, manner, number = (each.decode() for each in _marked(seen.body)[-1])
+        team, mode, number = (each.decode() for each in _marked(seen.body)[-1])
         if seen.target.endswith("/charge"):
             self.tool_runs[number] += 1
             await asyncio.sleep(self._chance.uniform(0, 1))
@@ -50,19 +50,19 @@ class World:
             # A second attempt may pass even a strict budget, as the docs say.
             if team not in ("budgeted", "deaf") and self._chance.random() < 0.1:
                 return await self._fault(seen)(request, seen)
-            response = await self._good(seen, manner, mark(team, manner, number))(request, seen)
+            response = await self._good(seen, mode, mark(team, mode, number))(request, seen)
         finally:
             self._active[team].remove(number)
-        if manner not in ("leaves", "stalls"):
+        if mode not in ("leaves", "stalls"):
             self.in_doubt[team] -= 1
             self.whole[team] += 1
             self.recent = [*self.recent[-500:], time.monotonic()]
         return response
 
-    def _good(self, seen, manner, own_mark):
-        if manner == "turn":
+    def _good(self, seen, mode, own_mark):
+        if mode == "turn":
             return says(own_mark) if heard(seen).last_results else calls(("charge", {"for": own_mark}))
-        if manner == "stalls":
+        if mode == "stalls":
             return answer(words=LARGE)
         if not seen.json.get("stream"):
             return answer()

@@ -75,7 +75,7 @@ async def main(agent, budget, programs, home):
         )
         if " through " in agent:
             config["providers"]["p"]["dialects"] = [agent.rpartition(" ")[2]]
-        config["tools"] = {"repeat": {"python": "tests.agents.toys:repeat"}}
+        config["tools"] = {"repeat": {"python": "tests.support.toys:repeat"}}
         config["teams"]["a"]["tools"] = ["repeat"]
         (home / "scallion.yaml").write_text(json.dumps(config))
         async with served(

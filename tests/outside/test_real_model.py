@@ -129,7 +129,7 @@ async def test_it_completes_a_hosted_turn_with_a_tool_call(start, llama, dialect
         service.otherwise = reply(b"It is sunny in Paris.")
         tools = {"get_weather": {"python": None, "http": service.url, "parameters": SCHEMA}}
         # The template makes this small model call a tool whenever it has one.
-        config = hosting(tools, dialect=dialect, settings=cap, prepare_step="tests.agents.toys:tools_once")
+        config = hosting(tools, dialect=dialect, settings=cap, prepare_step="tests.support.toys:tools_once")
         gateway = await start(base_url=f"{llama}/v1", models={"m": model("smol")}, **config)
         result = await turn(gateway, "Call get_weather for Paris.", stream=streamed)
     assert (result["status"], [seen.json for seen in service.seen]) == ("completed", [{"city": "Paris"}]), (

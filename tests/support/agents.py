@@ -190,7 +190,7 @@ def _messages(text, uses, thinks, usage, cut_off):
 def hosting(tools=None, team=None, others=None, **agent):
     """Config for the agent `helper`, which both teams may use."""
     tools = {
-        name: {"python": f"tests.agents.toys:{name}"} | options for name, options in (tools or {}).items()
+        name: {"python": f"tests.support.toys:{name}"} | options for name, options in (tools or {}).items()
     }
     tools = {name: {k: v for k, v in each.items() if v is not None} for name, each in tools.items()}
     teams = {

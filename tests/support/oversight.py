@@ -10,7 +10,7 @@ PRIVATE_KEY = (
     + "-----END RSA "
     + "PRIVATE KEY-----"
 )
-BY_WORD = "tests.oversight.checks:by_word"
+BY_WORD = "tests.support.checks:by_word"
 
 
 def guarded(check="secrets", *, after=(), **options):

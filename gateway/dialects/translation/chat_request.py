@@ -1,7 +1,7 @@
 from gateway.dialects.conversation import CODECS
 from gateway.dialects.conversation.base import Json, text_of
 from gateway.dialects.translation import openai_request as common
-from gateway.dialects.translation import seals
+from gateway.dialects.translation import reasoning_envelope as seals
 from gateway.dialects.translation.prompt import PARAGRAPH, Prompt, text_in
 from gateway.dialects.translation.toolset import as_arguments
 from middleware.messages import Image, Part, Text, ToolResult, ToolUse

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from gateway.dialects.conversation.base import Json
-from gateway.dialects.translation import seals
+from gateway.dialects.translation import reasoning_envelope as seals
 from gateway.dialects.translation.toolset import Toolset
 from middleware.errors import Refusal
 from middleware.messages import Message, Part, Reasoning, Text
@@ -18,7 +18,7 @@ _is_fit_for_a_header = re.compile(r"[A-Za-z0-9_.-]{1,64}").fullmatch
 Role = Literal["user", "assistant", "tool"]
 
 
-class Target(NamedTuple):
+class TranslationTarget(NamedTuple):
     """What a translation must know of where it goes."""
 
     dialect: str
@@ -38,7 +38,7 @@ class Untranslatable(Refusal):
 
 @dataclass
 class Prompt:
-    target: Target
+    target: TranslationTarget
     system: list[str] = field(default_factory=list)
     history: list[Message | str] = field(default_factory=list)
     """A text is a system message in mid-conversation."""

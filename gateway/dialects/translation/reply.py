@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from gateway.dialects.conversation.base import Json
-from gateway.dialects.translation import seals
+from gateway.dialects.translation import reasoning_envelope as seals
 from gateway.dialects.translation.toolset import Origin, Toolset
 from middleware import Usage
 from middleware.guardrails.json_text import is_json

@@ -2,12 +2,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from gateway.dialects.base import Terms
+from gateway.dialects.base import CallParams
 from gateway.dialects.conversation.base import Json, decode, encode
 from gateway.dialects.translation import chat_request, messages_request, responses_request
 from gateway.dialects.translation.chat_reply import ChatReader, ChatWriter
 from gateway.dialects.translation.messages_reply import MessagesReader, MessagesWriter
-from gateway.dialects.translation.prompt import Prompt, Target, Untranslatable
+from gateway.dialects.translation.prompt import Prompt, TranslationTarget, Untranslatable
 from gateway.dialects.translation.reply import Blocks, Outcome, Reader, Unreadable, Writer
 from gateway.dialects.translation.responses_reply import ResponsesReader, ResponsesWriter
 from middleware import Request, Usage
@@ -36,17 +36,17 @@ class Translation:
     Its methods take the provider's reply, or raise `Unreadable`. Each returns the events that are due.
     """
 
-    def __init__(self, body: bytes, terms: Terms, dialect: str, target: Target) -> None:
+    def __init__(self, body: bytes, params: CallParams, dialect: str, target: TranslationTarget) -> None:
         client, provider, prompt = _SIDES[dialect], _SIDES[target.dialect], Prompt(target)
-        self._outcome = Outcome(terms.model)
+        self._outcome = Outcome(params.model)
         self._events: list[bytes] = []
-        if (cap := terms.output_cap) is not None:
+        if (cap := params.output_cap) is not None:
             prompt.max_tokens = min(cap, target.output_ceiling) if target.ceiling_is_known else cap
         try:
             client.read_request(asked := decode(body), prompt)
             prompt.finish()
             self._writer = client.writer(self._outcome, asked, self._events.append)
-            fields = _finished(provider.write_request(prompt), prompt, terms.stream)
+            fields = _finished(provider.write_request(prompt), prompt, params.stream)
             self._request = Request(encode(fields))
         except _ODD_SHAPE as error:
             raise Untranslatable(
@@ -55,9 +55,9 @@ class Translation:
         self.dialect, self.tier = target.dialect, str(fields.get("service_tier", ""))
         self.dropped = list(prompt.dropped)
         prompt.tools.functions.clear()  # a stream may stay open for long
-        self._blocks = Blocks(self._outcome, prompt.tools, self._writer, terms.stream)
+        self._blocks = Blocks(self._outcome, prompt.tools, self._writer, params.stream)
         self._reader = provider.reader(self._blocks)
-        self._unbegun = self.streams = terms.stream
+        self._unbegun = self.streams = params.stream
 
     def take_request(self) -> Request:
         request, self._request = self._request, EMPTY_REQUEST
@@ -71,12 +71,12 @@ class Translation:
             raise _misshapen() from None
 
     def reply(self, body: bytes) -> None:
-        with _reading():
+        with _meter():
             self._reader.whole(decode(body))
 
     def rest(self, usage: Usage) -> list[bytes]:
         """All but the events that tell the client that the reply is whole."""
-        with _reading():
+        with _meter():
             return self._tell(usage, last=True)
 
     def ending(self) -> list[bytes]:
@@ -125,7 +125,7 @@ def _fault(error: Exception) -> str:
 
 
 @contextmanager
-def _reading() -> Iterator[None]:
+def _meter() -> Iterator[None]:
     try:
         yield
     except _ODD_SHAPE:

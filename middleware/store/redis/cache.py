@@ -10,7 +10,7 @@ from typing import Self, TypeVar
 from middleware.store.base import StoreError
 from middleware.store.cache import DEFAULT_SIZE, ENTRY_OVERHEAD
 from middleware.store.redis.address import RedisAddress, parse_redis_url
-from middleware.store.redis.link import Link, Unfit, script_of
+from middleware.store.redis.client import RedisClient, Unfit, script_of
 from middleware.units import parse_size
 
 _PATIENCE = 4
@@ -29,7 +29,7 @@ class RedisCache:
     def __init__(self, url: str | RedisAddress, size: str | int = DEFAULT_SIZE) -> None:
         address = parse_redis_url(url) if isinstance(url, str) else url
         self.size = parse_size(size)
-        self._link = Link(address, f"{{{address.prefix}:cache}}:")
+        self._link = RedisClient(address, f"{{{address.prefix}:cache}}:")
         self._paused_until = 0.0
         self._heard_at = 0.0
         self._paid_up_at = 0.0

@@ -8,9 +8,9 @@ from typing import Any
 
 from msgspec import Struct, field
 
+from middleware.limits.counters import SessionEntry
+from middleware.limits.daily_usage import ANY_MODEL, Entry, Totals, measures
 from middleware.store.base import Ownership
-from middleware.store.books import ANY_MODEL, Entry, Totals, measures
-from middleware.store.counters import SessionEntry
 from middleware.store.redis.specs import BucketSpec, PlanSpec
 from middleware.usage import Usage
 

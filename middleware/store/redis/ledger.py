@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from middleware.clock import DAY, Clock
 from middleware.context import ModelCall
-from middleware.store.base import Manner, unavailable
-from middleware.store.books import Entry, measures
-from middleware.store.counter_set import CounterSet
-from middleware.store.counters import Counter
-from middleware.store.hold import Hold
-from middleware.store.plan import Plan
+from middleware.limits.counter_set import CounterSet
+from middleware.limits.counters import Counter
+from middleware.limits.daily_usage import Entry, measures
+from middleware.limits.plan import Plan
+from middleware.limits.reservation import Reservation
+from middleware.store.base import AdmissionMode, unavailable
 from middleware.store.redis.changes import MOST_A_PART, NONE_EXPECTED, Expected, Holdings, Rates, Spend
 from middleware.store.redis.specs import show, spec_of
 from middleware.usage import Usage
@@ -28,7 +28,7 @@ class Verdicts(NamedTuple):
     standings: list[list[float]]
 
 
-class LeasedHold(Hold):
+class LeasedReservation(Reservation):
     __slots__ = ("ledger", "declared")
     ledger: "ReplicaLedger"
     declared: Expected
@@ -57,7 +57,7 @@ class Batch:
         self.spend = Spend()
         self.holdings = Holdings()
         self.rates = Rates()
-        self.calls: list[tuple[LeasedHold, Manner, asyncio.Future[Hold]]] = []
+        self.calls: list[tuple[LeasedReservation, AdmissionMode, asyncio.Future[Reservation]]] = []
         self.watchers: list[asyncio.Future[None]] = []
         """Each waits for this batch to be applied, or given up on."""
         self.plans: dict[tuple[Plan, Entry], int] = {}
@@ -67,8 +67,8 @@ class Batch:
         self.calls = [each for each in self.calls if not each[2].done()]
         plans = self.plans
         calls: list[object] = [
-            (plans.setdefault((hold.plan, hold.entry), len(plans) + 1), hold.sizes, hold.declared, manner)
-            for hold, manner, _ in self.calls
+            (plans.setdefault((hold.plan, hold.entry), len(plans) + 1), hold.sizes, hold.declared, mode)
+            for hold, mode, _ in self.calls
         ]
         return [(spec_of(plan).packed, entry) for plan, entry in plans], calls
 
@@ -83,14 +83,14 @@ class ReplicaLedger(CounterSet):
     def __init__(self, clock: Clock, on_change: Callable[[], None]) -> None:
         super().__init__(clock)
         self.batch = Batch()
-        self._holds: dict[LeasedHold, None] = {}
+        self._holds: dict[LeasedReservation, None] = {}
         self._on_change = on_change
 
-    def request(self, call: ModelCall, manner: Manner, admission: asyncio.Future[Hold]) -> None:
-        self.batch.calls.append((self._new_hold(call), manner, admission))
+    def request(self, call: ModelCall, mode: AdmissionMode, admission: asyncio.Future[Reservation]) -> None:
+        self.batch.calls.append((self._new_hold(call), mode, admission))
         self._on_change()
 
-    def answer_unchecked(self, call: ModelCall, admission: asyncio.Future[Hold], refuse: bool) -> None:
+    def answer_unchecked(self, call: ModelCall, admission: asyncio.Future[Reservation], refuse: bool) -> None:
         """Redis can't be asked."""
         if refuse:
             admission.set_exception(unavailable())
@@ -119,7 +119,7 @@ class ReplicaLedger(CounterSet):
                 admission.set_result(hold)
         batch.release_watchers()
 
-    def correct(self, hold: LeasedHold, prompt: Usage) -> None:
+    def correct(self, hold: LeasedReservation, prompt: Usage) -> None:
         self._lease(hold, -1)
         held = hold.resize(prompt)
         hold.declare()
@@ -129,7 +129,7 @@ class ReplicaLedger(CounterSet):
                 self.batch.rates.resize(bucket, before, size, hold.taken_at)
         self._on_change()
 
-    def settle(self, hold: LeasedHold) -> None:
+    def settle(self, hold: LeasedReservation) -> None:
         entry, usage, cost, estimated_cost = hold.charge()
         used, spend = measures(usage, cost), self.batch.spend
         self.end(hold, used)
@@ -137,7 +137,7 @@ class ReplicaLedger(CounterSet):
         for session, measure in hold.plan.spec.sessions.items():
             spend.record_session(session, used[measure])
 
-    def withdraw(self, hold: LeasedHold) -> None:
+    def withdraw(self, hold: LeasedReservation) -> None:
         self.end(hold, (0,) * 6)
         if hold.taken_at != _NEVER:
             for bucket in hold.plan.spec.calls:
@@ -180,17 +180,19 @@ class ReplicaLedger(CounterSet):
         if counter.spec is not None:
             counter.spec = (*counter.spec[:2], float(amount), *counter.spec[3:])
 
-    def _new_hold(self, call: ModelCall) -> LeasedHold:
+    def _new_hold(self, call: ModelCall) -> LeasedReservation:
         day = self.today()
-        hold = LeasedHold(call, day, self._plans.get(call.claims) or self._plan(call), _NEVER, self.clock)
+        hold = LeasedReservation(
+            call, day, self._plans.get(call.claims) or self._plan(call), _NEVER, self.clock
+        )
         hold.ledger = self
         hold.declare()
         return hold
 
-    def _lease(self, hold: LeasedHold, sign: int) -> None:
+    def _lease(self, hold: LeasedReservation, sign: int) -> None:
         self.batch.holdings.change(sign, hold.entry, spec_of(hold.plan), hold.sizes, hold.declared)
 
-    def end(self, hold: LeasedHold, used: Sequence[int]) -> None:
+    def end(self, hold: LeasedReservation, used: Sequence[int]) -> None:
         del self._holds[hold]
         self._lease(hold, -1)
         plan, rates, taken_at = hold.plan, self.batch.rates, hold.taken_at

@@ -7,12 +7,12 @@ from typing import Any
 from middleware.store import oversight
 from middleware.store.oversight import Line, OversightStore, Record, TooManyPending
 from middleware.store.redis.address import RedisAddress
-from middleware.store.redis.link import Link, script_of
+from middleware.store.redis.client import RedisClient, script_of
 
 
 class RedisOversight(OversightStore):
     def __init__(self, address: RedisAddress) -> None:
-        self._link = Link(address, f"{{{address.prefix}:oversight}}:")
+        self._link = RedisClient(address, f"{{{address.prefix}:oversight}}:")
 
     async def check(self) -> None:
         if await self._link.has_moved():

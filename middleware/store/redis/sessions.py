@@ -10,7 +10,7 @@ from typing import Any, Self
 from middleware.clock import SYSTEM_CLOCK, Clock
 from middleware.store.base import StoreError
 from middleware.store.redis.address import RedisAddress
-from middleware.store.redis.link import PATIENCE, Link, Unfit, script_of
+from middleware.store.redis.client import PATIENCE, RedisClient, Unfit, script_of
 from middleware.store.sessions import (
     FACT_RETENTION_MS,
     MAX_FACTS,
@@ -35,7 +35,7 @@ _BYTES_A_TICK = 100_000
 class RedisSessions(Sessions):
     def __init__(self, address: RedisAddress, retention: float, lease: float, clock: Clock) -> None:
         super().__init__(retention, clock)
-        self._link = Link(address, f"{{{address.prefix}:sessions}}:")
+        self._link = RedisClient(address, f"{{{address.prefix}:sessions}}:")
         self._lease = lease
 
     async def __aenter__(self) -> Self:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from middleware.clock import DAY
-from middleware.store.counters import Account, Bucket, Counter, Slots, TokenBucket
-from middleware.store.plan import Plan
+from middleware.limits.counters import Account, Bucket, Counter, Slots, TokenBucket
+from middleware.limits.plan import Plan
 from middleware.units import SECONDS_IN
 
 _SLOTS, _CALLS, _TOKENS, _ACCOUNT, _SESSION_ACCOUNT = range(5)

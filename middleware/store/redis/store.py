@@ -11,18 +11,18 @@ import msgspec
 
 from middleware.clock import SYSTEM_CLOCK, Clock
 from middleware.context import ModelCall
-from middleware.rules import Limit
-from middleware.store.base import Manner, Ownership, Payer, Report, Store, StoreError
-from middleware.store.books import Entry, Totals, measures
-from middleware.store.counters import Counter
-from middleware.store.hold import Hold
-from middleware.store.periods import date_of, day_of, earliest_kept_day, period_of
+from middleware.limits.counters import Counter
+from middleware.limits.daily_usage import Entry, Totals, measures
+from middleware.limits.periods import date_of, day_of, earliest_kept_day, period_of
+from middleware.limits.reservation import Reservation
+from middleware.limits.rules import Limit
+from middleware.store.base import AdmissionMode, Ownership, Payer, Report, Store, StoreError
 from middleware.store.redis.address import RedisAddress, parse_redis_url
+from middleware.store.redis.batcher import Batcher
 from middleware.store.redis.changes import MAX_UNSENT
-from middleware.store.redis.courier import Courier
+from middleware.store.redis.client import PATIENCE, TICK_SECONDS, RedisClient, Unfit
 from middleware.store.redis.durability import risks
 from middleware.store.redis.ledger import ReplicaLedger
-from middleware.store.redis.link import PATIENCE, TICK_SECONDS, Link, Unfit
 from middleware.store.redis.specs import scope_of, show, specs_of
 from middleware.store.transfer import ObjectRecord, Record, SessionRecord, UsageRecord, shares_of
 from middleware.units import parse_positive_duration
@@ -51,31 +51,31 @@ class RedisStore(Store):
         clock: Clock = SYSTEM_CLOCK,
     ) -> None:
         address = parse_redis_url(url) if isinstance(url, str) else url
-        self._link = Link(address, f"{{{address.prefix}}}:")
-        self._courier = Courier(self._link, parse_positive_duration(lease), refuse_when_down, clock)
-        self.ledger = self._courier.ledger
+        self._link = RedisClient(address, f"{{{address.prefix}}}:")
+        self._batcher = Batcher(self._link, parse_positive_duration(lease), refuse_when_down, clock)
+        self.ledger = self._batcher.ledger
         self.owners = self
         self.refuse_when_down = refuse_when_down
 
     @property
     def up(self) -> bool:  # type: ignore[override]
-        return self._courier.up
+        return self._batcher.up
 
     @property
     def resets(self) -> int:  # type: ignore[override]
-        return self._courier.resets
+        return self._batcher.resets
 
     async def __aenter__(self) -> Self:
-        courier = self._courier
-        self._tasks = [asyncio.create_task(courier.run())]
+        batcher = self._batcher
+        self._tasks = [asyncio.create_task(batcher.run())]
         try:
-            await courier.tried.wait()
-            if isinstance(courier.fault, Unfit):
-                raise courier.fault
-            if courier.up:
+            await batcher.tried.wait()
+            if isinstance(batcher.fault, Unfit):
+                raise batcher.fault
+            if batcher.up:
                 await self._warn_of_risks()
             else:
-                log.error("the store is down, and will be used once it answers: %s", courier.fault)
+                log.error("the store is down, and will be used once it answers: %s", batcher.fault)
                 self._tasks.append(asyncio.create_task(self._warn_of_risks()))
         except BaseException:
             await self._stop()
@@ -85,24 +85,24 @@ class RedisStore(Store):
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        courier = self._courier
+        batcher = self._batcher
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_CLOSING_SECONDS):
                     await self._catch_up()
-                    while courier.unsent:
+                    while batcher.unsent:
                         await asyncio.sleep(TICK_SECONDS)
         finally:
-            await self._stop(leave=courier.up and not courier.unsent)
-        lost = Totals.sum(totals for spend in courier.unsent for totals in spend.usage.values())
+            await self._stop(leave=batcher.up and not batcher.unsent)
+        lost = Totals.sum(totals for spend in batcher.unsent for totals in spend.usage.values())
         if lost.requests:
             cost = format_usd(lost.cost)
             log.error("the store is down at exit, so %d calls (%s) are not booked", lost.requests, cost)
 
-    def request(self, call: ModelCall, manner: Manner) -> asyncio.Future[Hold]:
-        admission: asyncio.Future[Hold] = asyncio.get_running_loop().create_future()
-        if self._courier.up:
-            self.ledger.request(call, manner, admission)
+    def request(self, call: ModelCall, mode: AdmissionMode) -> asyncio.Future[Reservation]:
+        admission: asyncio.Future[Reservation] = asyncio.get_running_loop().create_future()
+        if self._batcher.up:
+            self.ledger.request(call, mode, admission)
         else:
             self.ledger.answer_unchecked(call, admission, self.refuse_when_down)
         return admission
@@ -111,7 +111,7 @@ class RedisStore(Store):
         self.ledger.settle(hold)
         # The caller's next call may go to another replica, and need the slot or the stored response.
         needed = hold.plan.slots or self.ledger.batch.spend.owners
-        return self._courier.watch() if needed and self._courier.up else None
+        return self._batcher.watch() if needed and self._batcher.up else None
 
     def withdraw(self, hold: Any) -> None:
         self.ledger.withdraw(hold)
@@ -124,7 +124,7 @@ class RedisStore(Store):
             owners.update((name, team, provider) for name in objects)
 
     async def of(self, objects: Collection[str]) -> set[Ownership]:
-        recent = {each for spend in self._courier.unsent for each in spend.owners if each[0] in objects}
+        recent = {each for spend in self._batcher.unsent for each in spend.owners if each[0] in objects}
         for some in _in_parts(list(objects), 500):
             recent.update(map(tuple, await self._ask("owners", some)))
         return recent
@@ -172,7 +172,7 @@ class RedisStore(Store):
     async def ledger_id(self) -> str:
         await self._catch_up()
         self._require_up()
-        return self._courier.ledger_id
+        return self._batcher.ledger_id
 
     async def export(self) -> AsyncIterator[list[Record]]:
         ledger_id, today = await self.ledger_id(), self.ledger.today()
@@ -220,17 +220,17 @@ class RedisStore(Store):
 
     async def _catch_up(self) -> None:
         """So that what is read includes what this replica has done."""
-        if self._courier.up:
-            await self._courier.watch()
+        if self._batcher.up:
+            await self._batcher.watch()
 
     def _require_up(self) -> None:
-        if not self._courier.up:
-            raise StoreError(str(self._courier.fault or "the store is not open"))
+        if not self._batcher.up:
+            raise StoreError(str(self._batcher.fault or "the store is not open"))
 
     async def _ask(self, operation: str, *arguments: object) -> Any:
         self._require_up()
         return msgspec.msgpack.decode(
-            await self._link.in_time(lambda: self._courier.ask(operation, *arguments))
+            await self._link.in_time(lambda: self._batcher.ask(operation, *arguments))
         )
 
     async def _scan(self, operation: str, *arguments: object) -> AsyncIterator[list[Any]]:
@@ -241,7 +241,7 @@ class RedisStore(Store):
             yield found
 
     async def _warn_of_risks(self) -> None:
-        while not self._courier.up:
+        while not self._batcher.up:
             await asyncio.sleep(_MASTER_CHECK_SECONDS)
         for risk in risks(await self._link.settings()):
             log.warning("%s could lose the ledger: %s", self._link.address, risk)
@@ -250,7 +250,7 @@ class RedisStore(Store):
         while True:
             await asyncio.sleep(_MASTER_CHECK_SECONDS)
             if await self._link.has_moved():
-                self._courier.interrupt()
+                self._batcher.interrupt()
 
     async def _stop(self, leave: bool = False) -> None:
         for task in self._tasks:
@@ -259,7 +259,7 @@ class RedisStore(Store):
         with suppress(TimeoutError, StoreError):
             async with asyncio.timeout(PATIENCE * TICK_SECONDS):
                 if leave:
-                    await self._courier.leave()
+                    await self._batcher.leave()
         await self._link.close()
 
 

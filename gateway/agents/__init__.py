@@ -1,1 +1,0 @@
-"""Hosted agents: from the config to running ones, and their model calls."""

@@ -1,1 +1,0 @@
-"""From a config to its guardrails, policy, approvals and audit log."""

@@ -1,0 +1,1 @@
+"""Providers and their models: targets, circuit breakers and prices."""

@@ -1,0 +1,1 @@
+"""One model call's way to a provider and back."""

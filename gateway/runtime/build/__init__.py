@@ -1,0 +1,1 @@
+"""Builds stacks, agents and routes from a config."""

@@ -1,0 +1,1 @@
+"""The request record, and what reads it."""

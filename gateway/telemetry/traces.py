@@ -1,0 +1,218 @@
+"""OpenTelemetry spans for turns, model calls and tool calls, by the GenAI conventions."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from importlib.metadata import version
+from typing import Any, Self
+
+from aiohttp import web
+from opentelemetry import context, trace
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import SpanLimits, TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.sdk.trace.sampling import ParentBasedTraceIdRatio
+from opentelemetry.trace import Span, SpanKind, StatusCode
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from gateway.config.schema import OtelOptions
+from gateway.http.listener import Handler
+from middleware import Layer, ModelCall, Reply, ToolCall, Turn
+from middleware.context import Context
+from middleware.errors import Failure
+from middleware.guardrails import Secrets
+from middleware.guardrails.json_text import compact
+from middleware.guardrails.text_locator import Walk, texts_in
+from middleware.layer import Next
+from middleware.messages import plain
+from middleware.sink import Tap
+from middleware.tools import Pause, text_of_result
+
+_LONGEST_TEXT = 32 * 1024
+_MOST_EVENTS_KEPT = 2**20
+"""In bytes, for a stream's text."""
+_QUEUED_SPANS = 4_096
+_EXPORT_EVERY_MILLISECONDS = 1_000
+_EXPORT_SECONDS = 5
+_PROPAGATOR = TraceContextTextMapPropagator()
+_SECRETS = Secrets()
+
+
+class Otel(Layer):
+    name = "otel"
+
+    def __init__(self, options: OtelOptions, scrub: Callable[[str], str]) -> None:
+        self._options, self._scrub = options, scrub
+        self._provider = TracerProvider(
+            ParentBasedTraceIdRatio(min(options.sample, 1)),
+            Resource({"service.name": options.service_name, "service.version": version("scallion")}),
+            shutdown_on_exit=False,
+            span_limits=SpanLimits(max_attribute_length=8 * _LONGEST_TEXT),
+        )
+        self._tracer = self._provider.get_tracer("scallion")
+
+    async def __aenter__(self) -> Self:
+        url = self._options.endpoint
+        if not url.path.endswith("/v1/traces"):
+            url = url._replace(path=f"{url.path.rstrip('/')}/v1/traces")
+        exporter = OTLPSpanExporter(url.geturl(), headers=self._options.headers, timeout=_EXPORT_SECONDS)
+        self._provider.add_span_processor(
+            BatchSpanProcessor(exporter, _QUEUED_SPANS, _EXPORT_EVERY_MILLISECONDS)
+        )
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.to_thread(self._provider.shutdown)
+
+    def around(self, handler: Handler) -> Handler:
+        """So that a request's spans are children of its caller's."""
+
+        async def handle(request: web.BaseRequest) -> web.StreamResponse:
+            token = context.attach(_PROPAGATOR.extract(request.headers))
+            try:
+                return await handler(request)
+            finally:
+                context.detach(token)
+
+        return handle
+
+    async def __call__(self, ctx: Any, next: Next) -> Any:
+        if isinstance(ctx, ModelCall):
+            return await self._model_call(ctx, next)
+        return await (self._turn(ctx, next) if isinstance(ctx, Turn) else self._tool_call(ctx, next))
+
+    async def _turn(self, ctx: Turn, next: Next) -> Any:
+        with self._span("invoke_agent", ctx.agent, SpanKind.INTERNAL, ctx) as span:
+            span.set_attributes({"gen_ai.agent.name": ctx.agent, "gen_ai.request.model": ctx.model})
+            result = await next(ctx)
+            span.set_attribute("scallion.turn.status", result.status)
+            if result.error is not None:
+                _fail(span, result.error.code)
+            elif self._options.content and ctx.begun:
+                span.set_attribute("gen_ai.input.messages", self._messages([("user", ctx.input)]))
+                span.set_attribute("gen_ai.output.messages", self._messages([("assistant", result.output)]))
+            return result
+
+    async def _tool_call(self, ctx: ToolCall, next: Next) -> Any:
+        with self._span("execute_tool", ctx.tool, SpanKind.INTERNAL, ctx) as span:
+            span.set_attributes({"gen_ai.tool.name": ctx.tool, "gen_ai.tool.call.id": plain(ctx.id[:256])})
+            ctx.trace_headers = _outgoing()
+            result = await next(ctx)
+            if self._options.content:
+                span.set_attribute("gen_ai.tool.call.arguments", self._shown(text_of_result(ctx.arguments)))
+                span.set_attribute("gen_ai.tool.call.result", self._shown(text_of_result(result)))
+            return result
+
+    async def _model_call(self, ctx: ModelCall, next: Next) -> Any:
+        operation = "embeddings" if ctx.dialect == "embeddings" else "chat"
+        with self._span(operation, ctx.model, SpanKind.CLIENT, ctx) as span:
+            ctx.headers.update(_outgoing())
+            if not span.is_recording():
+                return await next(ctx)
+            span.set_attributes({"gen_ai.request.model": ctx.model, "gen_ai.request.stream": ctx.stream})
+            if ctx.output_cap:
+                span.set_attribute("gen_ai.request.max_tokens", min(ctx.output_cap, 2**62))
+            sink = ctx.sink
+            recorder = ctx.sink = _Recorder(sink) if self._options.content else sink
+            try:
+                result = await next(ctx)
+            finally:
+                ctx.sink = sink
+                span.set_attributes(_spend_of(ctx))
+            if isinstance(recorder, _Recorder):
+                with suppress(ValueError, RecursionError):
+                    self._add_texts(span, ctx, result, recorder.events)
+            return result
+
+    @contextmanager
+    def _span(self, operation: str, subject: str, kind: SpanKind, ctx: Context) -> Iterator[Span]:
+        attributes = {
+            "gen_ai.operation.name": operation,
+            "gen_ai.conversation.id": ctx.session,
+            "scallion.team": ctx.team,
+            "scallion.key": ctx.key,
+            "scallion.request_id": ctx.request_id,
+        }
+        given = {name: value for name, value in attributes.items() if value}
+        span = self._tracer.start_span(f"{operation} {subject}", kind=kind, attributes=given)
+        # An exception's message may quote a prompt, so only its kind is recorded.
+        with trace.use_span(span, end_on_exit=True, record_exception=False, set_status_on_exception=False):
+            try:
+                yield span
+            except Pause:
+                raise
+            except BaseException as error:
+                _fail(span, error.code if isinstance(error, Failure) else type(error).__name__)
+                raise
+
+    def _add_texts(self, span: Span, call: ModelCall, result: Any, events: list[Any]) -> None:
+        def said(document: str, walk: Walk) -> list[tuple[str, str]]:
+            return [(each.role, each.text) for each in texts_in(document, walk).subjects]
+
+        if (text_locator := call.text_locator()) is None:
+            return
+        span.set_attribute(
+            "gen_ai.input.messages", self._messages(said(call.request.body.decode(), text_locator.request))
+        )
+        if isinstance(result, Reply) and result.body:
+            replies = said(result.body.decode(errors="replace"), text_locator.reply)
+        else:
+            walk, pieces = text_locator.stream(), dict[Any, list[str]]()
+            for texts in (texts_in(each, walk) for each in map(text_locator.document_of, events) if each):
+                for subject, channel in zip(texts.subjects, texts.channels, strict=True):
+                    pieces.setdefault(channel, []).append(subject.text)
+            replies = [
+                ("assistant", "".join(each)) for channel, each in pieces.items() if channel is not None
+            ]
+        span.set_attribute("gen_ai.output.messages", self._messages(replies))
+
+    def _messages(self, texts: list[tuple[str, str]]) -> str:
+        """The last of them, as far as they fit."""
+        messages, room = list[Any](), _LONGEST_TEXT
+        for role, text in reversed(texts):
+            if room > 0:
+                messages.append(
+                    {"role": role, "parts": [{"type": "text", "content": self._shown(text)[:room]}]}
+                )
+                room -= len(text) + 64
+        return compact(messages[::-1])
+
+    def _shown(self, text: str) -> str:
+        return _SECRETS.redacted(self._scrub(plain(text[: 2 * _LONGEST_TEXT])))[:_LONGEST_TEXT]
+
+
+class _Recorder(Tap):
+    def __init__(self, inner: Any) -> None:
+        super().__init__(inner)
+        self.events: list[Any] = []
+        self._size = 0
+
+    def write(self, event: Any) -> None:
+        if self._size < _MOST_EVENTS_KEPT:
+            self._size += len(event) + 1
+            self.events.append(event)
+        super().write(event)
+
+
+def _outgoing() -> dict[str, str]:
+    _PROPAGATOR.inject(headers := dict[str, str]())
+    return headers
+
+
+def _fail(span: Span, kind: str) -> None:
+    span.set_attribute("error.type", kind)
+    span.set_status(StatusCode.ERROR)
+
+
+def _spend_of(call: ModelCall) -> dict[str, Any]:
+    return {
+        "gen_ai.provider.name": call.provider,
+        "gen_ai.usage.input_tokens": call.usage.prompt_tokens,
+        "gen_ai.usage.output_tokens": call.usage.output_tokens,
+        "gen_ai.usage.cache_read.input_tokens": call.usage.cache_read_tokens,
+        "gen_ai.usage.cache_creation.input_tokens": call.usage.cache_write_tokens,
+        "scallion.usd": call.usd,
+        "scallion.attempts": len(call.attempts),
+        **({"scallion.cache": call.cache} if call.cache else {}),
+    }

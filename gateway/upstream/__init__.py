@@ -1,1 +1,0 @@
-"""The way to a provider: routing, pricing, the connection pool and the model terminal."""

@@ -1,0 +1,1 @@
+"""What an organisation holds its agents to: policy, approvals and the audit log."""

@@ -1,0 +1,1 @@
+"""Rules, counters and reservations. Nothing here does I/O."""

@@ -1,1 +1,0 @@
-from tests.agents.conftest import log, provider  # noqa: F401
