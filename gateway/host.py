@@ -14,7 +14,7 @@ from gateway.config import ConfigError, load
 from gateway.config.load import loads
 from gateway.http.client_sink import new_request_id
 from gateway.runtime.gateway import Gateway
-from middleware import Sink
+from middleware import Identity, Sink
 from middleware.agents import Agent, TurnResult
 from middleware.agents.runner import RunRequest
 from middleware.events import Event
@@ -92,7 +92,9 @@ class Host:
             raise RuntimeError("use a Host in `async with`")
         if team not in teams and (team or len(teams) > 1):
             raise ValueError(f"`team` is one of: {', '.join(teams)}")
-        return RunRequest(team or teams[0], "", new_request_id(), _Calling(on_event) if on_event else None)
+        return RunRequest(
+            Identity(team=team or teams[0]), new_request_id(), _Calling(on_event) if on_event else None
+        )
 
 
 class _Calling(Sink):

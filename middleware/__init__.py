@@ -2,6 +2,7 @@
 
 from middleware.context import Context, ModelCall, ToolCall, Turn
 from middleware.errors import Refusal, StackError, UpstreamError
+from middleware.identity import Identity
 from middleware.layer import Layer, Outcome
 from middleware.limits.rules import Rule
 from middleware.reply import Answer, Reply
@@ -13,6 +14,7 @@ from middleware.usage import Price, Usage
 __all__ = [
     "Answer",
     "Context",
+    "Identity",
     "Layer",
     "ModelCall",
     "Outcome",

@@ -3,13 +3,15 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from copy import deepcopy
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 from multidict import CIMultiDict
 
 from middleware.errors import Failure
 from middleware.events import Event, Pending, ReasoningEvent, Spent, Status, TextEvent, TurnResult
+from middleware.identity import ANONYMOUS, Identity
 from middleware.messages import Message, Part, Reasoning, Text, ToolResult
 from middleware.request import EMPTY_REQUEST, Request
 from middleware.sink import Sink
@@ -25,6 +27,8 @@ BYTES_PER_TOKEN = 4
 DEFAULT_OUTPUT_CEILING = 32_000
 
 State = TypeVar("State")
+Kind = TypeVar("Kind", bound="Context")
+Fields = ParamSpec("Fields")
 
 
 class Context(Struct, kw_only=True, eq=False):
@@ -41,7 +45,32 @@ class Context(Struct, kw_only=True, eq=False):
     """The tokens and nano-dollars that a cache spared."""
     reusable: bool = True
     """Set it to False to keep the result out of a cache."""
+    _identity: Identity = ANONYMOUS
     _state: dict[type, Any] | None = None
+
+    @classmethod
+    def of(
+        cls: Callable[Fields, Kind], identity: Identity, *args: Fields.args, **fields: Fields.kwargs
+    ) -> Kind:
+        """A context for a call that is made on behalf of `identity`, which gives its `team` and `key`."""
+        context = cls(*args, **fields)
+        context.identity = identity
+        return context
+
+    @property
+    def identity(self) -> Identity:
+        """Who is calling. It follows `team` and `key`, which a program or a layer may set."""
+        identity = self._identity
+        if identity.team != self.team or identity.key != self.key:
+            identity = replace(identity, team=self.team, key=self.key)
+            self._identity = identity
+        return identity
+
+    @identity.setter
+    def identity(self, identity: Identity) -> None:
+        self._identity = identity
+        self.team = identity.team
+        self.key = identity.key
 
     def state(self, kind: type[State]) -> State:
         """This call's own instance of `kind`, made without arguments on first use."""
@@ -81,25 +110,9 @@ class Step(Struct):
     """Set it to stop the turn."""
 
 
-class Turn(Context, kw_only=True):
-    """One input to an agent, through to its answer."""
+class TurnState(Struct, kw_only=True, eq=False):
+    """What the runner and the built-in layers share about one turn."""
 
-    agent: str = ""
-    user: str = ""
-    input: str = ""
-    instructions: str = ""
-    tools: dict[str, Tool] = field(default_factory=dict)
-    settings: dict[str, Any] = field(default_factory=dict)
-    retrieved: list[Passage] = field(default_factory=list)
-    messages: list[Message] = field(default_factory=list)
-    """What the model is shown in this step."""
-    step: int = 0
-    spent: Spent = Spent()
-    parent: "Turn | None" = None
-    stream: bool = False
-    """Whether anyone listens to its events."""
-
-    # The rest is between the runner and the built-in layers.
     host: Any = None
     call_model: Callable[["Turn"], Awaitable[Message]] | None = None
     transcript: Transcript = field(default_factory=Transcript)
@@ -131,9 +144,30 @@ class Turn(Context, kw_only=True):
     failure: Failure | None = None
     outcome: TurnResult | None = None
 
+
+class Turn(Context, kw_only=True):
+    """One input to an agent, through to its answer."""
+
+    agent: str = ""
+    user: str = ""
+    input: str = ""
+    instructions: str = ""
+    tools: dict[str, Tool] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)
+    retrieved: list[Passage] = field(default_factory=list)
+    messages: list[Message] = field(default_factory=list)
+    """What the model is shown in this step."""
+    step: int = 0
+    spent: Spent = Spent()
+    parent: "Turn | None" = None
+    stream: bool = False
+    """Whether anyone listens to its events."""
+    run: TurnState = field(default_factory=TurnState)
+    """For the runner and the built-in layers alone."""
+
     @property
     def can_pause(self) -> bool:
-        return self.transcript.log is not None
+        return self.run.transcript.log is not None
 
     def instruct(self, text: str) -> None:
         """Adds a paragraph to the instructions."""
@@ -158,17 +192,18 @@ class Turn(Context, kw_only=True):
         return await self._aside(instructions, text, model, recap=True)
 
     async def _aside(self, instructions: str, text: str, model: str, recap: bool) -> str:
-        assert self.call_model is not None
-        names = {"team": self.team, "key": self.key, "session": self.session, "request_id": self.request_id}
-        aside = Turn(
-            **names,  # type: ignore[arg-type]
+        assert self.run.call_model is not None
+        aside = Turn.of(
+            self.identity,
+            session=self.session,
+            request_id=self.request_id,
             model=model or self.model,
             instructions=instructions,
             messages=[Message.user(text)],
             parent=self,
-            recap=recap,
+            run=TurnState(recap=recap),
         )
-        return (await self.call_model(aside)).text
+        return (await self.run.call_model(aside)).text
 
     def charge(self, usage: Usage, cost: int) -> None:
         if usage is not NO_USAGE:
@@ -178,19 +213,19 @@ class Turn(Context, kw_only=True):
 
     def overspent(self) -> str:
         """The condition on spend that this turn, or one above it, has reached."""
-        own = self.spending_limit(self) if self.spending_limit else ""
+        own = self.run.spending_limit(self) if self.run.spending_limit else ""
         return own or (self.parent.overspent() if self.parent else "")
 
     def cancel(self, failure: Failure | None = None) -> None:
         """With a failure, the turn ends with that."""
-        if not self.cancel_asked:
-            self.cancel_asked = True
-            if self.task is not None:
-                self.failure = failure
-                self.task.cancel()
+        if not self.run.cancel_asked:
+            self.run.cancel_asked = True
+            if self.run.task is not None:
+                self.run.failure = failure
+                self.run.task.cancel()
 
     def result(self, status: Status, stop_reason: str, pending: tuple[Pending, ...] = ()) -> TurnResult:
-        reply = self.transcript.last_reply() if self.begun else None
+        reply = self.run.transcript.last_reply() if self.run.begun else None
         return TurnResult(self.session, status, reply.text if reply else "", stop_reason, self.spent, pending)
 
     def checkpoint(self) -> Any:
@@ -198,6 +233,27 @@ class Turn(Context, kw_only=True):
 
     def restore(self, saved: Any) -> None:
         self.model, self.input, self.instructions, self.tools, self.settings = saved
+
+
+class ToolCallState(Struct, kw_only=True, eq=False):
+    """What the runner and the built-in layers share about one tool call."""
+
+    host: Any = None
+    tools: Mapping[str, Tool] = field(default_factory=dict)
+    trace_headers: Mapping[str, str] = field(default_factory=dict)
+    approval_key: str = ""
+    """What its approvals are bound to."""
+    held: str = ""
+    """Why it needs approval, if that was found in the reply that made it."""
+    awaited: tuple[str, ...] = ()
+    """The points at which it has waited for an approval before."""
+    began: bool = False
+    """Whether a tool that is not idempotent has been set going."""
+    altered: bool = False
+    """Whether a guardrail or an approver has changed its result."""
+    note: str = ""
+    """For whoever reads its result."""
+    cache_scope: tuple[str, ...] = ()
 
 
 class ToolCall(Context, kw_only=True):
@@ -213,24 +269,8 @@ class ToolCall(Context, kw_only=True):
     user: str = ""
     turn: Turn | None = None
     """None for a call from outside, as on /mcp."""
-
-    # The rest is between a host and the built-in layers.
-    host: Any = None
-    tools: Mapping[str, Tool] = field(default_factory=dict)
-    trace_headers: Mapping[str, str] = field(default_factory=dict)
-    identity: str = ""
-    """What its approvals are bound to."""
-    held: str = ""
-    """Why it needs approval, if that was found in the reply that made it."""
-    awaited: tuple[str, ...] = ()
-    """The points at which it has waited for an approval before."""
-    began: bool = False
-    """Whether a tool that is not idempotent has been set going."""
-    altered: bool = False
-    """Whether a guardrail or an approver has changed its result."""
-    note: str = ""
-    """For whoever reads its result."""
-    cache_scope: tuple[str, ...] = ()
+    run: ToolCallState = field(default_factory=ToolCallState)
+    """For the runner and the built-in layers alone."""
 
     def checkpoint(self) -> Any:
         return self.tool, deepcopy(self.arguments)
@@ -295,7 +335,7 @@ class ModelCall(Context, kw_only=True):
     @property
     def judging(self) -> bool:
         """Whether a guardrail makes this call, to have a model judge another."""
-        return self.turn is not None and self.turn.judging
+        return self.turn is not None and self.turn.run.judging
 
     def text_locator(self) -> "TextLocator | None":
         """For a host that knows where its dialects keep their texts."""

@@ -103,7 +103,7 @@ def text_of_result(result: Any) -> str:
 def is_content(call: "ToolCall", result: Any) -> bool:
     """Whether it is an MCP server's result in its own form, as a call from outside gets it."""
     from_a_server = (
-        call.turn is None and (tool := call.tools.get(call.tool)) is not None and bool(tool.listing)
+        call.turn is None and (tool := call.run.tools.get(call.tool)) is not None and bool(tool.listing)
     )
     return from_a_server and isinstance(result, dict) and isinstance(result.get("content"), list)
 

@@ -14,7 +14,7 @@ from gateway.providers.model_router import ModelRouter
 from gateway.proxy.call import ProxiedCall
 from middleware import Answer, Reply, Sink, UpstreamError
 from middleware.agents import Agent
-from middleware.context import Context, Turn
+from middleware.context import Context, Turn, TurnState
 from middleware.errors import invalid
 from middleware.layer import Next
 from middleware.messages import Message, Text, plain
@@ -37,16 +37,15 @@ class TeamModels:
 
     async def judge(self, ctx: Context, model: str, instructions: str, text: str) -> str:
         """A guardrail's own model call, for which the team whose call is judged pays."""
-        aside = Turn(
-            team=ctx.team,
-            key=ctx.key,
+        aside = Turn.of(
+            ctx.identity,
             session=ctx.session,
             request_id=ctx.request_id,
             model=model,
             instructions=instructions,
             messages=[Message.user(text)],
             parent=ctx if isinstance(ctx, Turn) else getattr(ctx, "turn", None),
-            judging=True,
+            run=TurnState(judging=True),
         )
         return (await self._caller(self._team_chain, "")(aside)).text
 
@@ -55,11 +54,10 @@ class TeamModels:
             dialect = self._router.dialect_for_agents(turn.model, preferred)
             codec, wire = CODECS[dialect], CONVERSING[dialect]
             listener = _Listener(
-                codec.assembly(lambda event: None if turn.held else turn.emit(event)), turn.sink
+                codec.assembly(lambda event: None if turn.run.held else turn.emit(event)), turn.sink
             )
-            call = ProxiedCall(
-                team=turn.team,
-                key=turn.key,
+            call = ProxiedCall.of(
+                turn.identity,
                 session=turn.session,
                 model=turn.model,
                 request_id=turn.request_id,
@@ -88,7 +86,7 @@ class TeamModels:
                 turn.charge(call.usage, call.cost)
             # The usage of several attempts is their sum, which says nothing of the prompt's size.
             counted = call.usage.prompt_tokens + call.usage.output_tokens
-            turn.context_tokens = counted if len(call.attempts) == 1 else 0
+            turn.run.context_tokens = counted if len(call.attempts) == 1 else 0
             if isinstance(result, Answer):
                 message = Message("assistant", (Text(plain(result.text)),))
             elif not isinstance(result, Reply):
@@ -102,7 +100,7 @@ class TeamModels:
                     )
                 except _ODD_SHAPE:
                     raise _unreadable() from None
-            if turn.stream and not listener.started and not turn.held:
+            if turn.stream and not listener.started and not turn.run.held:
                 turn.emit_whole(message)
             return message
 

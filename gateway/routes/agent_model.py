@@ -19,7 +19,7 @@ async def answer_as_a_model(host: runner.Runner, agent: Agent, call: ProxiedCall
         turn = await host.converse(
             agent,
             history.messages,
-            runner.RunRequest(call.team, call.key, call.request_id, speaker),
+            runner.RunRequest(call.identity, call.request_id, speaker),
             session=call.session,
             user=require_user(history.user) if agent.memory else "",
             instructions=history.instructions,
@@ -27,10 +27,10 @@ async def answer_as_a_model(host: runner.Runner, agent: Agent, call: ProxiedCall
     finally:
         if speaker is not None:
             speaker.stop()
-    assert turn.outcome is not None
-    note_spend(call, result := turn.outcome)
-    if (failure := turn.failure) is not None:
-        raise _not_to_be_repeated(failure) if turn.transcript.acted else failure
+    assert turn.run.outcome is not None
+    note_spend(call, result := turn.run.outcome)
+    if (failure := turn.run.failure) is not None:
+        raise _not_to_be_repeated(failure) if turn.run.transcript.acted else failure
     usage = Usage(call.usage.prompt_tokens, call.usage.output_tokens)
     cut_off = result.status == "stopped" and result.stop_reason != "refusal"
     output = result.output or (f"[The agent was stopped: {result.stop_reason}.]" if cut_off else "")

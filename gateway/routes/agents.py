@@ -45,7 +45,7 @@ class AgentRoutes:
             case "POST", "sessions", name, "resume":
                 await self._resume(caller, name, await self._body(request), call, sink)
             case "POST", "sessions", name, "cancel":
-                asker = runner.RunRequest(team, caller.key, call.request_id)
+                asker = runner.RunRequest(call.identity, call.request_id)
                 sink.send_json(session_views.summary(await self._runner.cancel(self._agents, name, asker)))
             case "GET", "sessions", name:
                 sink.send_json(session_views.whole(await self._sessions.read(team, name)))
@@ -138,7 +138,7 @@ async def _answer(
     call.stream = body.get("stream", False, bool)
     events = EventSink(sink) if call.stream else None
     try:
-        result = await run(runner.RunRequest(call.team, call.key, call.request_id, events))
+        result = await run(runner.RunRequest(call.identity, call.request_id, events))
     except Failure as failure:
         if events is None or not sink.started:
             raise

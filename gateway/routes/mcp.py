@@ -21,6 +21,7 @@ from middleware import Reply, ToolCall
 from middleware.agents.layers.tool_gate import ToolGate
 from middleware.agents.layers.tool_run import describe_failure, for_its_reader
 from middleware.agents.runner import Runner
+from middleware.context import ToolCallState
 from middleware.errors import Failure
 from middleware.governance.approvals import identity_of
 from middleware.messages import ToolUse
@@ -114,13 +115,11 @@ class McpEndpoint:
         asker, tools = exchange.call, self._tools_of(context)
         tool = tools.get(params.name)
         arguments = ToolUse("", "", text_of_result(params.arguments or {})).parsed()
-        call = ToolCall(
-            team=asker.team,
-            key=asker.key,
+        call = ToolCall.of(
+            asker.identity,
             session=asker.session,
             request_id=asker.request_id,
-            host=self._runner,
-            tools=tools,
+            run=ToolCallState(host=self._runner, tools=tools),
             tool=params.name,
             arguments=arguments or {},
             idempotent=tool is not None and tool.idempotent,
@@ -147,10 +146,10 @@ class McpEndpoint:
         asker.tool_outcome = tool.name, "cancelled"
         try:
             if self._gate.may_hold(call):
-                call.identity = identity_of(call.team, call.key, call.tool, call.arguments)
+                call.run.approval_key = identity_of(call.team, call.key, call.tool, call.arguments)
                 await self._runner.recall_approvals(call)
             result = _result(call, tool, await self._chain(call))
-            if call.altered:
+            if call.run.altered:
                 _require_its_schema(tool, result)
         except Pause as pause:
             error, text = {"code": "approval_pending", "approval": pause.pending.id}, _how_to_go_on(pause)
@@ -177,7 +176,7 @@ def _listed(tool: Tool) -> types.Tool:
 
 def _result(call: ToolCall, tool: Tool, returned: Any) -> types.CallToolResult:
     if is_content(call, returned):
-        note = [{"type": "text", "text": call.note}] if call.note else []
+        note = [{"type": "text", "text": call.run.note}] if call.run.note else []
         with suppress(ValueError):  # an approver or a layer may have made anything of it
             return types.CallToolResult.model_validate(returned | {"content": [*returned["content"], *note]})
     return types.CallToolResult(

@@ -89,7 +89,7 @@ class Otel(Layer):
             span.set_attribute("scallion.turn.status", result.status)
             if result.error is not None:
                 _fail(span, result.error.code)
-            elif self._options.content and ctx.begun:
+            elif self._options.content and ctx.run.begun:
                 span.set_attribute("gen_ai.input.messages", self._messages([("user", ctx.input)]))
                 span.set_attribute("gen_ai.output.messages", self._messages([("assistant", result.output)]))
             return result
@@ -97,7 +97,7 @@ class Otel(Layer):
     async def _tool_call(self, ctx: ToolCall, next: Next) -> Any:
         with self._span("execute_tool", ctx.tool, SpanKind.INTERNAL, ctx) as span:
             span.set_attributes({"gen_ai.tool.name": ctx.tool, "gen_ai.tool.call.id": plain(ctx.id[:256])})
-            ctx.trace_headers = _outgoing()
+            ctx.run.trace_headers = _outgoing()
             result = await next(ctx)
             if self._options.content:
                 span.set_attribute("gen_ai.tool.call.arguments", self._shown(text_of_result(ctx.arguments)))

@@ -27,7 +27,7 @@ class HttpTools:
             sent = self._session().post(
                 url,
                 data=msgspec.json.encode(call.arguments),
-                headers={**own, **call.trace_headers, **headers},
+                headers={**own, **call.run.trace_headers, **headers},
                 allow_redirects=False,
             )
             try:

@@ -23,13 +23,13 @@ def agent_tool(name: str, description: str, find: Callable[[], Any], **options: 
         """
         parent, agent = call.turn, find()
         if parent is None:
-            result: TurnResult = await call.host.run_for(call, agent, task)
-        elif parent.depth_left <= 0:
+            result: TurnResult = await call.run.host.run_for(call, agent, task)
+        elif parent.run.depth_left <= 0:
             raise ToolError("Not run: sub-agents may go no deeper. Do this yourself.")
         elif reason := parent.overspent():
             raise ToolError(f"Not run: the turn has reached its limit of {reason}.")
         else:
-            result = await parent.host.delegate(agent, task, parent, _Prefixed(parent.sink, agent.name))
+            result = await parent.run.host.delegate(agent, task, parent, _Prefixed(parent.sink, agent.name))
         if result.status == "completed":
             return result.output
         cause = result.error.message if result.error else result.stop_reason

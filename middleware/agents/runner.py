@@ -8,11 +8,12 @@ from middleware.agents.agent import Agent
 from middleware.agents.layers.metrics import ToolMetrics, TurnMetrics
 from middleware.agents.layers.tool_gate import ToolGate, pause_for
 from middleware.clock import Clock
-from middleware.context import ToolCall, Turn
+from middleware.context import ToolCall, Turn, TurnState
 from middleware.errors import Refusal, invalid
 from middleware.events import Pending, TurnResult
 from middleware.governance.approvals import binding_of
 from middleware.governance.oversight import Oversight, needing_the_store
+from middleware.identity import Identity
 from middleware.layer import Middleware, Next
 from middleware.messages import Message, Text, plain
 from middleware.sink import Sink
@@ -31,8 +32,7 @@ class Models(Protocol):
 
 
 class RunRequest(NamedTuple):
-    team: str
-    key: str = ""
+    identity: Identity
     request_id: str = ""
     sink: Sink | None = None
     """For the turn's events, if they are wanted."""
@@ -80,11 +80,11 @@ class Runner:
         """A decision binds a resumed call even if nothing would ask for it now. In a turn, raises `Pause`."""
         for point in ("tool_result", "tool_call"):
             with needing_the_store():
-                approval = await self.oversight.approvals.find(binding_of(point, call.identity))
+                approval = await self.oversight.approvals.find(binding_of(point, call.run.approval_key))
             if approval is not None and approval.taken_by in ("", call.idempotency_key):
                 if approval.status == "pending" and call.turn is not None:
                     raise pause_for(approval, call)
-                call.awaited += (point,)
+                call.run.awaited += (point,)
 
     def compile(self, agent: Agent) -> _Compiled:
         compiled: _Compiled | None = agent._compiled.get(self)
@@ -107,7 +107,7 @@ class Runner:
     async def run(
         self, agent: Agent, text: str, caller: RunRequest, session: str = "", user: str = ""
     ) -> TurnResult:
-        opened = await self.sessions.open(caller.team, session, agent.name, require_user(user))
+        opened = await self.sessions.open(caller.identity.team, session, agent.name, require_user(user))
         async with opened:
             if opened.info.agent != agent.name:
                 raise invalid(f"This session is with the agent `{opened.info.agent}`.")
@@ -120,7 +120,7 @@ class Runner:
         self, agents: Mapping[str, Agent], session: str, caller: RunRequest, answers: Mapping[str, str] | str
     ) -> TurnResult:
         """`answers` are by the ids in `pending`. A bare text answers the only question."""
-        opened = await self.sessions.open(caller.team, session)
+        opened = await self.sessions.open(caller.identity.team, session)
         async with opened:
             if (agent := agents.get(opened.info.agent)) is None:
                 raise Refusal(f"This session's agent, `{opened.info.agent}`, is no longer yours to use.")
@@ -147,15 +147,15 @@ class Runner:
 
     async def cancel(self, agents: Mapping[str, Agent], session: str, caller: RunRequest) -> SessionInfo:
         """Also a turn that waits for approval, so that nobody approves what is no longer wanted."""
-        if await self._awaited_by(caller.team, session):
+        if await self._awaited_by(caller.identity.team, session):
             with suppress(Refusal):  # it has been resumed meanwhile
-                async with (opened := await self.sessions.open(caller.team, session)):
+                async with (opened := await self.sessions.open(caller.identity.team, session)):
                     agent, transcript = agents.get(opened.info.agent), opened.transcript()
                     if agent is not None and _approvals_in(transcript.result):
                         opened.cancel()
                         fields = {"spent": transcript.spent, **_input_of(transcript)}
                         await self._in_session(agent, caller, opened, transcript, **fields)
-        return await self.sessions.cancel(caller.team, session)
+        return await self.sessions.cancel(caller.identity.team, session)
 
     async def delete(self, team: str, session: str) -> None:
         awaited = await self._awaited_by(team, session)
@@ -164,10 +164,10 @@ class Runner:
 
     async def run_for(self, call: ToolCall, agent: Agent, task: str) -> TurnResult:
         """An agent as the tool of a caller outside."""
-        caller = RunRequest(call.team, call.key, call.request_id)
+        caller = RunRequest(call.identity, call.request_id)
         turn = await self.converse(agent, [Message.user(plain(task))], caller, session=call.session)
-        assert turn.outcome is not None
-        return turn.outcome
+        assert turn.run.outcome is not None
+        return turn.run.outcome
 
     async def converse(
         self, agent: Agent, messages: Sequence[Message], caller: RunRequest, **fields: Any
@@ -176,14 +176,14 @@ class Runner:
         *history, last = messages
         images = tuple(part for part in last.parts if not isinstance(part, Text))
         turn = self._turn(agent, caller, input=last.text, attachments=images, **fields)
-        turn.transcript.messages += history
+        turn.run.transcript.messages += history
         await self.compile(agent).turn(turn)
         return turn
 
     async def delegate(self, agent: Agent, task: str, parent: Turn, sink: Sink) -> TurnResult:
-        caller = RunRequest(parent.team, parent.key, parent.request_id, sink if parent.stream else None)
+        caller = RunRequest(parent.identity, parent.request_id, sink if parent.stream else None)
         turn = self._turn(agent, caller, input=task, session=parent.session, user=parent.user, parent=parent)
-        turn.depth_left = min(agent.max_depth, parent.depth_left - 1)
+        turn.run.depth_left = min(agent.max_depth, parent.run.depth_left - 1)
         result: TurnResult = await self.compile(agent).turn(turn)
         return result
 
@@ -192,7 +192,7 @@ class Runner:
     ) -> TurnResult:
         info = opened.info
         turn = self._turn(agent, caller, session=info.id, user=info.user, transcript=transcript, **fields)
-        opened.on_cancel, turn.cancel_asked = turn.cancel, opened.cancel_asked
+        opened.on_cancel, turn.run.cancel_asked = turn.cancel, opened.cancel_asked
         earlier, awaited = transcript.turn_id, [each.id for each in _approvals_in(transcript.result)]
         try:
             result: TurnResult = await self.compile(agent).turn(turn)
@@ -200,7 +200,7 @@ class Runner:
             # A failed turn can be resumed, and so its own approvals stand.
             failed = transcript.result is None or transcript.result.status == "failed"
             dropped = (
-                {*awaited, *turn.approvals}
+                {*awaited, *turn.run.approvals}
                 if not failed
                 else set(awaited if transcript.turn_id != earlier else ())
             )
@@ -218,19 +218,22 @@ class Runner:
         return [each.id for each in _approvals_in(Transcript(stored=stored.chunks).result)]
 
     def _turn(self, agent: Agent, caller: RunRequest, **fields: Any) -> Turn:
-        return Turn(
-            team=caller.team,
-            key=caller.key,
+        state = {name: fields.pop(name) for name in TurnState.__struct_fields__ if name in fields}
+        return Turn.of(
+            caller.identity,
             request_id=caller.request_id,
             sink=caller.sink or Sink(),
             stream=caller.sink is not None,
             agent=agent.name,
             model=agent.model,
             settings=dict(agent.settings),
-            depth_left=agent.max_depth,
-            began_at=self.clock.now(),
-            host=self,
-            call_model=self.compile(agent).model,
+            run=TurnState(
+                depth_left=agent.max_depth,
+                began_at=self.clock.now(),
+                host=self,
+                call_model=self.compile(agent).model,
+                **state,
+            ),
             **fields,
         )
 

@@ -140,27 +140,27 @@ def _hold_reply(
 ) -> None:
     """The reply goes on to its turn, which shows it to nobody until it is approved."""
     turn, reviewer, ctx.reusable = ctx.turn, guardrail.reviewer, False
-    if turn is not None and turn.recap and turn.parent is not None and turn.parent.can_pause:
+    if turn is not None and turn.run.recap and turn.parent is not None and turn.parent.can_pause:
         return  # a session's summary, which only the model reads, of texts that were approved
     if turn is None or not turn.can_pause:
         raise reviewer.block_for_want_of_a_pause(ctx, point, ruling, NO_PAUSE)
     held = [(subjects[finding.place], Ruling({}, [finding])) for finding in ruling.held]
     if "tool_call" in guardrail.points and all(subject.kind == "tool_call" for subject, _ in held):
         # Each waits as a call, or it would be approved twice.
-        turn.held_calls += tuple(
+        turn.run.held_calls += tuple(
             (subject.tool, subject.arguments, reviewer.request_for_approval("tool_call", alone))
             for subject, alone in held
         )
     else:
-        turn.held = reviewer.request_for_approval(point, ruling)
+        turn.run.held = reviewer.request_for_approval(point, ruling)
 
 
 def _checked_on_entry(turn: Turn) -> Callable[[Subject], bool]:
-    first = _end_of_clients_history(turn.parent if turn.recap and turn.parent else turn)
-    if turn.recap and not first:
+    first = _end_of_clients_history(turn.parent if turn.run.recap and turn.parent else turn)
+    if turn.run.recap and not first:
         return lambda subject: subject.role == "user"
     texts = set()
-    for message in turn.transcript.messages[first:] if first else turn.view:
+    for message in turn.run.transcript.messages[first:] if first else turn.run.view:
         texts.add(message.text)
         for part in message.parts:
             if isinstance(part, Text):
@@ -171,4 +171,4 @@ def _checked_on_entry(turn: Turn) -> Callable[[Subject], bool]:
 
 
 def _end_of_clients_history(turn: Turn) -> int:
-    return 0 if turn.can_pause else turn.transcript.turn_start
+    return 0 if turn.can_pause else turn.run.transcript.turn_start

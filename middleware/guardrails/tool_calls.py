@@ -53,7 +53,7 @@ async def check_result(
             continue
         texts, held = await check_texts(guardrail, call, "tool_result", subjects, can_pause)
         changed = {at: text for at, text in enumerate(texts) if text is not subjects[at].text}
-        call.altered |= bool(changed)
+        call.run.altered |= bool(changed)
         if changed and as_content:
             edits = {at: [Edit(0, len(subjects[at].text), text)] for at, text in changed.items()}
             try:

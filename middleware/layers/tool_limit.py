@@ -15,7 +15,7 @@ class ToolLimit(Layer):
         self._queue = limit._queue
 
     async def before(self, ctx: ToolCall) -> None:
-        if ctx.awaited:  # it was counted when it asked for approval
+        if ctx.run.awaited:  # it was counted when it asked for approval
             return
         if claims := tuple(each for each in self._limits.on_key(ctx.team, ctx.key) if each.covers(ctx.model)):
             # The ledger admits model calls, so this stands in as one of no size.

@@ -7,7 +7,7 @@ from itertools import count
 
 def _killing(moment):
     async def layer(ctx, next):
-        sessions, numbers = ctx.host.sessions, count(1)
+        sessions, numbers = ctx.run.host.sessions, count(1)
         write = type(sessions)._write
 
         async def fatal_write(writes):
@@ -17,7 +17,7 @@ def _killing(moment):
                 os.kill(os.getpid(), signal.SIGKILL)
             return verdicts
 
-        if not ctx.begun:
+        if not ctx.run.begun:
             sessions._write = fatal_write
         return await next(ctx)
 

@@ -30,9 +30,9 @@ class Compaction(Layer):
         self._model = model
 
     async def before(self, ctx: Turn) -> None:
-        if ctx.replaying or (window := ctx.host.window(ctx.model)) is None:
+        if ctx.run.replaying or (window := ctx.run.host.window(ctx.model)) is None:
             return
-        transcript, limit = ctx.transcript, int(window * self._at)
+        transcript, limit = ctx.run.transcript, int(window * self._at)
         messages, (counted, covered) = transcript.messages, transcript.counted
         fixed = tokens_in(len(ctx.instructions) + sum(tool.size for tool in ctx.tools.values()))
         estimate = fixed + _tokens(ctx.messages)
@@ -54,12 +54,14 @@ class Compaction(Layer):
         if (excess := _tokens(ctx.messages) - room) > 0 and (results := ctx.messages[-1]).role == "tool":
             each = (results.size - excess * BYTES_PER_TOKEN) // len(results.parts) - _SHRUNK_TO
             ctx.messages[-1] = _shrunk(results, max(each, _SHRUNK_TO))
-        ctx.view = tuple(ctx.messages)
+        ctx.run.view = tuple(ctx.messages)
 
     async def _summary(self, ctx: Turn, summary: str, messages: Sequence[Message], limit: int) -> str:
         """In as many calls as it takes for each to fit the window."""
         model = self._model or ctx.model
-        size = max(min(limit, int((ctx.host.window(model) or limit) * self._at)) * BYTES_PER_TOKEN // 2, 400)
+        size = max(
+            min(limit, int((ctx.run.host.window(model) or limit) * self._at)) * BYTES_PER_TOKEN // 2, 400
+        )
         text = "\n".join(line for message in messages for line in written_out(message, size // 4))
         for start in range(0, len(text), size):
             earlier = f"Summary of what came before:\n{summary}\n\nWhat followed:\n" if summary else ""

@@ -24,30 +24,32 @@ class Conclusion(Layer):
     name = "conclusion"
 
     async def __call__(self, ctx: Turn, next: Next) -> TurnResult:
-        task = ctx.task = asyncio.current_task()
+        task = ctx.run.task = asyncio.current_task()
         assert task is not None
         cancelling = task.cancelling()
         try:
-            if ctx.cancel_asked:
+            if ctx.run.cancel_asked:
                 task.cancel()
                 await asyncio.sleep(0)
             result = _as_result(ctx, await next(ctx))
         except asyncio.CancelledError:
             result = (
-                ctx.result("cancelled", "cancelled") if ctx.failure is None else _failed(ctx, ctx.failure)
+                ctx.result("cancelled", "cancelled")
+                if ctx.run.failure is None
+                else _failed(ctx, ctx.run.failure)
             )
-            if not ctx.cancel_asked or task.cancelling() > cancelling + 1:  # the caller has left
+            if not ctx.run.cancel_asked or task.cancelling() > cancelling + 1:  # the caller has left
                 _record(ctx, result)
                 ctx.emit(result)
                 raise
         except Exception as error:
             result = _failed(ctx, error)
         finally:
-            ctx.task = None
-            if ctx.cancel_asked:
+            ctx.run.task = None
+            if ctx.run.cancel_asked:
                 task.uncancel()
         _record(ctx, result)
-        await ctx.transcript.flush()
+        await ctx.run.transcript.flush()
         ctx.emit(result)
         return result
 
@@ -60,9 +62,9 @@ def _as_result(ctx: Turn, returned: Any) -> TurnResult:
     if not isinstance(returned, Answer | str):
         raise TypeError(f"a turn's layers returned {type(returned).__name__}: does each return its result?")
     text = plain(returned if isinstance(returned, str) else returned.text)
-    if not ctx.begun:  # a layer answered in place of the model
+    if not ctx.run.begun:  # a layer answered in place of the model
         begin(ctx)
-        ctx.transcript.add(Said(Message("assistant", (Text(text),)), ctx.spent))
+        ctx.run.transcript.add(Said(Message("assistant", (Text(text),)), ctx.spent))
     return replace(ctx.result("completed", "end_turn"), output=text)
 
 
@@ -71,7 +73,7 @@ def _failed(ctx: Turn, error: Exception) -> TurnResult:
         log.error("%s: a turn of `%s` failed", ctx.request_id, ctx.agent, exc_info=error)
         message = f"The turn failed; the gateway's log has the cause, under {ctx.request_id}."
         error = Failure(message, code="internal_error", status=500)
-    ctx.failure = error.with_traceback(None)
+    ctx.run.failure = error.with_traceback(None)
     code = plain(str(error.code))
     result = ctx.result("blocked" if code == "guardrail_blocked" else "failed", code)
     limit, wait = getattr(error, "limit", None), error.retry_after
@@ -83,14 +85,14 @@ def _failed(ctx: Turn, error: Exception) -> TurnResult:
 
 def _record(ctx: Turn, result: TurnResult) -> None:
     """A turn that was refused before it began leaves the session as it was, but for making a new one."""
-    transcript, ctx.outcome = ctx.transcript, result
+    transcript, ctx.run.outcome = ctx.run.transcript, result
     resumable = ctx.can_pause and result.status in ("paused", "failed")
-    if ctx.begun and not resumable:
+    if ctx.run.begun and not resumable:
         close_open_calls(ctx, f"the turn was {'ended' if result.status == 'failed' else result.status}")
-    if ctx.held_input:  # after a failure, it is still held
-        stored = ctx.begun or result.status != "failed"
+    if ctx.run.held_input:  # after a failure, it is still held
+        stored = ctx.run.begun or result.status != "failed"
     else:
-        stored = ctx.begun or result.status == "paused" or not transcript.messages
+        stored = ctx.run.begun or result.status == "paused" or not transcript.messages
     if stored:
         transcript.add(Ended(result))
     if transcript.log is not None:

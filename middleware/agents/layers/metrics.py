@@ -64,7 +64,7 @@ class ToolMetrics(Layer):
         registry.register(self)
 
     def enter(self, ctx: ToolCall) -> tuple[str, int]:
-        if len(self._names) < MAX_TOOLS and ctx.tool in ctx.tools:
+        if len(self._names) < MAX_TOOLS and ctx.tool in ctx.run.tools:
             self._names.add(ctx.tool)
         return ctx.tool if ctx.tool in self._names else OTHER, self._clock.now()
 

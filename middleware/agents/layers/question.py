@@ -25,6 +25,6 @@ async def ask_user(question: str, call: ToolCall, options: tuple[str, ...] = ())
         options: Likely answers, if there are only a few.
     """
     assert call.turn is not None
-    if (answer := call.turn.answers.get(call.idempotency_key)) is None:
+    if (answer := call.turn.run.answers.get(call.idempotency_key)) is None:
         raise Pause(Pending(call.idempotency_key, "question", call.tool, call.arguments))
     return answer

@@ -29,6 +29,6 @@ class StepHooks(Layer):
         if self._after is not None and not result.pending:
             feedback = await call_hook(self._after, ctx, result)
             if feedback and isinstance(feedback, str):
-                ctx.transcript.add(Said(Message.user(plain(feedback)), ctx.spent))
+                ctx.run.transcript.add(Said(Message.user(plain(feedback)), ctx.spent))
                 result.final = False
         return result

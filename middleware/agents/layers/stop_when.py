@@ -38,7 +38,7 @@ class StopWhen(Layer):
         self._seconds = units.parse_positive_duration(conditions["time"]) if "time" in conditions else None
 
     async def __call__(self, ctx: Turn, next: Next) -> Step:
-        ctx.spending_limit = self._overspent
+        ctx.run.spending_limit = self._overspent
         step: Step = await (next(ctx) if self._seconds is None else self._in_time(ctx, next, self._seconds))
         if not (step.final or step.pending or step.stop_reason):
             met = (name for name, holds in self._conditions if holds(ctx, step))
@@ -57,7 +57,7 @@ class StopWhen(Layer):
             nonlocal late
             late = task.cancel()
 
-        left = max(seconds - (self._clock.now() - ctx.began_at) / SECOND, 0)
+        left = max(seconds - (self._clock.now() - ctx.run.began_at) / SECOND, 0)
         timer = self._clock.call_later(left, cut_short)
         try:
             return await next(ctx)
@@ -88,7 +88,7 @@ class StopWhen(Layer):
                 return lambda ctx, step: ctx.spent.usd >= usd
             case "time":
                 nanoseconds = units.parse_positive_duration(value) * SECOND
-                return lambda ctx, step: self._clock.now() - ctx.began_at >= nanoseconds
+                return lambda ctx, step: self._clock.now() - ctx.run.began_at >= nanoseconds
             case "tool_called":
                 names = [value] if isinstance(value, str) else list(value)
                 return lambda ctx, step: any(
@@ -108,7 +108,11 @@ def _first(names: Any) -> str:
 
 
 def _replies(ctx: Turn) -> list[Message]:
-    return [each for each in ctx.transcript.messages[ctx.transcript.turn_start :] if each.role == "assistant"]
+    return [
+        each
+        for each in ctx.run.transcript.messages[ctx.run.transcript.turn_start :]
+        if each.role == "assistant"
+    ]
 
 
 def _all_call_alike(replies: Sequence[Message], count: int) -> bool:

@@ -26,9 +26,9 @@ class Summarize(Layer):
         if ctx.parent is None or ctx.parent.overspent():
             return result
         model = self._model or ctx.model
-        half = (ctx.host.window(model) or _USUAL_WINDOW) * BYTES_PER_TOKEN // 4
+        half = (ctx.run.host.window(model) or _USUAL_WINDOW) * BYTES_PER_TOKEN // 4
         work = "\n".join(
-            line for each in view_of(ctx.transcript) for line in written_out(each, _LONGEST_RESULT)
+            line for each in view_of(ctx.run.transcript) for line in written_out(each, _LONGEST_RESULT)
         )
         if len(work) > 2 * half:
             work = f"{work[:half]}\n[Cut to save room.]\n{work[-half:]}"

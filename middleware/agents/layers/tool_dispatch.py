@@ -3,7 +3,7 @@ import asyncio
 from msgspec.structs import replace
 
 from middleware.agents.layers.tool_run import UNKNOWN, describe_failure, for_its_reader, no_such_tool
-from middleware.context import Step, ToolCall, Turn
+from middleware.context import Step, ToolCall, ToolCallState, Turn
 from middleware.errors import Failure
 from middleware.events import Pending, StepEvent, ToolCallEvent, ToolResultEvent, UsageEvent
 from middleware.layer import Layer, Next
@@ -24,12 +24,12 @@ class ToolDispatch(Layer):
         self._max_parallel = parse_positive_count(max_parallel)
 
     async def __call__(self, ctx: Turn, next: Next) -> Step:
-        transcript = ctx.transcript
-        if not ctx.replaying or (reply := transcript.last_reply()) is None:
+        transcript = ctx.run.transcript
+        if not ctx.run.replaying or (reply := transcript.last_reply()) is None:
             await transcript.flush()
             ctx.emit(StepEvent(ctx.step, ctx.session))
             reply = _with_distinct_ids(await next(ctx), f"{transcript.turn_id[:8]}_{ctx.step}")
-            transcript.add(Said(reply, ctx.spent, ctx.context_tokens))
+            transcript.add(Said(reply, ctx.spent, ctx.run.context_tokens))
             if ctx.stream:
                 ctx.emit(UsageEvent(ctx.spent))
                 for use in reply.calls:
@@ -57,36 +57,37 @@ class ToolDispatch(Layer):
 
     async def _answer(self, ctx: Turn, use: ToolUse, place: int) -> Pending | None:
         tool, arguments = ctx.tools.get(use.name), use.parsed()
-        identity = f"{ctx.transcript.turn_id}-{ctx.step}-{place}"
-        call = ToolCall(
-            team=ctx.team,
-            key=ctx.key,
+        call_key = f"{ctx.run.transcript.turn_id}-{ctx.step}-{place}"
+        call = ToolCall.of(
+            ctx.identity,
             session=ctx.session,
             model=ctx.model,
             request_id=ctx.request_id,
             agent=ctx.agent,
             user=ctx.user,
             turn=ctx,
-            host=ctx.host,
-            tools=ctx.tools,
             id=use.id,
             tool=use.name,
             arguments=arguments or {},
             idempotent=tool is not None and tool.idempotent,
             cacheable=tool is not None and tool.cacheable,
-            idempotency_key=identity,
-            identity=identity,
-            held=_why_held(ctx, use) if ctx.held_calls else "",
+            idempotency_key=call_key,
+            run=ToolCallState(
+                host=ctx.run.host,
+                tools=ctx.tools,
+                approval_key=call_key,
+                held=_why_held(ctx, use) if ctx.run.held_calls else "",
+            ),
         )
         try:
-            if ctx.resumed and ctx.replaying:
-                await ctx.host.recall_approvals(call)
-            if use.id in ctx.transcript.started and "tool_result" not in call.awaited:
+            if ctx.run.resumed and ctx.run.replaying:
+                await ctx.run.host.recall_approvals(call)
+            if use.id in ctx.run.transcript.started and "tool_result" not in call.run.awaited:
                 raise Failure(f"The gateway stopped while this call ran. {UNKNOWN}", code="", status=500)
             if _was_cut_off(ctx, use):
                 arguments = None
             if tool is None or arguments is None:
-                ctx.host.count_unrun(call)
+                ctx.run.host.count_unrun(call)
                 raise (
                     no_such_tool(call)
                     if tool is None
@@ -100,13 +101,13 @@ class ToolDispatch(Layer):
         except Exception as error:
             text, is_error = describe_failure(call, error), True
         _finish(ctx, use, for_its_reader(call, tool, text), is_error)
-        ctx.transcript.flush_soon()
+        ctx.run.transcript.flush_soon()
         return None
 
 
 def close_open_calls(ctx: Turn, why: str, announce: bool = True) -> None:
     """No provider takes a call without its result."""
-    transcript = ctx.transcript
+    transcript = ctx.run.transcript
     for use in list(transcript.open_calls.values()):
         if use.id in transcript.started:
             text = f"This call had begun when {why}. {UNKNOWN}"
@@ -116,19 +117,19 @@ def close_open_calls(ctx: Turn, why: str, announce: bool = True) -> None:
 
 
 def _finish(ctx: Turn, use: ToolUse, text: str, is_error: bool, announce: bool = True) -> None:
-    ctx.transcript.add(Finished(ToolResult(use.id, text, is_error), ctx.spent))
+    ctx.run.transcript.add(Finished(ToolResult(use.id, text, is_error), ctx.spent))
     if announce and ctx.stream:
         ctx.emit(ToolResultEvent(use.id, use.name, text, is_error))
 
 
 def _why_held(ctx: Turn, use: ToolUse) -> str:
     """If a layer has changed the call that was held beyond recognition, all of them are."""
-    reply = ctx.transcript.last_reply()
+    reply = ctx.run.transcript.last_reply()
     assert reply is not None
     made = [(each.name, each.parsed()) for each in reply.calls]
     reasons = (
         reason
-        for tool, arguments, reason in ctx.held_calls
+        for tool, arguments, reason in ctx.run.held_calls
         if (tool, arguments) == (use.name, use.parsed()) or (tool, arguments) not in made
     )
     return next(reasons, "")
@@ -136,7 +137,7 @@ def _why_held(ctx: Turn, use: ToolUse) -> str:
 
 def _was_cut_off(ctx: Turn, use: ToolUse) -> bool:
     """What there is of its arguments may be valid, and not what the model meant."""
-    reply = ctx.transcript.last_reply()
+    reply = ctx.run.transcript.last_reply()
     assert reply is not None
     return reply.finish == "refusal" or (reply.finish == "max_tokens" and reply.parts[-1] is use)
 

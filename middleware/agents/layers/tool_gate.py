@@ -41,7 +41,7 @@ class ToolGate:
         )
 
     async def __call__(self, call: ToolCall) -> Any:
-        if self._idle and not call.awaited:
+        if self._idle and not call.run.awaited:
             return await run_tool(call)
         try:
             with needing_the_store():
@@ -51,9 +51,9 @@ class ToolGate:
             raise
 
     async def _pass(self, call: ToolCall, guardrails: Sequence[Guardrail]) -> Any:
-        if "tool_result" in call.awaited:
+        if "tool_result" in call.run.awaited:
             return await self._release(call, guardrails, None)
-        if (request := await self._vet(call, guardrails) or call.held) or call.awaited:
+        if (request := await self._vet(call, guardrails) or call.run.held) or call.run.awaited:
             plea = ApprovalRequest("tool_call", call.tool, call.arguments, request) if request else None
             if (approval := await self._approval(call, "tool_call", plea)) is not None:
                 await self._adopt(call, approval, guardrails)
@@ -96,7 +96,7 @@ class ToolGate:
         call.tool, call.arguments = approval.tool, approval.arguments
         if approval.edited:
             await self._vet(call, guardrails)
-            call.note = f"[An approver changed the arguments to {text_of_result(call.arguments)[:2_000]}]"
+            call.run.note = f"[An approver changed the arguments to {text_of_result(call.arguments)[:2_000]}]"
         else:
             self._by_policy(call, can_pause=True)
 
@@ -112,8 +112,8 @@ class ToolGate:
         held = {
             "failed": failed,
             "json": isinstance(result, dict | list),
-            "note": call.note,
-            "altered": call.altered,
+            "note": call.run.note,
+            "altered": call.run.altered,
         }
         plea = ApprovalRequest("tool_result", call.tool, {"text": text_of_result(result)}, request, held)
         return await self._release(call, guardrails, plea)
@@ -129,7 +129,7 @@ class ToolGate:
             text = approval.arguments["text"]
             result = parse(text) if approval.held["json"] and is_json(text) else text
             if approval.edited:
-                call.altered = True
+                call.run.altered = True
                 result, _ = await check_result(guardrails, call, result, can_pause=True)
         if approval.held["failed"]:
             raise ToolError(result)
@@ -138,7 +138,7 @@ class ToolGate:
     async def _approval(self, call: ToolCall, point: str, plea: ApprovalRequest | None) -> Approval | None:
         """One that is decided, or none if there is nothing to ask. A pending one raises `Pause`."""
         wait = 0 if call.turn else self._oversight.wait
-        binding = binding_of(point, call.identity)
+        binding = binding_of(point, call.run.approval_key)
         approval = await self._oversight.approvals.obtain(binding, call.idempotency_key, call, plea, wait)
         if approval is None:
             return None
@@ -146,7 +146,7 @@ class ToolGate:
         if approval.status == "pending":
             raise pause_for(approval, call)
         if approval.held:
-            call.note, call.altered = approval.held["note"], approval.held["altered"]
+            call.run.note, call.run.altered = approval.held["note"], approval.held["altered"]
         return approval
 
 
@@ -160,18 +160,18 @@ class _CacheRules(Layer):
         self._strict = [rule for each in policies for rule in each.rules if rule.decision.effect != "allow"]
 
     def before(self, ctx: ToolCall) -> None:
-        if ctx.cacheable and (ctx.awaited or any(rule.concerns(ctx) for rule in self._strict)):
+        if ctx.cacheable and (ctx.run.awaited or any(rule.concerns(ctx) for rule in self._strict)):
             ctx.cacheable = False
         elif ctx.cacheable and (guardrails := self._oversight.guardrails_on(ctx.team, self._own)):
             ctx.cacheable = not any(each.may_hold and "tool_call" in each.points for each in guardrails)
-            ctx.cache_scope = ctx.team, ctx.agent, *(each.reviewer.name for each in guardrails)
+            ctx.run.cache_scope = ctx.team, ctx.agent, *(each.reviewer.name for each in guardrails)
 
 
 def pause_for(approval: Approval, call: ToolCall) -> Pause:
     """A result that is held is not shown."""
     arguments = approval.arguments if approval.point == "tool_call" else call.arguments
     if call.turn is not None:
-        call.turn.approvals.append(approval.id)
+        call.turn.run.approvals.append(approval.id)
     return Pause(Pending(approval.id, "approval", approval.tool, arguments), approval.point, approval.reason)
 
 

@@ -17,19 +17,19 @@ class ToolLoop(Layer):
     repeats = True
 
     async def __call__(self, ctx: Turn, next: Next) -> TurnResult:
-        transcript = ctx.transcript
-        if not ctx.begun:
+        transcript = ctx.run.transcript
+        if not ctx.run.begun:
             begin(ctx)
         # A turn that is taken up again first finishes the step that it was in, without the model.
-        ctx.replaying = transcript.messages[-1].role != "user"
+        ctx.run.replaying = transcript.messages[-1].role != "user"
         while True:
-            ctx.step, ctx.messages = transcript.steps + (not ctx.replaying), view_of(transcript)
-            ctx.view = tuple(ctx.messages)
+            ctx.step, ctx.messages = transcript.steps + (not ctx.run.replaying), view_of(transcript)
+            ctx.run.view = tuple(ctx.messages)
             try:
                 step: Step = await next(ctx)
             except Pause as pause:  # for the reply itself
                 return ctx.result("paused", pause.pending.kind, (pause.pending,))
-            ctx.replaying = False
+            ctx.run.replaying = False
             if step.pending:
                 return ctx.result("paused", step.pending[0].kind, step.pending)
             if step.stop_reason:
@@ -41,6 +41,6 @@ class ToolLoop(Layer):
 
 def begin(ctx: Turn) -> None:
     close_open_calls(ctx, "the user wrote again", announce=False)
-    message = Message("user", (*([Text(plain(ctx.input))] if ctx.input else ()), *ctx.attachments))
-    ctx.transcript.add(Began(secrets.token_hex(12), message))
-    ctx.begun = True
+    message = Message("user", (*([Text(plain(ctx.input))] if ctx.input else ()), *ctx.run.attachments))
+    ctx.run.transcript.add(Began(secrets.token_hex(12), message))
+    ctx.run.begun = True

@@ -17,7 +17,7 @@ log = logging.getLogger("scallion.agents")
 
 
 def fitting_tool(call: ToolCall) -> Tool:
-    if (tool := call.tools.get(call.tool)) is None:
+    if (tool := call.run.tools.get(call.tool)) is None:
         raise no_such_tool(call)
     try:
         tool.check(call.arguments)
@@ -30,17 +30,17 @@ async def run_tool(call: ToolCall) -> Any:
     tool, turn = fitting_tool(call), call.turn
     call.idempotent = tool.idempotent  # a layer may have named another tool
     async with tool.slots:
-        call.began |= not tool.idempotent
+        call.run.began |= not tool.idempotent
         if turn is not None:
             if not tool.idempotent:
-                turn.transcript.add(Started(call.id))
-            await turn.transcript.flush()
+                turn.run.transcript.add(Started(call.id))
+            await turn.run.transcript.flush()
         task = asyncio.current_task()
         assert task is not None
         cancelling = task.cancelling()
         try:
             async with asyncio.timeout(None) as deadline:
-                timer = call.host.clock.call_later(tool.timeout, lambda: deadline.reschedule(0))
+                timer = call.run.host.clock.call_later(tool.timeout, lambda: deadline.reschedule(0))
                 try:
                     result = await tool.run(call)
                 finally:
@@ -53,7 +53,7 @@ async def run_tool(call: ToolCall) -> Any:
             if deadline.expired():
                 raise DeadlineMissed(f"The tool `{tool.name}` timed out after {tool.timeout:g} s.") from None
             log.warning("%s: the tool `%s` failed", call.request_id, tool.name, exc_info=error)
-            cause = call.host.scrub(f"{type(error).__name__}: {error}")[:_MAX_ERROR]
+            cause = call.run.host.scrub(f"{type(error).__name__}: {error}")[:_MAX_ERROR]
             kind = Unanswered if isinstance(error, TimeoutError) else UpstreamError
             raise kind(f"The tool `{tool.name}` failed with {cause.removesuffix(': ')}") from None
     if task.cancelling() > cancelling:  # the tool caught its cancellation, and the turn must still end
@@ -63,7 +63,8 @@ async def run_tool(call: ToolCall) -> Any:
 
 def no_such_tool(call: ToolCall) -> NotRun:
     return NotRun(
-        f"Not run: there is no tool `{call.tool[:100]}`. The tools are: {', '.join(call.tools) or 'none'}."
+        f"Not run: there is no tool `{call.tool[:100]}`. "
+        f"The tools are: {', '.join(call.run.tools) or 'none'}."
     )
 
 
@@ -72,11 +73,11 @@ def describe_failure(call: ToolCall, error: Exception) -> str:
         log.error("%s: a layer around the tool `%s` failed", call.request_id, call.tool, exc_info=error)
     message = error.message if isinstance(error, Failure) else "The gateway failed while handling this call."
     unsure = isinstance(error, DeadlineMissed | Unanswered) or not isinstance(error, Failure)
-    return str(call.host.scrub(f"{message} {UNKNOWN}" if call.began and unsure else message))
+    return str(call.run.host.scrub(f"{message} {UNKNOWN}" if call.run.began and unsure else message))
 
 
 def for_its_reader(call: ToolCall, tool: Tool | None, text: str) -> str:
     limit = tool.max_output if tool else _MAX_ERROR
     if len(text) > limit:
         text = f"{text[:limit]}\n[Cut: these are the first {limit:,} of {len(text):,} characters.]"
-    return plain(f"{text}\n{call.note}" if call.note else text)
+    return plain(f"{text}\n{call.run.note}" if call.run.note else text)

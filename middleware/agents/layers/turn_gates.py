@@ -33,11 +33,11 @@ class InputGate(Layer):
 
     async def admit(self, ctx: Turn) -> TurnResult | None:
         """Returns a result if the turn must pause."""
-        if ctx.begun:
+        if ctx.run.begun:
             return None
         with needing_the_store():
-            if ctx.held_input:
-                approval = await self._oversight.approvals.get(ctx.held_input)
+            if ctx.run.held_input:
+                approval = await self._oversight.approvals.get(ctx.run.held_input)
                 if approval is None:
                     raise Blocked("This input needed approval, and that has expired.")
                 binding, plea = approval.binding, None
@@ -95,12 +95,14 @@ class ReplyGate(Layer):
         self._oversight, self._own = oversight, own
 
     async def __call__(self, ctx: Turn, next: Next) -> Any:
-        if (approval := await self._obtain(ctx, None) if ctx.resumed else None) is None:
-            ctx.held, ctx.held_calls = "", ()
+        if (approval := await self._obtain(ctx, None) if ctx.run.resumed else None) is None:
+            ctx.run.held, ctx.run.held_calls = "", ()
             reply: Message = await next(ctx)
-            if not ctx.held:
+            if not ctx.run.held:
                 return reply
-            approval = await self._obtain(ctx, ApprovalRequest("output", "", _shown(reply), ctx.held, reply))
+            approval = await self._obtain(
+                ctx, ApprovalRequest("output", "", _shown(reply), ctx.run.held, reply)
+            )
         assert approval is not None
         if approval.status == "pending":
             raise Pause(Pending(approval.id, "approval", "", {}), "output", approval.reason)
@@ -112,12 +114,12 @@ class ReplyGate(Layer):
                         guardrail, ctx, "output", [Subject(text, "assistant")], True
                     )
             reply = _with_text(reply, plain(text))
-        ctx.held_calls = ()  # the approver has seen them
+        ctx.run.held_calls = ()  # the approver has seen them
         ctx.emit_whole(reply)
         return reply
 
     async def _obtain(self, ctx: Turn, plea: ApprovalRequest | None) -> Approval | None:
-        taker = ctx.transcript.turn_id
+        taker = ctx.run.transcript.turn_id
         with needing_the_store():
             return await self._oversight.approvals.obtain(
                 binding_of("output", taker, ctx.step), taker, ctx, plea

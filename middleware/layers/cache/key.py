@@ -72,7 +72,10 @@ class Keys:
         except (TypeError, ValueError, RecursionError):
             return None
         # An MCP server's result keeps its form for a call from outside, and is a text for a turn.
-        scope = (*call.cache_scope, *(["outside"] if call.host is not None and call.turn is None else []))
+        scope = (
+            *call.run.cache_scope,
+            *(["outside"] if call.run.host is not None and call.turn is None else []),
+        )
         return self._begin(call, "tool", call.tool, arguments, *scope).hexdigest()
 
     def _begin(self, call: ModelCall | ToolCall, *parts: object) -> "hashlib._Hash":

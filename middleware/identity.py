@@ -1,0 +1,26 @@
+"""Who is calling. An identity is immutable, and is passed whole to every call made on its behalf."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import Struct, field
+
+
+class Identity(Struct, frozen=True, kw_only=True):
+    """The caller, as an authenticator verified it. Read it as `ctx.identity`.
+
+    `user` is a verified person or workload. It is not `ctx.user`, which a request merely claims.
+    """
+
+    team: str = ""
+    key: str = ""
+    """The key's name, never its secret."""
+    user: str = ""
+    claims: Mapping[str, Any] = field(default_factory=dict)
+    """Whatever else the authenticator verified, such as a token's claims."""
+
+    def __hash__(self) -> int:
+        return hash((self.team, self.key, self.user))  # claims may hold lists
+
+
+ANONYMOUS = Identity()
