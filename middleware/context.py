@@ -254,6 +254,8 @@ class ToolCallState(Struct, kw_only=True, eq=False):
     note: str = ""
     """For whoever reads its result."""
     cache_scope: tuple[str, ...] = ()
+    not_run: Failure | None = None
+    """Why the call is not fit to run, if only the observers get to see it."""
 
 
 class ToolCall(Context, kw_only=True):

@@ -1,12 +1,13 @@
 """Runs agents' turns: it finds the session, makes the context and awaits the agent's compiled chain."""
 
+import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
 from middleware.agents.agent import Agent
-from middleware.agents.layers.metrics import ToolMetrics, TurnMetrics
 from middleware.agents.layers.tool_gate import ToolGate, pause_for
+from middleware.agents.layers.tool_run import MAX_SHOWN_NAME
 from middleware.clock import Clock
 from middleware.context import ToolCall, Turn, TurnState
 from middleware.errors import Refusal, invalid
@@ -53,11 +54,22 @@ class Runner:
         clock: Clock,
         *,
         scrub: Callable[[str], str],
-        metrics: tuple[TurnMetrics, ToolMetrics] | None,
-        tracer: Middleware | None,
         tool_layers: Sequence[Middleware],
+        turn_observers: Sequence[Middleware] = (),
+        tool_observers: Sequence[Middleware] = (),
+        metrics: tuple[Middleware, Middleware] | None = None,  # ALIAS: metrics -> last of both observers
+        tracer: Middleware | None = None,  # ALIAS: tracer -> first of both observers
     ) -> None:
-        """`tool_layers` are the org's, and run inside an agent's own."""
+        """`tool_layers` are the org's, and run inside an agent's own.
+
+        The observers are the outermost layers of every turn and of every tool call.
+        """
+        if tracer is not None:  # ALIAS
+            turn_observers = [tracer, *turn_observers]
+            tool_observers = [tracer, *tool_observers]
+        if metrics is not None:  # ALIAS
+            turn_observers = [*turn_observers, metrics[0]]
+            tool_observers = [*tool_observers, metrics[1]]
         self.scrub = scrub
         self.sessions = sessions
         self.oversight = oversight
@@ -65,16 +77,25 @@ class Runner:
         self._models = models
         self.clock = clock
         self._tool_layers = tool_layers
-        self._tracers = [] if tracer is None else [tracer]
-        self._turn_metrics, self._tool_metrics = ([metrics[0]], [metrics[1]]) if metrics else ([], [])
+        self._turn_observers = turn_observers
+        self._tool_observers = tool_observers
+        self._unrun_chain = stack_of(tool_observers).run(_raise_not_run)
+        self._counting: set[asyncio.Task[None]] = set()  # ALIAS: for count_unrun
 
-    def count_unrun(self, call: ToolCall) -> None:
-        """A call that is not fit to enter a chain."""
-        for metrics in self._tool_metrics:
-            metrics.exit(call, metrics.enter(call), NotRun(""))
+    async def observe_unrun(self, call: ToolCall, error: NotRun) -> None:
+        """Shows the tool observers a call that is not fit to run, as one that fails with `error`."""
+        call.tool = plain(call.tool[:MAX_SHOWN_NAME])  # the caller may have made up any name
+        call.run.not_run = error
+        with suppress(NotRun):
+            await self._unrun_chain(call)
+
+    def count_unrun(self, call: ToolCall) -> None:  # ALIAS: count_unrun -> await observe_unrun
+        task = asyncio.create_task(self.observe_unrun(call, NotRun("Not run.")))
+        self._counting.add(task)
+        task.add_done_callback(self._counting.discard)
 
     def tool_stack(self, gate: ToolGate, own: Sequence[Middleware] = ()) -> Stack:
-        return stack_of([*self._tracers, *self._tool_metrics, *gate.outer_layers(), *own, *self._tool_layers])
+        return stack_of([*self._tool_observers, *gate.outer_layers(), *own, *self._tool_layers])
 
     async def recall_approvals(self, call: ToolCall) -> None:
         """A decision binds a resumed call even if nothing would ask for it now. In a turn, raises `Pause`."""
@@ -94,9 +115,7 @@ class Runner:
             gate = ToolGate(self.oversight, agent._guardrails, agent._policy)
             tools = self.tool_stack(gate, agent.layers("tool"))
             turns = stack_of(
-                agent.turn_layers(
-                    [*self._tracers, *self._turn_metrics], tools.run(gate), self.oversight, self.clock
-                )
+                agent.turn_layers(self._turn_observers, tools.run(gate), self.oversight, self.clock)
             )
             model = self._models.terminal(agent)
             compiled = agent._compiled[self] = _Compiled(
@@ -236,6 +255,11 @@ class Runner:
             ),
             **fields,
         )
+
+
+async def _raise_not_run(call: ToolCall) -> None:
+    assert call.run.not_run is not None
+    raise call.run.not_run
 
 
 def _approvals_in(result: TurnResult | None) -> list[Pending]:

@@ -87,12 +87,11 @@ class ToolDispatch(Layer):
             if _was_cut_off(ctx, use):
                 arguments = None
             if tool is None or arguments is None:
-                ctx.run.host.count_unrun(call)
-                raise (
-                    no_such_tool(call)
-                    if tool is None
-                    else NotRun("Not run: the arguments were cut off, or are not a JSON object.")
-                )
+                not_run = NotRun("Not run: the arguments were cut off, or are not a JSON object.")
+                if tool is None:
+                    not_run = no_such_tool(call)
+                await ctx.run.host.observe_unrun(call, not_run)
+                raise not_run
             text, is_error = text_of_result(await self._tool_chain(call)), False
         except Pause as pause:
             return pause.pending

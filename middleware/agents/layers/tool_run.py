@@ -11,6 +11,7 @@ from middleware.tools import NotRun, Pause, Tool, Unanswered
 from middleware.transcript import Started
 
 UNKNOWN = "Its outcome is unknown: it may or may not have taken effect. Check before calling it again."
+MAX_SHOWN_NAME = 100
 _MAX_ERROR = 2_000
 
 log = logging.getLogger("scallion.agents")
@@ -63,7 +64,7 @@ async def run_tool(call: ToolCall) -> Any:
 
 def no_such_tool(call: ToolCall) -> NotRun:
     return NotRun(
-        f"Not run: there is no tool `{call.tool[:100]}`. "
+        f"Not run: there is no tool `{call.tool[:MAX_SHOWN_NAME]}`. "
         f"The tools are: {', '.join(call.run.tools) or 'none'}."
     )
 
