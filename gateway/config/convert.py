@@ -1,168 +1,223 @@
-"""From the YAML tree to the schema, noting every fault instead of stopping at the first."""
+"""Converts the YAML tree to the schema's sections, and expands `${VARIABLES}` on the way.
+
+It records every error and goes on, instead of stopping at the first. A key whose value is bad keeps its
+default, so that the checks can still run. Where there is no default, the result is marked incomplete.
+"""
 
 import re
 from collections.abc import Callable, Mapping
 from functools import cache
-from types import NoneType, UnionType
+from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import msgspec
 
 from gateway.config.document import Node
 from gateway.config.errors import ConfigErrors, ConfigPath, suggest
-from gateway.config.schema import BUILT_IN_LAYERS, LayerEntry, Section
+from gateway.config.fields import Section, without_none
+from gateway.config.layers import LAYERS, LayerEntry
+from gateway.config.values import OneOf, is_reference, parse_boolean
 
-_VARIABLE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_]\w*)(?::-([^}]*))?\})?")
-_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_VARIABLE = re.compile(
+    r"\$\$\{"  # an escaped `${`
+    r"|\$\{(?:(?P<name>[A-Za-z_]\w*)(?::-(?P<default>[^}]*))?\})?"  # a malformed one matches with no name
+)
 _JSON_SCALAR = re.compile(r"true|false|-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?([eE][+-]?[0-9]{1,2})?")
+_USUAL_KEY = re.compile(r"[a-z_]{1,20}")
+_NO_VALUE = "has no value; give one, or remove the key"
 
 
 class Converter:
+    """Converts the nodes of one document. `gateway.config.fields` lists the types that it knows."""
+
     def __init__(self, errors: ConfigErrors, environment: Mapping[str, str]) -> None:
         self._errors = errors
         self._environment = environment
-        self.whole = True
-        """False once a part is missing, without which the parts can't be checked against each other."""
+        self.complete = True
+        """False once the result has a hole in it. The sections then can't be checked against each other."""
 
-    def convert(self, node: Node, kind: Any, place: ConfigPath) -> Any:
-        """The value, or None after a fault."""
-        self._errors.positions[place] = node.position
+    def convert(self, node: Node, expected: Any, path: ConfigPath) -> Any:
+        """The node as a value of the type `expected`. After an error, which is recorded, it is None."""
+        self._errors.note_position(path, node.position)
         try:
-            return self._value(node, kind, place)
+            return self._value(node, expected, path)
         except ValueError as error:
-            self._errors.add(place, str(error))
+            self._errors.add(path, str(error))
             return None
 
-    def _value(self, node: Node, kind: Any, place: ConfigPath) -> Any:
-        origin, arguments = _parts(kind)
+    def _value(self, node: Node, expected: Any, path: ConfigPath) -> Any:
+        """As `convert`, but it raises `ValueError`."""
+        origin, arguments = _origin_and_arguments(expected)
         if origin in (Union, UnionType):
-            # Left empty, an optional key is a slip: a limit that silently wasn't set would be worse.
-            return self._value(node, next(each for each in arguments if each is not NoneType), place)
+            # An optional key that is left empty is an error: a limit that silently wasn't set would be worse.
+            return self._value(node, without_none(expected), path)
         if origin is list:
-            if node.value is None:
-                raise ValueError("has no value; give one, or remove the key")
-            if not isinstance(node.value, list):
-                return [self._value(node, arguments[0], place)]
-            items = [
-                self.convert(item, arguments[0], (*place, index)) for index, item in enumerate(node.value)
-            ]
-            self.whole &= None not in items
-            return items
+            return self._list(node, arguments[0], path)
         if origin is dict:
-            return self._named(_mapping(node), get_args(arguments[0])[1], arguments[1], place)
+            key_type, value_type = arguments
+            _, parse_key = get_args(key_type)
+            return self._dict(node, parse_key, value_type, path)
         if origin is Annotated:
-            return arguments[1](self._text(node))
-        if origin is Literal or kind is bool:
-            choices = _BOOLEANS if kind is bool else {choice: choice for choice in arguments}
-            if (word := self._text(node).strip().lower()) not in choices:
-                raise ValueError(f"not a known value{suggest(word, choices)}")
-            return choices[word]
-        if kind is str:
+            _, parse = arguments
+            return parse(self._text(node))
+        if origin is Literal:
+            return OneOf(arguments)(self._text(node))
+        if expected is bool:
+            return parse_boolean(self._text(node))
+        if expected is str:
             return self._text(node)
-        if kind is LayerEntry:
-            return self._layer(node, place)
-        if kind is Any:
-            return self._untyped(node, place)
-        if kind.shorthand and not isinstance(node.value, dict):
-            return kind(**{kind.shorthand: self._value(node, _fields(kind)[kind.shorthand].type, place)})
-        return self._section(_mapping(node), kind, place)
+        if expected is LayerEntry:
+            return self._layer(node, path)
+        if expected is Any:
+            return self._free_form(node, path)
+        if expected.shorthand and not isinstance(node.value, dict):
+            return self._shorthand(node, expected, path)
+        return self._section(node, expected, path)
 
-    def _named(
-        self, nodes: dict[str, Node], parse: Callable[[str], str], kind: Any, place: ConfigPath
-    ) -> Any:
-        named = {}
-        for name, node in nodes.items():
-            value = self.convert(node, kind, (*place, name))
+    def _list(self, node: Node, item_type: Any, path: ConfigPath) -> list[Any]:
+        """A single item may be written without a list around it."""
+        if node.value is None:
+            raise ValueError(_NO_VALUE)
+        if not isinstance(node.value, list):
+            return [self._value(node, item_type, path)]
+        items = [self.convert(item, item_type, (*path, index)) for index, item in enumerate(node.value)]
+        if None in items:
+            self.complete = False
+        return items
+
+    def _dict(
+        self, node: Node, parse_key: Callable[[str], str], value_type: Any, path: ConfigPath
+    ) -> dict[str, Any]:
+        """A mapping whose keys the user chooses, such as `teams`."""
+        converted = {}
+        for key, child in _children_of(node).items():
+            value = self.convert(child, value_type, (*path, key))
+            if value is None and value_type is not Any:
+                self.complete = False
             try:
-                named[parse(name)] = value
+                converted[parse_key(key)] = value
             except ValueError as error:
-                self._errors.add((*place, name), str(error))
-                self.whole = False
-            self.whole &= value is not None or kind is Any
-        return named
+                self._errors.add((*path, key), str(error))
+                self.complete = False
+        return converted
 
-    def _section(self, nodes: dict[str, Node], kind: type[Section], place: ConfigPath) -> Section:
-        fields, given = _fields(kind), {}
-        for name, node in nodes.items():
-            here = (*place, name)
-            if name in fields:
-                if (value := self.convert(node, fields[name].type, here)) is not None:
-                    given[name] = value
-            elif node.value is None and not re.fullmatch(r"[a-z_]{1,20}", name):
-                self._errors.add(place, "expected `key: value`, with a space after the colon", node.position)
-            elif place or not name.startswith("x-"):  # top-level x- keys are a home for anchors
-                self._errors.add(here, f"unknown key{suggest(name, fields)}", node.position)
-        for name, field in fields.items():
-            if field.required and name not in given:
-                if name not in nodes:
-                    self._errors.add(place, f"`{name}` is required")
-                given[name], self.whole = None, False
-        return kind(**given)
+    def _shorthand(self, node: Node, section_type: type[Section], path: ConfigPath) -> Section:
+        """A section that is written as the value of its main key alone."""
+        key = section_type.shorthand
+        value = self._value(node, _fields_of(section_type)[key].type, path)
+        return section_type(**{key: value})
 
-    def _layer(self, node: Node, place: ConfigPath) -> LayerEntry:
+    def _section(self, node: Node, section_type: type[Section], path: ConfigPath) -> Section:
+        children = _children_of(node)
+        fields = _fields_of(section_type)
+        values = {}
+        for key, child in children.items():
+            if key not in fields:
+                self._report_unknown_key(key, child, section_type, path)
+                continue
+            value = self.convert(child, fields[key].type, (*path, key))
+            if value is not None:
+                values[key] = value
+        for key, field in fields.items():
+            if field.required and key not in values:
+                if key not in children:
+                    self._errors.add(path, f"`{key}` is required")
+                values[key] = None
+                self.complete = False
+        return section_type(**values)
+
+    def _report_unknown_key(
+        self, key: str, node: Node, section_type: type[Section], path: ConfigPath
+    ) -> None:
+        if node.value is None and not _USUAL_KEY.fullmatch(key):
+            # YAML takes `secret:abc` for one key, which must not be shown.
+            self._errors.add(path, "expected `key: value`, with a space after the colon", node.position)
+            return
+        if not path and key.startswith("x-"):  # top-level x- keys are a home for anchors
+            return
+        self._errors.add((*path, key), f"unknown key{suggest(key, _fields_of(section_type))}", node.position)
+
+    def _layer(self, node: Node, path: ConfigPath) -> LayerEntry:
+        """An entry of a stack: `name`, or `name: {options}`."""
         if isinstance(node.value, dict):
             if len(node.value) != 1:
                 raise ValueError("expected one layer, as `name` or `name: {options}`; indent its options")
-            ((name, options),) = node.value.items()
+            name, options = next(iter(node.value.items()))
         else:
-            name, options = self._text(node), Node(None, node.position)
-        if ":" in name:
-            _mapping(options)
-            return LayerEntry(name=name, options=self.convert(options, Any, (*place, name)) or {})
-        if name not in BUILT_IN_LAYERS:
+            name = self._text(node)
+            options = Node(None, node.position)
+        if is_reference(name):
+            return LayerEntry(name=name, options=self._custom_layer_options(options, (*path, name)))
+        if name not in LAYERS:
             unknown = f"unknown layer `{self._errors.shown(name)}` (your own is written `module:attribute`)"
-            raise ValueError(unknown + suggest(name, BUILT_IN_LAYERS))
-        if name == "otel" and place[0] != "stack":
-            raise ValueError("`otel` belongs in the org's `stack`, from where it also traces turns and tools")
-        if name == "otel" and options.value is None:
-            options = Node({}, options.position)
-        return LayerEntry(name=name, options=self._value(options, BUILT_IN_LAYERS[name], (*place, name)))
+            raise ValueError(unknown + suggest(name, LAYERS))
+        options_type = LAYERS[name].options
+        if options.value is None and not _has_required_fields(options_type):
+            return LayerEntry(name=name, options=options_type())
+        return LayerEntry(name=name, options=self._value(options, options_type, (*path, name)))
 
-    def _untyped(self, node: Node, place: ConfigPath) -> Any:
+    def _custom_layer_options(self, node: Node, path: ConfigPath) -> dict[str, Any]:
+        """The keyword arguments for a layer of the user's own."""
+        children = _children_of(node)
+        self._errors.note_position(path, node.position)
+        return {key: self.convert(child, Any, (*path, key)) for key, child in children.items()}
+
+    def _free_form(self, node: Node, path: ConfigPath) -> Any:
+        """A value that the schema doesn't describe. Unquoted numbers and booleans are typed as in JSON."""
         if isinstance(node.value, dict):
-            return {name: self.convert(item, Any, (*place, name)) for name, item in node.value.items()}
+            return {key: self.convert(child, Any, (*path, key)) for key, child in node.value.items()}
         if isinstance(node.value, list):
-            return [self.convert(item, Any, (*place, index)) for index, item in enumerate(node.value)]
+            return [self.convert(item, Any, (*path, index)) for index, item in enumerate(node.value)]
         if node.value is None:
             return None
         text = self._text(node)
-        scalar = text.lower()
-        return msgspec.json.decode(scalar) if not node.quoted and _JSON_SCALAR.fullmatch(scalar) else text
-
-    def _text(self, node: Node) -> str:
-        if node.value is None:
-            raise ValueError("has no value; give one, or remove the key")
-        if not isinstance(node.value, str):
-            raise ValueError("expected a single value, not a list or a mapping")
-        text = _VARIABLE.sub(self._expand, node.value)
-        if text != node.value:
-            self._errors.expanded.add(text)
+        if not node.quoted and _JSON_SCALAR.fullmatch(text.lower()):
+            return msgspec.json.decode(text.lower())
         return text
 
-    def _expand(self, found: re.Match[str]) -> str:
-        name, default = found.groups()
-        if found[0] == "$${":
+    def _text(self, node: Node) -> str:
+        """A scalar's text, with its variables expanded."""
+        if node.value is None:
+            raise ValueError(_NO_VALUE)
+        if not isinstance(node.value, str):
+            raise ValueError("expected a single value, not a list or a mapping")
+        text = _VARIABLE.sub(self._expand_variable, node.value)
+        if text != node.value:
+            self._errors.note_value_from_environment(text)
+        return text
+
+    def _expand_variable(self, match: re.Match[str]) -> str:
+        if match[0] == "$${":
             return "${"
+        name = match["name"]
         if name is None:
             raise ValueError("expected ${NAME} or ${NAME:-default}; a literal one is written $${")
-        if default is not None:
-            return self._environment.get(name) or default
+        if match["default"] is not None:
+            return self._environment.get(name) or match["default"]
         if name not in self._environment:
             raise ValueError(f"the environment variable {self._errors.shown(name)} is not set")
         return self._environment[name]
 
 
-def _mapping(node: Node) -> dict[str, Node]:
-    if node.value is not None and not isinstance(node.value, dict):
+def _children_of(node: Node) -> dict[str, Node]:
+    """The entries of a mapping. A node with no value counts as an empty one."""
+    if node.value is None:
+        return {}
+    if not isinstance(node.value, dict):
         raise ValueError("expected a mapping of `key: value` pairs")
-    return node.value or {}
+    return node.value
+
+
+def _has_required_fields(section_type: type[Section]) -> bool:
+    return any(field.required for field in _fields_of(section_type).values())
+
+
+# A config may have thousands of keys, and inspecting a type for each would be most of the time to load it.
+@cache
+def _origin_and_arguments(expected: Any) -> tuple[Any, tuple[Any, ...]]:
+    return get_origin(expected), get_args(expected)
 
 
 @cache
-def _parts(kind: Any) -> tuple[Any, tuple[Any, ...]]:
-    return get_origin(kind), get_args(kind)
-
-
-@cache
-def _fields(kind: type[Section]) -> dict[str, msgspec.structs.FieldInfo]:
-    return {field.name: field for field in msgspec.structs.fields(kind)}
+def _fields_of(section_type: type[Section]) -> dict[str, msgspec.structs.FieldInfo]:
+    return {field.name: field for field in msgspec.structs.fields(section_type)}

@@ -1,124 +1,156 @@
+"""Reads a config file, and returns it only if it is valid. Every function here raises `ConfigError`."""
+
 import os
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import reduce
 from pathlib import Path
 
-from gateway.config.checks import check
+from gateway.config.checks import check_config
 from gateway.config.convert import Converter
-from gateway.config.document import SyntaxFault, parse
+from gateway.config.document import YamlError, parse
 from gateway.config.errors import ConfigError, ConfigErrors
-from gateway.config.oversight_checks import guardrails_of
+from gateway.config.listings import all_listings
+from gateway.config.presets import with_presets
 from gateway.config.schema import Admin, Config
+from gateway.config.secrets import scrub as scrub  # ALIAS: load.scrub -> secrets.scrub
+from gateway.config.secrets import secrets_among
 from middleware.store.redis.address import RedisAddress
 
-_MAX_FILE = 32 * 2**20
+_MAX_FILE_MIB = 32
+_MIN_SCRUBBED_LENGTH = 8
+"""Replacing a secret as short as "x" would mangle the text around it."""
 _NEED_A_RESTART = (
-    *(
-        "listen",
-        "workers",
-        "store",
-        "on_store_failure",
-        "lease",
-        "cache_size",
-        "session_retention",
-        "access_log",
-    ),
+    ("listen",),
+    ("workers",),
+    ("store",),
+    ("on_store_failure",),
+    ("lease",),
+    ("cache_size",),
+    ("session_retention",),
+    ("access_log",),
+    ("admin", "listen"),
 )
+"""The settings that a process takes once, at its start. A reload that changes one is refused."""
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class Loaded:
+    """A valid config, with the file and the environment that it came from."""
+
     config: Config
     path: Path
-    source: bytes
+    source: bytes = field(repr=False)
     errors: ConfigErrors
-    """Still open, for what only building the gateway can find."""
+    """It has the warnings, and takes the errors that only building the gateway can find."""
     environment: Mapping[str, str] = field(repr=False)
-
-    def again(self) -> "Loaded":
-        """The file as it is now, unless it changes what only a restart can."""
-        new = load(self.path, self.environment)
-        old, now = self.config, new.config
-        changed = [(name,) for name in _NEED_A_RESTART if getattr(old, name) != getattr(now, name)]
-        for place in (*changed, *([("admin", "listen")] if old.admin.listen != now.admin.listen else [])):
-            new.errors.add(place, "a change to this takes a restart")
-        new.errors.raise_any()
-        return new
 
     @property
     def folder(self) -> Path:
+        """The folder that the config's relative paths and `module:attribute` references start from."""
         return self.path.absolute().parent
 
+    def reload(self) -> "Loaded":
+        """Loads the file as it is now. It is an error if it changes what only a restart can."""
+        new = load(self.path, self.environment)
+        for path in _NEED_A_RESTART:
+            if reduce(getattr, path, self.config) != reduce(getattr, path, new.config):
+                new.errors.add(path, "a change to this takes a restart")
+        new.errors.raise_any()
+        return new
+
+    again = reload  # ALIAS: Loaded.again -> Loaded.reload
+
     def secrets(self) -> list[str]:
-        """The credentials of providers, tools and stores, to be kept out of what is passed on or logged."""
-        found = []
-        for provider in self.config.providers.values():
-            found += [*provider.api_key, (provider.proxy and provider.proxy.password) or ""]
-        named = [provider.headers for provider in self.config.providers.values()]
-        named += [tool.headers | tool.env for tool in self.config.tools.values()]
-        named += [each.headers or {} for _, each in guardrails_of(self.config)]
-        named += [each.options.headers for each in self.config.stack if each.name == "otel"]
-        named += [self.config.approvals.webhook.headers] if self.config.approvals.webhook else []
-        for name, value in (pair for pairs in named for pair in pairs.items()):
-            if any(word in name.lower() for word in ("auth", "key", "token", "secret", "password")):
-                found.append(value.removeprefix("Bearer "))
-        found += [
-            self.config.admin.key,
-            *(each for key in self.config.admin.keys.values() for each in key.secret),
-        ]
-        for address in (self.config.store.ledger, self.config.store.cache, self.config.store.sessions):
-            if isinstance(address, RedisAddress):
-                found += [address.login[1], address.sentinel_login[1]]
-        # Replacing something as short as "x" would mangle the text around it.
-        return [secret for secret in found if len(secret) >= 8]
-
-
-def scrub(secrets: Iterable[str], text: str) -> str:
-    for secret in secrets:
-        text = text.replace(secret, "[redacted]")
-    return text
+        """The gateway's own credentials, which must be kept out of whatever it passes on or logs."""
+        return [secret for secret in _credentials_in(self.config) if len(secret) >= _MIN_SCRUBBED_LENGTH]
 
 
 def load(path: Path, environment: Mapping[str, str] = os.environ) -> Loaded:
+    """Loads the config at `path`, taking its `${VARIABLES}` from `environment`.
+
+    Raises `ConfigError`, with a line for each error, if the file can't be read or is not valid.
+
+        config = load(Path("scallion.yaml")).config
+    """
     return loads(read(path), path, environment)
 
 
+def loads(data: bytes, path: Path, environment: Mapping[str, str]) -> Loaded:
+    """Loads a config from its bytes. `path` names it in errors, and gives its folder."""
+    errors = ConfigErrors(path)
+    config = _convert(data, errors, environment)
+    if config is not None:
+        errors.ignore_consequences()
+        config = with_presets(config, errors)
+        check_config(config, errors)
+    errors.raise_any()
+    assert config is not None  # or there would have been an error
+    return Loaded(config=config, path=path, source=data, errors=errors, environment=environment)
+
+
 def load_admin(path: Path) -> Admin:
-    """For a client of a running gateway, which must work also while the rest of the file is bad."""
-    with suppress(SyntaxFault):
-        if isinstance(sections := parse(read(path))[0].value, dict):
-            converter, node = Converter(errors := ConfigErrors(path), os.environ), sections.get("admin")
-            admin: Admin = converter.convert(node, Admin, ("admin",)) if node else Admin()
-            errors.raise_any()
-            return admin
-    raise ConfigError(f"{path}: is not valid YAML; mend it, or give --url and SCALLION_ADMIN_KEY")
+    """Loads the `admin` section alone, so that a gateway's clients work while the rest of the file is bad."""
+    try:
+        sections = parse(read(path)).root.value
+    except YamlError:
+        sections = None
+    if not isinstance(sections, dict):
+        raise ConfigError(f"{path}: is not valid YAML; mend it, or give --url and SCALLION_ADMIN_KEY")
+    if "admin" not in sections:
+        return Admin()
+    errors = ConfigErrors(path)
+    admin: Admin = Converter(errors, os.environ).convert(sections["admin"], Admin, ("admin",))
+    errors.raise_any()
+    return admin
 
 
 def read(path: Path) -> bytes:
+    """The bytes of a config file, whose size is bounded."""
+    max_size = _MAX_FILE_MIB * 2**20
     try:
         with path.open("rb") as file:
-            data = file.read(_MAX_FILE + 1)
+            data = file.read(max_size + 1)
     except OSError as error:
-        mend = "; `scallion init` writes one" if isinstance(error, FileNotFoundError) else ""
-        raise ConfigError(f"{path}: can't be read: {error.strerror}{mend}") from None
-    if len(data) > _MAX_FILE:
-        raise ConfigError(f"{path}: is larger than 32MiB")
+        hint = "; `scallion init` writes one" if isinstance(error, FileNotFoundError) else ""
+        raise ConfigError(f"{path}: can't be read: {error.strerror}{hint}") from None
+    if len(data) > max_size:
+        raise ConfigError(f"{path}: is larger than {_MAX_FILE_MIB}MiB")
     return data
 
 
-def loads(data: bytes, path: Path, environment: Mapping[str, str]) -> Loaded:
-    errors = ConfigErrors(path)
-    converter = Converter(errors, environment)
+def _convert(data: bytes, errors: ConfigErrors, environment: Mapping[str, str]) -> Config | None:
+    """The config, or None if its errors leave too little of it to check."""
     try:
-        root, syntax_faults = parse(data)
-        config = converter.convert(root, Config, ())
-    except SyntaxFault as fault:
-        syntax_faults, converter.whole = [fault], False
-    for each in syntax_faults:
-        errors.add((), each.cause, each.position)
-    if converter.whole and config is not None:
-        errors.ignore_consequences()
-        check(config, errors)
-    errors.raise_any()
-    return Loaded(config, path, data, errors, environment)
+        document = parse(data)
+    except YamlError as error:
+        errors.add((), error.cause, error.position)
+        return None
+    converter = Converter(errors, environment)
+    config: Config | None = converter.convert(document.root, Config, ())
+    for yaml_error in document.errors:
+        errors.add((), yaml_error.cause, yaml_error.position)
+    return config if converter.complete else None
+
+
+def _credentials_in(config: Config) -> Iterator[str]:
+    for provider in config.providers.values():
+        yield from provider.api_key
+        if provider.proxy is not None and provider.proxy.password:
+            yield provider.proxy.password
+    for provider in config.providers.values():
+        yield from secrets_among(provider.headers)
+    for tool in config.tools.values():
+        yield from secrets_among(tool.headers | tool.env)
+    for listing in all_listings(config):
+        if listing.spec is not None:
+            yield from listing.spec.secrets(listing.options)
+    if config.approvals.webhook is not None:
+        yield from secrets_among(config.approvals.webhook.headers)
+    yield config.admin.key
+    for admin_key in config.admin.keys.values():
+        yield from admin_key.secret
+    for store in (config.store.ledger, config.store.cache, config.store.sessions):
+        if isinstance(store, RedisAddress):
+            for _, password in (store.login, store.sentinel_login):
+                yield password

@@ -1,86 +1,149 @@
-"""What is known of the usual providers, so that an entry needs only a key or an address."""
+"""What is known of the usual providers, so that an entry needs only a key or an address.
+
+Whatever an entry gives for itself overrides its preset.
+"""
 
 from typing import Any, NamedTuple
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
-from gateway.config.errors import ConfigErrors, suggest
+from msgspec.structs import replace
+
+from gateway.config.errors import ConfigErrors, ConfigPath, suggest
 from gateway.config.schema import Config, Provider
 
-_ALL = ("chat", "responses", "messages", "embeddings")
-_OPENAIS = ("responses", "chat", "embeddings")
-_NO_SAMPLING = ("temperature", "top_p")
-"""Anthropic's current models refuse them."""
-_USUAL_REGION = "us-east-1"
+_COMMON_DIALECTS = ("chat", "responses", "messages", "embeddings")
+_OPENAI_DIALECTS = ("responses", "chat", "embeddings")
+_SAMPLING_FIELDS = ("temperature", "top_p")
+"""Anthropic's current models refuse these."""
+_DEFAULT_REGION = "us-east-1"
 
 
 class Preset(NamedTuple):
+    """How to reach one kind of provider, and where it departs from its dialects."""
+
     address: str
-    """Empty if each deployment has its own."""
+    """The scheme and the host. It is empty if each deployment has its own."""
     path: str
-    """For a `base_url` that has none."""
+    """The path for a `base_url` that has none."""
     dialects: tuple[str, ...]
+    """The dialects that the provider speaks, the preferred one first."""
     needs_key: bool = True
     bearer_for_messages: bool = False
+    """Whether a Messages call carries its key as a bearer token, and not in `x-api-key`."""
     drop: tuple[str, ...] = ()
+    """The fields of a request that the provider refuses."""
     drop_for_claude: tuple[str, ...] = ()
+    """The further fields that it refuses for Claude models."""
     call_fields: dict[str, Any] | None = None
-    """What each tool call in a translated history must have."""
+    """The fields that each tool call in a translated history must have."""
     claude_path: str = ""
-    """If Claude models are served there in Messages alone, and no others are."""
+    """Set if the provider serves Claude models only in Messages, at this path, and no other models there."""
 
 
-NO_PRESET = Preset("", "", (), needs_key=False)
+NO_PRESET = Preset(address="", path="", dialects=(), needs_key=False)
 PRESETS = {
-    "openai": Preset("https://api.openai.com", "/v1", _OPENAIS),
-    "anthropic": Preset("https://api.anthropic.com", "/v1", ("messages",), drop_for_claude=_NO_SAMPLING),
-    "azure": Preset("", "/openai/v1", _OPENAIS),
+    "openai": Preset(address="https://api.openai.com", path="/v1", dialects=_OPENAI_DIALECTS),
+    "anthropic": Preset(
+        address="https://api.anthropic.com",
+        path="/v1",
+        dialects=("messages",),
+        drop_for_claude=_SAMPLING_FIELDS,
+    ),
+    "azure": Preset(address="", path="/openai/v1", dialects=_OPENAI_DIALECTS),
     "gemini": Preset(
-        "https://generativelanguage.googleapis.com",
-        "/v1beta/openai",
-        ("chat", "embeddings"),
+        address="https://generativelanguage.googleapis.com",
+        path="/v1beta/openai",
+        dialects=("chat", "embeddings"),
         drop=("metadata", "prompt_cache_key", "prompt_cache_retention", "safety_identifier", "verbosity"),
         call_fields={"extra_content": {"google": {"thought_signature": "skip_thought_signature_validator"}}},
     ),
     "bedrock": Preset(
-        "https://bedrock-runtime.{region}.amazonaws.com",
-        "/openai/v1",
-        _ALL[:3],
+        address="https://bedrock-runtime.{region}.amazonaws.com",
+        path="/openai/v1",
+        dialects=("chat", "responses", "messages"),
         claude_path="/anthropic/v1",
-        drop_for_claude=_NO_SAMPLING,
+        drop_for_claude=_SAMPLING_FIELDS,
     ),
-    "openrouter": Preset("https://openrouter.ai", "/api/v1", _ALL, bearer_for_messages=True),
-    "vllm": Preset("http://127.0.0.1:8000", "/v1", _ALL, needs_key=False, bearer_for_messages=True),
-    "ollama": Preset("http://127.0.0.1:11434", "/v1", _ALL, needs_key=False, bearer_for_messages=True),
-    # Its usual port is the gateway's own.
-    "llama.cpp": Preset("", "/v1", _ALL, needs_key=False, bearer_for_messages=True),
+    "openrouter": Preset(
+        address="https://openrouter.ai",
+        path="/api/v1",
+        dialects=_COMMON_DIALECTS,
+        bearer_for_messages=True,
+    ),
+    "vllm": Preset(
+        address="http://127.0.0.1:8000",
+        path="/v1",
+        dialects=_COMMON_DIALECTS,
+        needs_key=False,
+        bearer_for_messages=True,
+    ),
+    "ollama": Preset(
+        address="http://127.0.0.1:11434",
+        path="/v1",
+        dialects=_COMMON_DIALECTS,
+        needs_key=False,
+        bearer_for_messages=True,
+    ),
+    "llama.cpp": Preset(
+        address="",  # its usual port is the gateway's own
+        path="/v1",
+        dialects=_COMMON_DIALECTS,
+        needs_key=False,
+        bearer_for_messages=True,
+    ),
 }
 _OTHER_SPELLINGS = {"azureopenai": "azure", "llamacpp": "llama.cpp"}
 
 
 def preset_of(provider: Provider) -> Preset:
-    name = "".join(filter(str.isalpha, provider.preset.lower()))
-    return PRESETS.get(_OTHER_SPELLINGS.get(name, name), NO_PRESET)
+    """The provider's preset, or `NO_PRESET`. Only the letters of its name count, in any case."""
+    letters = "".join(filter(str.isalpha, provider.preset.lower()))
+    name = _OTHER_SPELLINGS.get(letters, letters)
+    return PRESETS.get(name, NO_PRESET)
 
 
-def fill_in(config: Config, errors: ConfigErrors) -> None:
-    """Gives each provider's entry what it leaves to its preset."""
-    for name, provider in config.providers.items():
-        place, preset = ("providers", name), preset_of(provider)
-        if provider.preset and preset is NO_PRESET:
-            errors.add((*place, "preset"), f"not a known preset{suggest(provider.preset, PRESETS)}")
-            continue
-        if provider.region and "{region}" not in preset.address:
-            errors.add((*place, "region"), "is only for the preset `bedrock`")
-        if not provider.base_url.netloc:
-            provider.base_url = urlsplit(preset.address.format(region=provider.region or _USUAL_REGION))
-        if not provider.base_url.path.strip("/") and provider.preset:
-            provider.base_url = provider.base_url._replace(path=preset.path)
-        if (*place, "dialects") not in errors.positions:
-            provider.dialects = list(preset.dialects)  # type: ignore[arg-type]
-        lacking = {
-            "base_url": not provider.base_url.netloc,
-            "dialects": not provider.dialects,
-            "api_key": preset.needs_key and not provider.api_key and not provider.headers,
-        }
-        for key in (key for key in lacking if lacking[key] and (*place, key) not in errors.positions):
-            errors.add(place, f"`{key}` is required" + ("" if provider.preset else ", or a `preset`"))
+def with_presets(config: Config, errors: ConfigErrors) -> Config:
+    """A copy of the config in which each provider has what it left to its preset."""
+    providers = {
+        name: _with_preset(provider, ("providers", name), errors)
+        for name, provider in config.providers.items()
+    }
+    return replace(config, providers=providers)
+
+
+def _with_preset(provider: Provider, path: ConfigPath, errors: ConfigErrors) -> Provider:
+    preset = preset_of(provider)
+    if provider.preset and preset is NO_PRESET:
+        errors.add((*path, "preset"), f"not a known preset{suggest(provider.preset, PRESETS)}")
+        return provider
+    if provider.region and "{region}" not in preset.address:
+        errors.add((*path, "region"), "is only for the preset `bedrock`")
+    dialects = provider.dialects if errors.is_written((*path, "dialects")) else list(preset.dialects)
+    provider = replace(provider, base_url=_base_url(provider, preset), dialects=dialects)
+    _check_nothing_is_missing(provider, preset, path, errors)
+    return provider
+
+
+def _base_url(provider: Provider, preset: Preset) -> SplitResult:
+    url = provider.base_url
+    if not url.netloc:
+        url = urlsplit(preset.address.format(region=provider.region or _DEFAULT_REGION))
+    if provider.preset and not url.path.strip("/"):
+        url = url._replace(path=preset.path)
+    return url
+
+
+def _check_nothing_is_missing(
+    provider: Provider, preset: Preset, path: ConfigPath, errors: ConfigErrors
+) -> None:
+    missing = []
+    if not provider.base_url.netloc:
+        missing.append("base_url")
+    if not provider.dialects:
+        missing.append("dialects")
+    if preset.needs_key and not provider.api_key and not provider.headers:
+        missing.append("api_key")
+    alternative = "" if provider.preset else ", or a `preset`"
+    for key in missing:
+        if not errors.is_written((*path, key)):  # a key that is there but bad has its own error
+            errors.add(path, f"`{key}` is required{alternative}")

@@ -1,22 +1,67 @@
-"""From a config's `limits` and `budget` to the library's rules."""
+"""Turns a config's `limits` and `budget` into the library's rules."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
-from gateway.config.checks import amounts
-from gateway.config.schema import RuleSection
+from msgspec.structs import asdict
+
+from gateway.config.errors import ConfigPath
+from gateway.config.schema import BudgetRule, Config, RuleSection, Scope
 from middleware import Rule
+
+_KEYS_BESIDES_AMOUNTS = ("name", "models", "per", "shadow", "enforce")
+
+
+class RuleOwner(NamedTuple):
+    """The org, a team or a key, with the section that holds its rules."""
+
+    section: Scope
+    path: ConfigPath
+    team: str = ""
+    key: str = ""
+
+
+def rule_owners(config: Config) -> Iterator[RuleOwner]:
+    """The org, and then each team followed by its keys."""
+    yield RuleOwner(config.org, ("org",))
+    for team_name, team in config.teams.items():
+        yield RuleOwner(team, ("teams", team_name), team_name)
+        for key_name, key in team.keys.items():
+            yield RuleOwner(key, ("teams", team_name, "keys", key_name), team_name, key_name)
+
+
+def amounts_of(section: RuleSection) -> dict[str, Any]:
+    """What a rule limits, such as `{"requests": "60/min"}`."""
+    return {
+        key: value for key, value in asdict(section).items() if value and key not in _KEYS_BESIDES_AMOUNTS
+    }
 
 
 def rules_in(sections: Iterable[RuleSection], team: str = "", key: str = "") -> Iterator[Rule]:
+    """The rules of one owner's `limits` or `budget`. With no team, they are the org's or a provider's."""
     for section in sections:
-        if stated := amounts(section):
-            yield Rule(
-                team=team,
-                key=key,
-                name=section.name,
-                models=tuple(section.models or ()),
-                per=section.per,
-                shadow=section.shadow,
-                enforce=getattr(section, "enforce", "estimate"),
-                **stated,
-            )
+        amounts = amounts_of(section)
+        if not amounts:
+            continue
+        yield Rule(
+            team=team,
+            key=key,
+            name=section.name,
+            models=tuple(section.models or ()),
+            per=section.per,
+            shadow=section.shadow,
+            enforce=section.enforce if isinstance(section, BudgetRule) else "estimate",
+            **amounts,
+        )
+
+
+def rate_limit_rules(config: Config) -> Iterator[Rule]:
+    """The `limits` of the org, every team and every key."""
+    for owner in rule_owners(config):
+        yield from rules_in(owner.section.limits, owner.team, owner.key)
+
+
+def budget_rules(config: Config) -> Iterator[Rule]:
+    """The `budget` of the org, every team and every key."""
+    for owner in rule_owners(config):
+        yield from rules_in(owner.section.budget, owner.team, owner.key)

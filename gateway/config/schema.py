@@ -1,72 +1,66 @@
-"""Every key of the config. `Annotated` names the parser of a value's text."""
+"""Every key of the config, as the sections that hold them. `Config`, at the end, is the whole file.
 
-from collections.abc import Callable
-from decimal import Decimal
+The converter and the JSON Schema are both derived from these classes, so a new key needs only its field.
+`gateway.config.fields` explains the types, and each layer's options are in `gateway.config.layers`.
+A default of None leaves the value to the library's own default.
+"""
+
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 from urllib.parse import SplitResult, urlsplit
 
-from msgspec import Struct, field
-from msgspec.structs import asdict
+from msgspec import field
 
 from gateway.config import values
+from gateway.config.fields import (
+    Count,
+    Dollars,
+    Duration,
+    FilePath,
+    Headers,
+    HttpUrl,
+    ModelName,
+    Name,
+    PositiveDuration,
+    Rate,
+    Ratio,
+    Reference,
+    Section,
+    Size,
+    TokenBudget,
+    UsdBudget,
+    given_values,
+)
+from gateway.config.layers import LayerEntry, default_stack
+from gateway.config.layers.guardrail import GuardrailOptions
+from gateway.config.layers.otel import OtelOptions as OtelOptions  # ALIAS: schema.OtelOptions -> layers.otel
+from gateway.config.secrets import digest
 from gateway.config.values import Address
+from gateway.config.values import is_url as is_url  # ALIAS: schema.is_url -> values.is_url
 from middleware import units
-from middleware.guardrails.scanner import parse_pattern
 from middleware.store.cache import DEFAULT_SIZE
 from middleware.store.redis.address import RedisAddress
 
-
-def _checked(parse: Callable[[str], object]) -> Callable[[str], str]:
-    """For text that the library parses later, when its place is no longer known."""
-
-    def check(text: str) -> str:
-        parse(text)
-        return text
-
-    return check
-
-
-Name = Annotated[str, values.parse_name]
-ModelName = Annotated[str, values.parse_model_name]
-Count = Annotated[int, units.parse_positive_count]
-Duration = Annotated[float, units.parse_duration]
-Deadline = Annotated[float, units.parse_positive_duration]
-Dollars = Annotated[Decimal, units.parse_price]
-Rate = Annotated[str, _checked(units.parse_rate)]
-TokenBudget = Annotated[str, _checked(units.parse_token_budget)]
-Secrets = list[Annotated[str, values.parse_secret]]
-Hashes = list[Annotated[bytes, values.parse_sha256]]
-Size = Annotated[int, units.parse_size]
-Headers = dict[Annotated[str, values.parse_header_name], Annotated[str, values.parse_header_value]]
-Reference = Annotated[str, values.parse_reference]
-ToolFlag = list[Annotated[str, values.parse_tool_pattern]]
+Dialect = Annotated[str, values.OneOf(("chat", "responses", "messages", "embeddings"))]
+ConversationDialect = Annotated[str, values.OneOf(("chat", "responses", "messages"))]
+Secret = Annotated[str, values.parse_secret]
+OptionalSecret = Annotated[str, values.parse_optional_secret]
+Sha256 = Annotated[bytes, values.parse_sha256]
+ToolFlag = list[Annotated[str, values.parse_tool_flag]]
 StoreUrl = Annotated[Path | RedisAddress, values.parse_store]
-Listen = Annotated[Address, values.parse_address]
+ListenAddress = Annotated[Address, values.parse_address]
+
+_DAY_SECONDS = 86_400
+
+given = given_values  # ALIAS: schema.given -> fields.given_values
 
 
-class Section(Struct, kw_only=True):
-    shorthand: ClassVar[str] = ""
-    """The key that a single value in place of the mapping stands for."""
-
-    def __repr__(self) -> str:
-        return f"<{type(self).__name__}>"
-
-
-def given(section: Section, names: tuple[str, ...] = ()) -> dict[str, Any]:
-    """Its keys, or those of `names`, that have a value."""
-    fields = asdict(section)
-    return {name: fields[name] for name in names or fields if fields[name] is not None}
-
-
-class LayerEntry(Section, kw_only=True):
-    """Written as `name`, or as `name: {options}`."""
-
-    name: str
-    options: Any = None
+# Limits, teams and keys
 
 
 class RuleSection(Section, kw_only=True):
+    """What a rate limit and a budget have in common: which calls the rule counts, and how."""
+
     name: Name = ""
     models: list[ModelName] | None = None
     per: Literal["session"] | None = None
@@ -74,6 +68,8 @@ class RuleSection(Section, kw_only=True):
 
 
 class LimitRule(RuleSection, kw_only=True):
+    """An entry of `limits`."""
+
     requests: Rate | None = None
     concurrency: Count | None = None
     tokens: Rate | None = None
@@ -84,8 +80,10 @@ class LimitRule(RuleSection, kw_only=True):
 
 
 class BudgetRule(RuleSection, kw_only=True):
+    """An entry of `budget`."""
+
     enforce: Literal["estimate", "strict"] = "estimate"
-    usd: Annotated[str, _checked(units.parse_usd_budget)] | None = None
+    usd: UsdBudget | None = None
     tokens: TokenBudget | None = None
     input_tokens: TokenBudget | None = None
     output_tokens: TokenBudget | None = None
@@ -93,52 +91,74 @@ class BudgetRule(RuleSection, kw_only=True):
 
 
 class Scope(Section, kw_only=True):
+    """The rules of the org, a team or a key."""
+
     limits: list[LimitRule] = field(default_factory=list)
     budget: list[BudgetRule] = field(default_factory=list)
 
 
 class Key(Scope, kw_only=True):
-    secret: Secrets = field(default_factory=list)
-    sha256: Hashes = field(default_factory=list)
+    """A team's API key. It may have several secrets at once, so that one can be rotated."""
+
+    secret: list[Secret] = field(default_factory=list)
+    sha256: list[Sha256] = field(default_factory=list)
     models: list[ModelName] | None = None
 
 
 class Team(Scope, kw_only=True):
+    """An entry of `teams`: its keys, what they may use, and its own layers."""
+
     keys: dict[Name, Key] = field(default_factory=dict)
     models: list[ModelName] | None = None
     agents: list[str] = field(default_factory=list)
     tools: list[str] = field(default_factory=list)
     stack: list[LayerEntry] = field(default_factory=list)
-    share: Annotated[float, values.parse_ratio] = 1
+    share: Ratio = 1
 
 
 class AdminKey(Section, kw_only=True):
+    """A named key for the admin listener."""
+
     role: Literal["admin", "approver", "viewer"]
-    secret: Secrets = field(default_factory=list)
-    sha256: Hashes = field(default_factory=list)
+    secret: list[Secret] = field(default_factory=list)
+    sha256: list[Sha256] = field(default_factory=list)
+
+
+def key_digests(key: Key | AdminKey) -> list[bytes]:
+    """The SHA-256 of each secret that the key accepts."""
+    return [digest(secret) for secret in key.secret] + key.sha256
 
 
 class Admin(Section, kw_only=True):
-    listen: Listen = Address("127.0.0.1", 8081)
-    key: Annotated[str, values.parse_optional_secret] = ""
+    """The admin listener. `key` is short for one key with the role `admin`."""
+
+    listen: ListenAddress = Address("127.0.0.1", 8081)
+    key: OptionalSecret = ""
     keys: dict[Name, AdminKey] = field(default_factory=dict)
 
 
+# Providers and models
+
+
 class Provider(Section, kw_only=True):
+    """An entry of `providers`. Once the config is loaded, it also has the values from its preset."""
+
     preset: str = ""
     region: Annotated[str, values.parse_region] = ""
     base_url: Annotated[SplitResult, values.parse_base_url] = urlsplit("")
-    dialects: list[Literal["chat", "responses", "messages", "embeddings"]] = field(default_factory=list)
-    api_key: list[Annotated[str, values.parse_optional_secret]] = field(default_factory=list)
+    dialects: list[Dialect] = field(default_factory=list)
+    api_key: list[OptionalSecret] = field(default_factory=list)
     limits: list[LimitRule] = field(default_factory=list)
     drop: list[str] = field(default_factory=list)
     max_tokens_field: Literal["max_tokens", "max_completion_tokens"] | None = None
     headers: Headers = field(default_factory=dict)
     proxy: Annotated[SplitResult, values.parse_proxy] | None = None
-    ca_file: Annotated[Path, values.parse_path] | None = None
+    ca_file: FilePath | None = None
 
 
 class PriceSection(Section, kw_only=True):
+    """A model's price, in dollars for a million tokens, or for a thousand web searches."""
+
     input: Dollars
     output: Dollars | None = None
     cache_read: Dollars | None = None
@@ -148,13 +168,17 @@ class PriceSection(Section, kw_only=True):
 
 
 class Target(Section, kw_only=True):
+    """A provider that serves a model, with its own name for the model if that differs."""
+
     provider: str
     model: ModelName | None = None
-    weight: Annotated[float, values.parse_ratio] = 1
+    weight: Ratio = 1
     price: PriceSection | None = None
 
 
 class Model(Section, kw_only=True):
+    """An entry of `models`. Its name may be a pattern."""
+
     targets: list[Target]
     fallbacks: list[ModelName] = field(default_factory=list)
     price: PriceSection | None = None
@@ -163,75 +187,26 @@ class Model(Section, kw_only=True):
 
 
 class Breaker(Section, kw_only=True):
+    """After how many failures a target's circuit opens, and for how long."""
+
     failures: Count = 3
-    cooldown: Deadline = 5
+    cooldown: PositiveDuration = 5
 
 
-class RateLimitOptions(Section, kw_only=True):
-    wait: Duration = 0
-    queue: Count | None = None
-
-
-class CacheOptions(Section, kw_only=True):
-    ttl: Deadline | None = None
-    models: list[ModelName] | None = None
-    shared: bool = False
-    max_entry: Size | None = None
-    ignore_headers: list[Annotated[str, values.parse_header_pattern]] | None = None
-
-
-class RetryOptions(Section, kw_only=True):
-    attempts: Count | None = None
-    backoff: Duration | None = None
-    max_wait: Duration | None = None
-    budget: Annotated[float, values.parse_ratio] | None = None
-
-
-class TimeoutOptions(Section, kw_only=True):
-    connect: Deadline | None = None
-    first_event: Deadline | None = None
-    idle: Deadline | None = None
-
-
-class OtelOptions(Section, kw_only=True):
-    shorthand = "endpoint"
-    endpoint: Annotated[SplitResult, values.parse_http_url] = urlsplit("http://127.0.0.1:4318")
-    headers: Headers = field(default_factory=dict)
-    service_name: str = "scallion"
-    sample: Annotated[float, values.parse_ratio] = 1
-    content: bool = False
+# Policy and approvals
 
 
 class Webhook(Section, kw_only=True):
+    """Where to announce each new approval request."""
+
     shorthand = "url"
-    url: Annotated[SplitResult, values.parse_http_url]
+    url: HttpUrl
     headers: Headers = field(default_factory=dict)
 
 
-class GuardrailOptions(Section, kw_only=True):
-    shorthand = "check"
-    check: Annotated[str, values.parse_check]
-    name: Name | None = None
-    at: list[Literal["input", "output", "tool_call", "tool_result"]] | None = None
-    action: Literal["block", "redact", "require_approval"] = "block"
-    stream: Literal["buffer", "window", "observe"] = "buffer"
-    window: Count | None = None
-    roles: list[Literal["system", "user", "assistant", "tool"]] | None = None
-    timeout: Deadline | None = None
-    on_failure: Literal["block", "allow"] | None = None
-
-    # Each of these is for some checks alone.
-    patterns: list[Annotated[str, parse_pattern]] | None = None
-    kinds: list[str] | None = None
-    replacement: str | None = None
-    url: Annotated[SplitResult, values.parse_http_url] | None = None
-    headers: Headers | None = None
-    model: ModelName | None = None
-    instructions: str | None = None
-    options: dict[Name, Any] | None = None
-
-
 class PolicyRule(Section, kw_only=True):
+    """An entry of `policy`: which tool calls it matches, and what happens to them."""
+
     effect: Literal["allow", "deny", "require_approval"]
     team: list[str] | None = None
     agent: list[str] | None = None
@@ -242,33 +217,20 @@ class PolicyRule(Section, kw_only=True):
 
 
 class Approvals(Section, kw_only=True):
-    expires: Deadline = 86_400
+    """How long approval requests last, and how long a call that can't pause waits for one."""
+
+    expires: PositiveDuration = _DAY_SECONDS
     wait: Duration = 4
     webhook: Webhook | None = None
 
 
-BUILT_IN_LAYERS: dict[str, type[Section]] = {
-    "metrics": Section,
-    "team": Section,
-    "rate_limit": RateLimitOptions,
-    "budget": Section,
-    "cache": CacheOptions,
-    "retry": RetryOptions,
-    "timeout": TimeoutOptions,
-    "guardrail": GuardrailOptions,
-    "tracing": Section,
-    "otel": OtelOptions,
-    "lint": Section,
-}
-
-
-def _default_stack() -> list[LayerEntry]:
-    names = ("metrics", "team", "rate_limit", "budget", "retry", "timeout")
-    return [LayerEntry(name=name, options=BUILT_IN_LAYERS[name]()) for name in names]
+# Tools and agents
 
 
 class Tool(Section, kw_only=True):
-    http: Annotated[SplitResult, values.parse_http_url] | None = None
+    """An entry of `tools`. It has exactly one of `http`, `python`, `mcp` and `agent`."""
+
+    http: HttpUrl | None = None
     python: Reference | None = None
     mcp: list[str] | None = None
     agent: str | None = None
@@ -278,51 +240,57 @@ class Tool(Section, kw_only=True):
     env: dict[Name, str] = field(default_factory=dict)
     idempotent: ToolFlag = field(default_factory=list)
     cacheable: ToolFlag = field(default_factory=list)
-    timeout: Deadline | None = None
+    timeout: PositiveDuration | None = None
     concurrency: Count | None = None
     max_output: Count | None = None
 
 
-def is_url(text: str) -> bool:
-    return "://" in text
-
-
 class Instructions(Section, kw_only=True):
+    """An agent's system prompt: a text, a file, or a function that returns it."""
+
     shorthand = "text"
     text: str | None = None
-    file: Annotated[Path, values.parse_path] | None = None
+    file: FilePath | None = None
     python: Reference | None = None
 
 
 class Voice(Section, kw_only=True):
+    """How an agent should sound."""
+
     shorthand = "tone"
     tone: str = ""
     examples: list[str] = field(default_factory=list)
 
 
 class Condition(Section, kw_only=True):
+    """Conditions that end a turn."""
+
     steps: Count | None = None
     tokens: Count | None = None
     usd: Dollars | None = None
-    time: Deadline | None = None
+    time: PositiveDuration | None = None
     tool_called: list[str] | None = None
     reply_matches: Annotated[str, values.parse_regex] | None = None
     repeats: Count | None = None
 
 
 class Conditions(Condition, kw_only=True):
+    """An agent's `stop_when`. Any one condition ends the turn, and `all` counts as one."""
+
     all: list[Condition] | None = None
 
 
 class Retrieval(Section, kw_only=True):
+    """Where an agent finds passages: in a folder, or by a function."""
+
     shorthand = "folder"
-    folder: Annotated[Path, values.parse_path] | None = None
+    folder: FilePath | None = None
     python: Reference | None = None
     passages: Count = 4
 
 
 class Switch(Section, kw_only=True):
-    """Written as true, false or its options."""
+    """A feature that is written as true, as false, or as its options."""
 
     shorthand = "enabled"
     enabled: bool = True
@@ -330,14 +298,20 @@ class Switch(Section, kw_only=True):
 
 
 class Summarize(Switch, kw_only=True):
+    """An agent's `summarize`."""
+
     instructions: str | None = None
 
 
 class Compaction(Switch, kw_only=True):
-    at: Annotated[float, values.parse_ratio] | None = None
+    """An agent's `compaction`. `at` is the part of the context window at which it begins."""
+
+    at: Ratio | None = None
 
 
 class AgentStack(Section, kw_only=True):
+    """An agent's own layers, by what they go around."""
+
     turn: list[LayerEntry] = field(default_factory=list)
     step: list[LayerEntry] = field(default_factory=list)
     model: list[LayerEntry] = field(default_factory=list)
@@ -345,13 +319,15 @@ class AgentStack(Section, kw_only=True):
 
 
 class Agent(Section, kw_only=True):
+    """An entry of `agents`."""
+
     model: ModelName
     description: str = ""
     instructions: Instructions = field(default_factory=Instructions)
     voice: Voice = field(default_factory=Voice)
     tools: list[str] = field(default_factory=list)
     settings: dict[Name, Any] = field(default_factory=dict)
-    dialect: Literal["chat", "responses", "messages"] | None = None
+    dialect: ConversationDialect | None = None
     stop_when: Conditions = field(default_factory=Conditions)
     max_steps: Count | None = None
     max_parallel_tools: Count | None = None
@@ -370,7 +346,12 @@ class Agent(Section, kw_only=True):
     policy: list[PolicyRule] = field(default_factory=list)
 
 
+# The whole file
+
+
 class Stores(Section, kw_only=True):
+    """Where state is kept. The cache and the sessions follow the ledger unless they are given."""
+
     shorthand = "ledger"
     ledger: StoreUrl = Path("scallion.db")
     cache: Annotated[Path | RedisAddress, values.parse_cache_store] | None = None
@@ -378,29 +359,31 @@ class Stores(Section, kw_only=True):
 
 
 class Config(Section, kw_only=True):
+    """The whole config file."""
+
     providers: dict[Name, Provider]
     models: dict[ModelName, Model]
     teams: dict[Name, Team]
     breaker: Breaker = field(default_factory=Breaker)
     org: Scope = field(default_factory=Scope)
-    stack: list[LayerEntry] = field(default_factory=_default_stack)
+    stack: list[LayerEntry] = field(default_factory=default_stack)
     tools: dict[Annotated[str, values.parse_tool_name], Tool] = field(default_factory=dict)
     tool_stack: list[LayerEntry] = field(default_factory=list)
     agents: dict[Name, Agent] = field(default_factory=dict)
     policy: list[PolicyRule] = field(default_factory=list)
     approvals: Approvals = field(default_factory=Approvals)
-    session_retention: Deadline = 30 * 86_400
+    session_retention: PositiveDuration = 30 * _DAY_SECONDS
 
-    listen: Listen = Address("127.0.0.1", 8080)
+    listen: ListenAddress = Address("127.0.0.1", 8080)
     admin: Admin = field(default_factory=Admin)
     store: Stores = field(default_factory=Stores)
     cache_size: Size = units.parse_size(DEFAULT_SIZE)
     on_store_failure: Literal["refuse", "allow"] = "refuse"
-    lease: Deadline = 60
+    lease: PositiveDuration = 60
     workers: Count = 1
     max_body: Size = 32 * 2**20
-    read_timeout: Deadline = 10
-    write_timeout: Deadline = 60
+    read_timeout: PositiveDuration = 10
+    write_timeout: PositiveDuration = 60
     max_calls: Count = 20_000
     max_buffered: Size = 2**30
     drain: Duration = 600

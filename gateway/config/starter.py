@@ -2,6 +2,7 @@
 
 import secrets
 
+_KEY_BYTES = 24
 _STARTER = """\
 # Scallion's config. After an edit, run `scallion check`. It holds keys: keep it private,
 # or replace each with ${{NAME}} from the environment, or a `secret` with its `sha256`.
@@ -48,6 +49,7 @@ teams:
 
 
 def starter_config() -> str:
-    return _STARTER.format(
-        admin_key=f"sk-admin-{secrets.token_hex(24)}", team_key=f"sk-{secrets.token_hex(24)}"
-    )
+    """The text of a valid config, with a new random key for the admin and for the first team."""
+    admin_key = f"sk-admin-{secrets.token_hex(_KEY_BYTES)}"
+    team_key = f"sk-{secrets.token_hex(_KEY_BYTES)}"
+    return _STARTER.format(admin_key=admin_key, team_key=team_key)

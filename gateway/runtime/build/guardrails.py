@@ -12,8 +12,8 @@ from prometheus_client.core import GaugeMetricFamily
 
 from gateway.config import Loaded, imports
 from gateway.config.errors import ConfigPath
-from gateway.config.oversight_checks import points_of
-from gateway.config.schema import GuardrailOptions, given
+from gateway.config.layers.guardrail import GuardrailOptions
+from gateway.config.schema import given
 from gateway.runtime.webhooks import Announcer, Poster, WebhookCheck
 from middleware.clock import Clock
 from middleware.governance.approvals import Approvals
@@ -22,6 +22,7 @@ from middleware.governance.oversight import Oversight
 from middleware.governance.policy import Policy
 from middleware.guardrails import Guardrail, Patterns, PersonalData, Secrets
 from middleware.guardrails.judge import Ask, Judge
+from middleware.guardrails.verdict import POINTS
 from middleware.store.base import StoreError
 from middleware.store.oversight import OversightStore
 
@@ -63,8 +64,10 @@ class GuardrailFactory:
         await self._poster.close()
 
     def guardrail(self, options: GuardrailOptions, place: ConfigPath) -> Guardrail:
+        around_tools = place[0] == "tool_stack" or (place[0] == "agents" and place[2:4] == ("stack", "tool"))
+        points = ("tool_call", "tool_result") if around_tools else POINTS
         return Guardrail(
-            self._check(options), at=points_of(options, place), **given(options, _COMMON), clock=self._clock
+            self._check(options), at=options.at or points, **given(options, _COMMON), clock=self._clock
         )
 
     def oversight(self, org: Sequence[Guardrail], teams: Mapping[str, Sequence[Guardrail]]) -> Oversight:

@@ -5,10 +5,12 @@ from functools import partial, update_wrapper
 from typing import TYPE_CHECKING, Any
 
 from gateway.config import Loaded, imports
-from gateway.config.checks import has_layer, scopes
 from gateway.config.errors import ConfigPath
-from gateway.config.rules import rules_in
-from gateway.config.schema import GuardrailOptions, LayerEntry, given
+from gateway.config.layers import LayerEntry
+from gateway.config.layers.guardrail import GuardrailOptions
+from gateway.config.listings import has_layer
+from gateway.config.rules import rule_owners, rules_in
+from gateway.config.schema import given
 from gateway.proxy.failover import Failover
 from gateway.runtime.build.guardrails import GuardrailFactory
 from gateway.runtime.limit_carryover import LimitCarryover
@@ -47,7 +49,7 @@ class Stacks:
         self._guardrail_factory, self._scrub = guardrail_factory, services.scrub
         waiting = next((given(entry.options) for entry in config.stack if entry.name == "rate_limit"), {})
         shares = {name: min(max(team.share, 1e-6), 1e9) for name, team in config.teams.items()}
-        owners = [(scope, team, key) for _, team, key, scope in scopes(config)]
+        owners = [(scope, team, key) for scope, _, team, key in rule_owners(config)]
         rates = (rule for scope, team, key in owners for rule in rules_in(scope.limits, team, key))
         self.rate_limit = RateLimit(store, rates, shares=shares, **waiting)
         self.budget = Budget(

@@ -1,0 +1,91 @@
+"""Checks a config's providers and models. The providers already have the values from their presets."""
+
+from gateway.config.checks.limits import check_has_amount
+from gateway.config.errors import ConfigErrors, ConfigPath, suggest
+from gateway.config.model_names import EMPTY_MODEL_LIST, is_served
+from gateway.config.schema import Config, LimitRule, Model, Provider
+from middleware.patterns import overlap
+
+_HOSTS_THAT_NEED_A_VERSION = ("api.openai.com", "api.anthropic.com")
+_MAX_KEYS = 64
+_MAX_TARGETS = 64
+
+
+def check_routing(config: Config, errors: ConfigErrors) -> None:
+    for name, provider in config.providers.items():
+        _check_provider(provider, ("providers", name), errors)
+        for index, rule in enumerate(provider.limits):
+            rule_path = errors.item_path(("providers", name, "limits"), index)
+            _check_quota(rule, rule_path, _models_served_by(name, config), errors)
+    for name, model in config.models.items():
+        _check_targets(model, ("models", name), config, errors)
+        _check_fallbacks(model, ("models", name), config, errors)
+
+
+def _check_provider(provider: Provider, path: ConfigPath, errors: ConfigErrors) -> None:
+    if not provider.dialects and errors.is_written((*path, "dialects")):
+        errors.add((*path, "dialects"), "is empty; list what the provider speaks")
+    if provider.base_url.hostname in _HOSTS_THAT_NEED_A_VERSION and not provider.base_url.path.strip("/"):
+        errors.add((*path, "base_url"), "must end in /v1")
+    if provider.api_key and not any(provider.api_key):
+        errors.warn((*path, "api_key"), "is empty, so calls go to it without a key")
+    if len(provider.api_key) > _MAX_KEYS:
+        errors.add((*path, "api_key"), f"has more than {_MAX_KEYS} keys")
+
+
+def _models_served_by(provider: str, config: Config) -> list[str]:
+    """The models that lead to a provider, under both the callers' names for them and the provider's."""
+    names = []
+    for name, model in config.models.items():
+        for target in model.targets:
+            if target.provider == provider:
+                names += [name, target.model or name]
+    return names
+
+
+def _check_quota(rule: LimitRule, path: ConfigPath, served_models: list[str], errors: ConfigErrors) -> None:
+    """Checks an entry of a provider's `limits`."""
+    for key in ("per", "tool_calls"):
+        if getattr(rule, key):
+            errors.add((*path, key), "is for the org, a team or a key, and not for a provider")
+    check_has_amount(rule, path, errors)
+    if rule.models == []:
+        errors.add((*path, "models"), EMPTY_MODEL_LIST)
+    for index, pattern in enumerate(rule.models or ()):
+        if not any(overlap(pattern, name) for name in served_models):
+            cause = f"`{errors.shown(pattern)}` matches no model that leads to this provider"
+            errors.add((*path, "models", index), cause + suggest(pattern, served_models))
+
+
+def _check_targets(model: Model, path: ConfigPath, config: Config, errors: ConfigErrors) -> None:
+    if not model.targets:
+        errors.add((*path, "targets"), "is empty; name a provider")
+    elif len(model.targets) > _MAX_TARGETS:
+        errors.add((*path, "targets"), f"has more than {_MAX_TARGETS} entries")
+    seen = set()
+    for index, target in enumerate(model.targets):
+        target_path = (*path, "targets", index)
+        provider = config.providers.get(target.provider)
+        if provider is None:
+            cause = f"no provider is named `{errors.shown(target.provider)}`"
+            errors.add((*target_path, "provider"), cause + suggest(target.provider, config.providers))
+            continue
+        if (target.provider, target.model) in seen:
+            errors.add(target_path, "repeats an earlier target; raise that one's `weight` instead")
+        seen.add((target.provider, target.model))
+
+        # Only an embedding model has no output to price.
+        price = target.price or model.price
+        if price is not None and price.output is None and "embeddings" not in provider.dialects:
+            owner_path = target_path if target.price else path
+            errors.add((*owner_path, "price"), "`output` is required")
+
+
+def _check_fallbacks(model: Model, path: ConfigPath, config: Config, errors: ConfigErrors) -> None:
+    for index, fallback in enumerate(model.fallbacks):
+        fallback_path = (*path, "fallbacks", index)
+        if "*" in fallback:
+            errors.add(fallback_path, "is a pattern; name one model")
+        elif not is_served(fallback, config.models):
+            cause = f"`{errors.shown(fallback)}` matches no entry of `models`"
+            errors.add(fallback_path, cause + suggest(fallback, config.models))
