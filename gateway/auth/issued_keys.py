@@ -1,4 +1,8 @@
-"""Keys that were issued, and budgets that were topped up, at run time. Each process keeps a copy."""
+"""Keys that were issued, and budgets that were topped up, at run time.
+
+The store has the truth, and each process keeps a copy that `catch_up` brings up to date. A write succeeds
+only if its entry is still as this copy has it, and its line of the audit log is written with it.
+"""
 
 import asyncio
 import logging
@@ -25,13 +29,13 @@ from middleware.limits.rules import Limit, budgets, rate_limits
 from middleware.store.oversight import OversightStore
 
 MAX_ENTRIES = 20_000
-"""Of each kind."""
+"""The most keys, and the most grants."""
 
 log = logging.getLogger("scallion.store")
 
 
 class KeyEntry(Struct, frozen=True, kw_only=True, tag="key"):
-    """A stored format."""
+    """An issued key. This is a stored format."""
 
     format: Literal[1] = 1
     id: str
@@ -45,98 +49,121 @@ class KeyEntry(Struct, frozen=True, kw_only=True, tag="key"):
     expires: datetime | None = None
 
     @property
-    def place(self) -> str:
+    def stored_name(self) -> str:
         return f"key {self.team}/{self.name}"
 
 
 class Grant(Struct, frozen=True, kw_only=True, tag="grant"):
-    """A stored format."""
+    """A top-up of some budgets. This is a stored format."""
 
     format: Literal[1] = 1
     id: str
     amount: int
     """Tokens or nano-dollars."""
     budgets: dict[str, date]
-    """By one of its `grant_names`, each one's first day after the period."""
+    """For each budget, named by one of its `grant_names`, the first day after the period that is raised."""
 
     @property
-    def place(self) -> str:
+    def stored_name(self) -> str:
         return f"grant {self.id}"
 
 
 class IssuedKey(NamedTuple):
+    """A key's entry, with its terms parsed."""
+
     entry: KeyEntry
     models: list[str] | None
     limits: list[Limit]
-    """Made once, so that their counters last."""
+    """These are made once, so that their counters last."""
 
     def clash_with(self, config: schema.Config) -> str:
-        """Why this config can't admit it, if so."""
-        if (team := config.teams.get(self.entry.team)) is not None and self.entry.name in team.keys:
+        """Why this config can't admit the key. It is empty if it can."""
+        team = config.teams.get(self.entry.team)
+        if team is not None and self.entry.name in team.keys:
             return "has the name of a key of the config"
         for field, layer in (("limits", "rate_limit"), ("budget", "budget")):
             if self.entry.terms.get(field) and not has_layer(config.stack, layer):
                 return f"has `{field}`, which would not be applied without `{layer}` in `stack`"
         return ""
 
+    def is_admitted_by(self, config: schema.Config) -> bool:
+        return self.entry.team in config.teams and not self.clash_with(config)
 
-_decode = msgspec.json.Decoder(KeyEntry | Grant).decode
+
+_decode_entry = msgspec.json.Decoder(KeyEntry | Grant).decode
 
 
 class IssuedKeys:
-    def __init__(self, store: OversightStore, ledger: CounterSet, audit: Audit) -> None:
-        self._store, self._ledger, self._audit = store, ledger, audit
+    """This process's copy of the issued keys and the grants."""
+
+    def __init__(self, store: OversightStore, counters: CounterSet, audit: Audit) -> None:
+        self._store = store
+        self._counters = counters
+        self._audit = audit
         self._version = ""
         self._stored: dict[str, bytes] = {}
         self._reading = asyncio.Lock()
+        self._subscribers: list[Callable[[], None]] = []
         self.keys: dict[str, IssuedKey] = {}
         """By id."""
         self.grants: list[Grant] = []
-        self.on_change: Callable[[], None] = lambda: None
 
     @property
     def is_known(self) -> bool:
+        """Whether the store has been read. Until then, a key that is unknown may yet be a good one."""
         return bool(self._version)
 
+    def subscribe(self, on_change: Callable[[], None]) -> None:
+        self._subscribers.append(on_change)
+
     async def catch_up(self) -> None:
-        """Raises `StoreError`."""
+        """Reads the store, if it has changed, and tells the subscribers. Raises `StoreError`."""
         async with self._reading:
-            if (changed := await self._store.register(self._version)) is None:
+            changed = await self._store.register(self._version)
+            if changed is None:
                 return
-            keys, self.grants = await asyncio.to_thread(self._read, changed[1])
-            gone = [limit for name, key in self.keys.items() if name not in keys for limit in key.limits]
-            (self._version, self._stored), self.keys = changed, keys
-            granted: dict[tuple[str, int], int] = defaultdict(int)
-            for grant in self.grants:
-                for name, until in grant.budgets.items():
-                    granted[name, day_of(until)] += grant.amount
-            self._ledger.grant(granted)
-            self.on_change()
-            self._ledger.retire(gone)
+            version, stored = changed
+            keys, grants = await asyncio.to_thread(self._parse, stored)
+            limits_of_revoked = []
+            for key_id, key in self.keys.items():
+                if key_id not in keys:
+                    limits_of_revoked += key.limits
+
+            self._version = version
+            self._stored = stored
+            self.keys = keys
+            self.grants = grants
+            self._counters.grant(_granted_amounts(grants))
+            for on_change in self._subscribers:
+                on_change()
+            self._counters.retire(limits_of_revoked)
 
     async def write(
-        self, place: str, entry: KeyEntry | Grant | None, action: str = "", **fields: Any
+        self, stored_name: str, entry: KeyEntry | Grant | None, action: str = "", **fields: Any
     ) -> None:
-        """With its line in the audit log, unless the entry has changed since `catch_up`."""
+        """Stores an entry, or removes it if that is None. `action` and `fields` are for the audit log."""
         await self._audit.flush()
-        lines = [self._audit.line(action, **fields)] if action else []
-        old, new = self._stored.get(place, b""), msgspec.json.encode(entry) if entry else b""
-        if not await self._store.enter(place, old, new, lines):
+        audit_lines = [self._audit.line(action, **fields)] if action else []
+        old = self._stored.get(stored_name, b"")
+        new = b"" if entry is None else msgspec.json.encode(entry)
+        if not await self._store.enter(stored_name, old, new, audit_lines):
             raise Refusal(
                 "Someone else has just changed this. Look, and try again.", code="conflict", status=409
             )
         await self.catch_up()
 
-    def _read(self, stored: dict[str, bytes]) -> tuple[dict[str, IssuedKey], list[Grant]]:
-        keys, grants = {}, []
+    def _parse(self, stored: dict[str, bytes]) -> tuple[dict[str, IssuedKey], list[Grant]]:
+        keys = {}
+        grants = []
         for data in stored.values():
             try:
-                if isinstance(entry := _decode(data), Grant):
+                entry = _decode_entry(data)
+                if isinstance(entry, Grant):
                     grants.append(entry)
-                elif (known := self.keys.get(entry.id)) is not None:
-                    keys[entry.id] = known._replace(entry=entry)
+                elif entry.id in self.keys:
+                    keys[entry.id] = self.keys[entry.id]._replace(entry=entry)
                 else:
-                    keys[entry.id] = _issued(entry)
+                    keys[entry.id] = _issued_key(entry)
             except (ValueError, ConfigError):
                 log.error(
                     "an issued key or a grant is of a format that this release can't read, and is left out"
@@ -145,10 +172,11 @@ class IssuedKeys:
 
 
 def key_section(terms: dict[str, Any], config: schema.Config | None = None) -> schema.Key:
-    """Raises `ConfigError`. With a config, it must also fit that."""
-    converter = Converter(errors := ConfigErrors(Path("key")), {})
+    """Parses a key's terms as a config's would be. Raises `ConfigError`, also if they don't fit `config`."""
+    errors = ConfigErrors(Path("key"))
     try:
-        section: schema.Key = converter.convert(parse(msgspec.json.encode(terms))[0], schema.Key, ())
+        root, _ = parse(msgspec.json.encode(terms))
+        section: schema.Key = Converter(errors, {}).convert(root, schema.Key, ())
     except SyntaxFault as fault:
         errors.add((), fault.cause)
     errors.raise_any()
@@ -158,8 +186,20 @@ def key_section(terms: dict[str, Any], config: schema.Config | None = None) -> s
     return section
 
 
-def _issued(entry: KeyEntry) -> IssuedKey:
-    section, owner = key_section(entry.terms) if entry.terms else schema.Key(), (entry.team, entry.name)
-    limits = [limit for rule in rules_in(section.limits, *owner) for limit in rate_limits(rule)]
-    limits += [limit for rule in rules_in(section.budget, *owner) for limit in budgets(rule)]
+def _issued_key(entry: KeyEntry) -> IssuedKey:
+    section = key_section(entry.terms) if entry.terms else schema.Key()
+    limits: list[Limit] = []
+    for rule in rules_in(section.limits, entry.team, entry.name):
+        limits += rate_limits(rule)
+    for rule in rules_in(section.budget, entry.team, entry.name):
+        limits += budgets(rule)
     return IssuedKey(entry, section.models, limits)
+
+
+def _granted_amounts(grants: list[Grant]) -> dict[tuple[str, int], int]:
+    """The sums, by a budget's name and the first day after its period."""
+    amounts: dict[tuple[str, int], int] = defaultdict(int)
+    for grant in grants:
+        for name, until in grant.budgets.items():
+            amounts[name, day_of(until)] += grant.amount
+    return amounts

@@ -1,1 +1,4 @@
-"""The listeners, and everything between a client's socket and a compiled chain."""
+"""The HTTP server: listeners, the route table, request bodies and the client's sink.
+
+This is the only package that imports `aiohttp.web`. It knows nothing of what the routes do.
+"""

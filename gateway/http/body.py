@@ -1,4 +1,7 @@
-"""Reads a request's body, within a size that also binds once it is inflated."""
+"""Reads a request's body, within a size that also binds once it is inflated.
+
+Every byte is reserved against the listener's `max_buffered` before it is kept.
+"""
 
 import asyncio
 import gzip
@@ -9,12 +12,13 @@ from typing import cast
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 
-from gateway.http.listener import ClientConnection
-from middleware import Refusal
-from middleware.errors import invalid
+from gateway.http.connection import ClientConnection
+from gateway.http.types import HttpRequest
+from middleware.errors import Refusal, invalid
 
 
-async def read_body(request: web.BaseRequest, limit: int, why: str = "max_body") -> bytes:
+async def read_body(request: HttpRequest, limit: int, why: str = "max_body") -> bytes:
+    """The whole body, inflated. One of more than `limit` bytes is refused, naming `why` as the cause."""
     content = request.content
     connection: ClientConnection = request.protocol  # type: ignore[assignment]
     try:
@@ -26,7 +30,10 @@ async def read_body(request: web.BaseRequest, limit: int, why: str = "max_body")
     except (web.RequestPayloadError, HttpProcessingError):
         raise invalid("The request's body is not framed as its headers say.") from None
     encoding = request.headers.get("content-encoding")
-    if encoding is None or (encoding := encoding.strip().lower()) in ("", "identity"):
+    if encoding is None:
+        return body
+    encoding = encoding.strip().lower()
+    if encoding in ("", "identity"):
         return body
     if encoding not in ("gzip", "x-gzip", "deflate"):
         raise Refusal(
@@ -37,23 +44,25 @@ async def read_body(request: web.BaseRequest, limit: int, why: str = "max_body")
     return body
 
 
-async def _wait_for_body(request: web.BaseRequest, limit: int, why: str) -> bytes:
-    if (request.content_length or 0) > limit:
+async def _wait_for_body(request: HttpRequest, limit: int, why: str) -> bytes:
+    declared = request.content_length or 0
+    if declared > limit:
         raise _too_large(limit, why)
-    connection, content = cast(ClientConnection, request.protocol), request.content
-    connection.reserve(request.content_length or 0)
+    connection = cast(ClientConnection, request.protocol)
+    content = request.content
+    connection.reserve(declared)
     if request.headers.get("expect", "").lower() == "100-continue" and connection.transport is not None:
         connection.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
     parts = []
-    connection.body = content
+    connection.awaited_body = content
     try:
-        while part := await content.readany():
+        async for part in content.iter_any():
             if content.total_bytes > limit:
                 raise _too_large(limit, why)
             connection.reserve(content.total_bytes)
             parts.append(part)
     finally:
-        connection.body = None
+        connection.awaited_body = None
     return b"".join(parts)
 
 

@@ -2,6 +2,10 @@
 
 aiohttp's responses must be awaited, and a stream is written from the provider's read callback. So this
 writes to the transport itself, and hands aiohttp a response that has nothing left to send.
+
+- Every sink ends with exactly one `close`, whose result the handler returns.
+- What is written after `closing` is held until `close`, so that a client sees the end of a stream only
+  once the call has settled.
 """
 
 import asyncio
@@ -20,58 +24,69 @@ from aiohttp import HttpVersion11, web
 from multidict import CIMultiDict
 
 from gateway.dialects import Dialect
-from gateway.http.listener import ClientConnection
-from gateway.proxy.failures import StreamError
+from gateway.http.connection import ClientConnection
+from gateway.http.errors import MethodNotAllowed
+from gateway.http.types import HttpRequest, HttpResponse
 from gateway.transport.headers import FRAMING, header_lines
 from middleware import ModelCall, Refusal, Reply, Sink, UpstreamError
 from middleware.errors import Failure
 from middleware.limits.counter_set import CounterSet
 from middleware.limits.rules import Limit
 
-_STATUS_LINES = {each.value: f"HTTP/1.1 {each.value} {each.phrase}\r\n" for each in HTTPStatus}
+_STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n" for status in HTTPStatus}
 _NOT_FROM_LAYERS = (*FRAMING, "x-gateway-request-id")
 _LEVEL = attrgetter("level")
 _ONE_WRITE_BELOW = 16 * 1024
+"""A larger body is written apart from its head, which spares a copy."""
+_LAST_CHUNK = b"0\r\n\r\n"
 
 
 class _AlreadySent(web.StreamResponse):
-    async def prepare(self, request: web.BaseRequest) -> None:
+    """A response on which aiohttp writes nothing, and then closes the connection."""
+
+    async def prepare(self, request: HttpRequest) -> None:
         pass
 
     async def write_eof(self, data: bytes = b"") -> None:
         pass
 
 
-class _KeepAlive(_AlreadySent):
+class _AlreadySentKeepAlive(_AlreadySent):
     keep_alive = True
 
 
-_CLOSE, _KEEP_ALIVE = _AlreadySent(), _KeepAlive()
+_CLOSE = _AlreadySent()
+_KEEP_ALIVE = _AlreadySentKeepAlive()
 
 
-class Limits(NamedTuple):
-    """Where a reply's rate headers come from."""
+class RateSource(NamedTuple):
+    """Where a reply's rate-limit headers come from."""
 
-    ledger: CounterSet
-    claims_on: Callable[[str, str, str], tuple[Limit, ...]]
+    counters: CounterSet
+    limits_on: Callable[[str, str, str], tuple[Limit, ...]]
 
 
 class ClientSink(Sink):
-    _limited_upstream = False
-    """The provider's own rate headers are then the ones that matter."""
+    """The reply to one request: whole by `send`, `send_json` or `fail`, or streamed as by any sink."""
 
-    def __init__(self, request: web.BaseRequest, dialect: Dialect, limits: Limits | None = None) -> None:
+    _limited_upstream = False
+    """Whether the reply is a provider's own 429, whose rate-limit headers are then the ones that matter."""
+
+    def __init__(self, request: HttpRequest, dialect: Dialect, rates: RateSource | None = None) -> None:
         self._request = request
         self._connection: ClientConnection = request.protocol  # type: ignore[assignment]
         self._connection.serving = True
-        self._limits = limits
-        self._chunked = self._keep_alive = False
+        self._rates = rates
+        self._chunked = False
+        self._keep_alive = False
         self._held: list[bytes] | None = None
         self.dialect = dialect
+        """Errors take its shape."""
         self.request_id = new_request_id()
         self.call: ModelCall | None = None
-        """Whose limits the reply's headers describe."""
+        """The call whose limits and cache outcome the reply's headers describe."""
         self.status = 0
+        """As it was sent. It is 0 until then."""
 
     @property
     def blocked(self) -> bool:
@@ -83,19 +98,25 @@ class ClientSink(Sink):
         if "x-accel-buffering" not in head.headers:
             framing += "x-accel-buffering: no\r\n"  # or an nginx in front of us would buffer the stream
         self._put(self._head(head, framing, reusable=chunked))
-        self._started, self._chunked = True, chunked
+        self._started = True
+        self._chunked = chunked
 
     def write(self, event: bytes) -> None:
         if not self._started:
             self.start(Reply(headers=CIMultiDict({"content-type": "text/event-stream"})))
-        data = b"%x\r\n%b\r\n" % (len(event), event) if self._chunked and event else event
+        if self._chunked and event:  # an empty chunk would end the body
+            event = b"%x\r\n%b\r\n" % (len(event), event)
         if self._held is not None:
-            self._held.append(data)
-        elif (transport := self._connection.transport) is not None and not transport.is_closing():
-            transport.write(data)
+            self._held.append(event)
+            return
+        # This is `_put`, written out because it runs for every event.
+        transport = self._connection.transport
+        if transport is not None and not transport.is_closing():
+            transport.write(event)
 
     def closing(self) -> None:
-        self._held = self._held or []
+        if self._held is None:
+            self._held = []
 
     async def drain(self) -> None:
         try:
@@ -115,13 +136,20 @@ class ClientSink(Sink):
             self._put(body)
 
     def send_json(self, value: Any, status: int = 200, headers: dict[str, str] | None = None) -> None:
-        all_headers = CIMultiDict({"content-type": "application/json", **(headers or {})})
-        self.send(Reply(status=status, headers=all_headers, body=msgspec.json.encode(value)))
+        self.send(json_reply(value, status, headers))
 
-    def fail(self, failure: Failure) -> None:
+    def send_result(self, result: Any) -> None:
+        """Sends what a route's handler returned: a `Reply`, a value for JSON, or None if it has replied."""
+        if isinstance(result, Reply):
+            self.send(result)
+        elif result is not None:
+            self.send_json(result)
+
+    def fail(self, failure: Failure, in_stream_already: bool = False) -> None:
+        """Tells the client of a failure: as an HTTP error or, once a stream has begun, as its last event."""
         if self._started:
             self._held = None
-            if not (isinstance(failure, StreamError) and failure.delivered):
+            if not in_stream_already:
                 self.write(self.dialect.error_event(failure, self.request_id))
         elif isinstance(failure, UpstreamError) and failure.reply is not None:
             self._limited_upstream = failure.status == 429
@@ -131,14 +159,15 @@ class ClientSink(Sink):
             self.send_json(self.dialect.error_body(failure, self.request_id), failure.status, headers)
 
     def abort(self) -> None:
-        """So that a stream that was cancelled can't look whole."""
+        """Resets the connection, so that a stream that was cancelled can't look whole."""
         if self._connection.transport is not None:
             self._connection.transport.abort()
 
-    def close(self) -> web.StreamResponse:
+    def close(self) -> HttpResponse:
         """Ends a stream, only now that the chain has unwound and the call has settled."""
         if self._started:
-            self._put(b"".join(self._held or ()) + (b"0\r\n\r\n" if self._chunked else b""))
+            rest = b"".join(self._held or ())
+            self._put(rest + _LAST_CHUNK if self._chunked else rest)
         self.call = None  # it refers back to us
         self._connection.served(last=not self._keep_alive)
         return _KEEP_ALIVE if self._keep_alive else _CLOSE
@@ -149,46 +178,58 @@ class ClientSink(Sink):
             transport.write(data)
 
     def _lines_about(self, call: ModelCall) -> str:
-        assert self._limits is not None
-        lines, (ledger, claims_on) = "", self._limits
+        """Header lines for the cache's outcome, and for the tightest rate of each unit."""
+        assert self._rates is not None
+        counters, limits_on = self._rates
+        lines = ""
         if call.cache:
             lines = f"x-gateway-cache: {call.cache}\r\n"
-            call.claims = call.claims or claims_on(call.team, call.key, call.model)  # a hit is not admitted
+            if not call.claims:  # a hit is not admitted
+                call.claims = limits_on(call.team, call.key, call.model)
         if call.claims and not self._limited_upstream:
-            now = ledger.clock.now()
-            for buckets in ledger.rates(call):
+            now = counters.clock.now()
+            for buckets in counters.rates(call):
                 tightest = min(buckets, key=_LEVEL)
-                lines += self.dialect.limit_headers(tightest.limit, *tightest.standing(now), ledger.clock)
+                remaining, reset_ms = tightest.standing(now)
+                lines += self.dialect.limit_headers(tightest.limit, remaining, reset_ms, counters.clock)
         return lines
 
-    def _head(self, reply: Reply, lines: str, reusable: bool = True) -> bytes:
-        request, headers, call = self._request, reply.headers, self.call
-        theirs = header_lines(headers, _NOT_FROM_LAYERS)
-        if call is not None and (ours := self._lines_about(call)):
-            if call.cache or "ratelimit" in theirs.lower():
-                replaced = [line.partition(":")[0] for line in ours.splitlines()]
-                theirs = header_lines(headers, (*_NOT_FROM_LAYERS, *replaced))
-            lines += ours
+    def _head(self, reply: Reply, own_lines: str, reusable: bool = True) -> bytes:
+        """The status line, the reply's own headers, and then the gateway's."""
+        request = self._request
+        headers = reply.headers
+        reply_lines = header_lines(headers, _NOT_FROM_LAYERS)
+        call = self.call
+        if call is not None:
+            call_lines = self._lines_about(call)
+            if call_lines and (call.cache or "ratelimit" in reply_lines.lower()):
+                replaced = [line.partition(":")[0] for line in call_lines.splitlines()]
+                reply_lines = header_lines(headers, (*_NOT_FROM_LAYERS, *replaced))
+            own_lines += call_lines
         if "date" not in headers:
-            lines += _date_line(int(time.time()))
+            own_lines += _date_line(int(time.time()))
         if "content-type" not in headers and reply.body:
-            lines += "content-type: application/json\r\n"
-        if (
-            reusable
-            and request.keep_alive
-            and request.content.is_eof()
-            and not self._connection.listener.draining
-        ):
+            own_lines += "content-type: application/json\r\n"
+
+        # A body that was not read to its end would be taken for the next request.
+        can_go_on = reusable and request.keep_alive and request.content.is_eof()
+        if can_go_on and not self._connection.capacity.draining:
             self._keep_alive = True
             if request.version != HttpVersion11:
-                lines += "connection: keep-alive\r\n"
+                own_lines += "connection: keep-alive\r\n"
         else:
-            lines += "connection: close\r\n"
+            own_lines += "connection: close\r\n"
+
         self.status = reply.status
-        first = _STATUS_LINES.get(reply.status) or f"HTTP/1.1 {reply.status:d} Unknown\r\n"
-        return f"{first}{theirs}x-gateway-request-id: {self.request_id}\r\n{lines}\r\n".encode(
-            "utf-8", "surrogateescape"
-        )
+        status_line = _STATUS_LINES.get(reply.status) or f"HTTP/1.1 {reply.status:d} Unknown\r\n"
+        head = f"{status_line}{reply_lines}x-gateway-request-id: {self.request_id}\r\n{own_lines}\r\n"
+        return head.encode("utf-8", "surrogateescape")
+
+
+def json_reply(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Reply:
+    all_headers = CIMultiDict({"content-type": "application/json"})
+    all_headers.update(headers or {})
+    return Reply(status=status, headers=all_headers, body=msgspec.json.encode(value))
 
 
 def new_request_id() -> str:
@@ -196,15 +237,17 @@ def new_request_id() -> str:
 
 
 def _advice(failure: Failure) -> dict[str, str]:
-    """Whether and when to come back."""
+    """Headers that tell the client whether, when and how to try again."""
     headers = {}
     if failure.retry_after is not None:
         headers["retry-after"] = str(max(math.ceil(failure.retry_after), 1))
         headers["retry-after-ms"] = str(max(math.ceil(failure.retry_after * 1000), 1))
     if isinstance(failure, Refusal) and failure.limit:
         headers["x-gateway-limit"] = failure.limit
-    lasting = isinstance(failure, UpstreamError) and not failure.retryable
-    if lasting or failure.final or failure.code == "insufficient_quota":
+    if isinstance(failure, MethodNotAllowed):
+        headers["allow"] = ", ".join(failure.allowed)
+    will_fail_again = isinstance(failure, UpstreamError) and not failure.retryable
+    if will_fail_again or failure.final or failure.code == "insufficient_quota":
         headers["x-should-retry"] = "false"
     return headers
 

@@ -12,17 +12,18 @@ BACKLOG = 4096
 _NO_IPV6 = (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL)
 
 Sockets = Sequence[Sequence[socket.socket]]
-"""For each address, one for each of its host's IP addresses."""
+"""For each address, a socket for each of its host's IP addresses."""
 
 
 class ListenError(Exception):
-    pass
+    """An address can't be listened on. The text names it and the cause."""
 
 
 @contextmanager
 def bound(*addresses: Address) -> Iterator[Sockets]:
+    """Listens on each address until the block ends. Raises `ListenError`."""
     with ExitStack() as opened:
-        yield [_bind(address, opened) for address in addresses]
+        yield [_listen_on(address, opened) for address in addresses]
 
 
 def url_of(listening: socket.socket) -> str:
@@ -30,23 +31,34 @@ def url_of(listening: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def _bind(address: Address, opened: ExitStack) -> list[socket.socket]:
-    sockets = []
+def _listen_on(address: Address, opened: ExitStack) -> list[socket.socket]:
     try:
-        found = socket.getaddrinfo(*address, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
-        for family, place in dict.fromkeys((each[0], each[4]) for each in found):
-            try:
-                sockets.append(
-                    opened.enter_context(socket.create_server(place, family=family, backlog=BACKLOG))
-                )
-            except OSError as error:
-                # `localhost` can name an IPv6 address on a machine that has none.
-                if len(found) == 1 or family != socket.AF_INET6 or error.errno not in _NO_IPV6:
-                    raise
-        if not sockets:
-            raise OSError(errno.EADDRNOTAVAIL, "")
+        return _bind_all(address, opened)
     except (OSError, UnicodeError) as error:
-        number = getattr(error, "errno", None) or 0
-        cause = os.strerror(number) if number > 0 else getattr(error, "strerror", "not a host's name")
-        raise ListenError(f"can't listen on {address.host}:{address.port}: {cause}") from None
+        raise ListenError(f"can't listen on {address.host}:{address.port}: {_cause_of(error)}") from None
+
+
+def _bind_all(address: Address, opened: ExitStack) -> list[socket.socket]:
+    found = socket.getaddrinfo(*address, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+    distinct = dict.fromkeys((family, ip_address) for family, _, _, _, ip_address in found)
+    sockets = []
+    for family, ip_address in distinct:
+        try:
+            listening = socket.create_server(ip_address, family=family, backlog=BACKLOG)
+        except OSError as error:
+            # `localhost` can name an IPv6 address on a machine that has none.
+            if len(found) > 1 and family == socket.AF_INET6 and error.errno in _NO_IPV6:
+                continue
+            raise
+        sockets.append(opened.enter_context(listening))
+    if not sockets:
+        raise OSError(errno.EADDRNOTAVAIL, "")
     return sockets
+
+
+def _cause_of(error: OSError | UnicodeError) -> str:
+    if isinstance(error, UnicodeError):
+        return "not a host's name"
+    if error.errno is not None and error.errno > 0:
+        return os.strerror(error.errno)
+    return str(error.strerror)  # the resolver's numbers are negative, and it has its own texts

@@ -1,12 +1,11 @@
 """The centre of a turn's onion: one model call, through the agent's own layers and then the team's."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from multidict import CIMultiDict
 
-from gateway.auth.keyring import Keyring
 from gateway.dialects import CONVERSING, sse
 from gateway.dialects.conversation import CODECS
 from gateway.dialects.conversation.base import Assembly, decode
@@ -16,7 +15,8 @@ from middleware import Answer, Reply, Sink, UpstreamError
 from middleware.agents import Agent
 from middleware.context import Context, Turn, TurnState
 from middleware.errors import invalid
-from middleware.layer import Next
+from middleware.identity import Identity
+from middleware.layer import Middleware, Next
 from middleware.messages import Message, Text, plain
 from middleware.stack import stack_of
 
@@ -26,14 +26,24 @@ _ODD_SHAPE = (ValueError, LookupError, TypeError, AttributeError, RecursionError
 
 
 class TeamModels:
-    def __init__(self, router: ModelRouter, chains: Mapping[str, Next], keyring: Keyring) -> None:
-        self._may_use = keyring.may_use
+    def __init__(
+        self,
+        router: ModelRouter,
+        chains: Mapping[str, Next],
+        model_filter: Callable[[Identity], Callable[[str], bool] | None],
+        observers: Sequence[Middleware],
+    ) -> None:
+        """`observers` are the outermost layers of every call."""
+        self._observers = observers
+        self._may_use = model_filter
         self._router = router
         self._chains = chains
         self.window = router.window
 
     def terminal(self, agent: Agent) -> Callable[[Turn], Awaitable[Message]]:
-        return self._caller(stack_of(agent.layers("model")).run(self._team_chain), agent.dialect)
+        return self._caller(
+            stack_of([*self._observers, *agent.layers("model")]).run(self._team_chain), agent.dialect
+        )
 
     async def judge(self, ctx: Context, model: str, instructions: str, text: str) -> str:
         """A guardrail's own model call, for which the team whose call is judged pays."""
@@ -47,7 +57,7 @@ class TeamModels:
             parent=ctx if isinstance(ctx, Turn) else getattr(ctx, "turn", None),
             run=TurnState(judging=True),
         )
-        return (await self._caller(self._team_chain, "")(aside)).text
+        return (await self._caller(stack_of(self._observers).run(self._team_chain), "")(aside)).text
 
     def _caller(self, chain: Next, preferred: str) -> Callable[[Turn], Awaitable[Message]]:
         async def call_model(turn: Turn) -> Message:
@@ -68,7 +78,7 @@ class TeamModels:
                 dialect=dialect,
                 router=self._router,
                 path=wire.path,
-                may_use=self._may_use(turn.team, turn.key),
+                may_use=self._may_use(turn.identity),
             )
             ceiling = self._router.targets(turn.model, dialect).first.output_ceiling
             try:

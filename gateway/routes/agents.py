@@ -1,144 +1,142 @@
-"""The routes of hosted agents: turns, sessions and memories."""
+"""The routes that run hosted agents: a turn, resuming and cancelling one, and `agent/NAME` as a model.
+
+A request for a turn has one record, which includes all of the turn's model calls and tool calls.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from typing import Any
 
-from aiohttp import web
-
-from gateway.auth.keys import Caller
 from gateway.http.body import read_body
-from gateway.http.client_sink import ClientSink
-from gateway.http.parameters import limit_in, require_known
+from gateway.http.parameters import require_known
+from gateway.http.router import Role, Route
 from gateway.proxy.call import ProxiedCall
 from gateway.routes import session_views
 from gateway.routes.agent_model import answer_as_a_model
-from gateway.routes.side_routes import no_such_route
-from gateway.routes.turn_sinks import EventSink, note_spend
-from middleware import Refusal, Request
-from middleware.agents import Agent, TurnResult, runner
-from middleware.errors import Failure, invalid
-from middleware.store.sessions import is_session_id, no_session, require_user
+from gateway.routes.incoming import Incoming
+from gateway.routes.sessions import SESSIONS_LABEL, session_in
+from gateway.routes.turn_sinks import EventSink
+from gateway.telemetry.recorder import including_calls
+from middleware.agents import Agent, TurnResult
+from middleware.agents.runner import Runner, RunRequest
+from middleware.errors import Failure, Refusal, invalid
+from middleware.request import Request
 from middleware.units import parse_duration
 
-STEMS = ("/v1/agents", "/v1/sessions", "/v1/memories")
-_MOST_LISTED = 200
+AGENT_PREFIX = "agent/"
+_AGENTS_LABEL = "/v1/agents*"
+_DEFAULT_WAIT = "60s"
 _LONGEST_WAIT_SECONDS = 300
+_BUSY_RETRY_SECONDS = 0.1
 
 
 class AgentRoutes:
-    def __init__(self, agents: Mapping[str, Agent], host: runner.Runner, max_body: int) -> None:
+    """A caller reaches only the agents that its team lists."""
+
+    def __init__(self, *, agents: Mapping[str, Agent], runner: Runner, max_body: int) -> None:
         self._agents = agents
-        self._runner = host
-        self._sessions = host.sessions
+        self._runner = runner
         self._max_body = max_body
 
-    async def route(
-        self, request: web.BaseRequest, caller: Caller, call: ProxiedCall, sink: ClientSink
-    ) -> None:
-        team, query, steps = caller.team, request.query, request.path.split("/")[2:]
-        if steps[0] == "sessions" and steps[1:] and not is_session_id(steps[1]):
-            raise no_session()
-        match request.method, *steps:
-            case "POST", "agents", name, "turns":
-                await self._turn(self.agent(caller, name), await self._body(request), call, sink)
-            case "POST", "sessions", name, "resume":
-                await self._resume(caller, name, await self._body(request), call, sink)
-            case "POST", "sessions", name, "cancel":
-                asker = runner.RunRequest(call.identity, call.request_id)
-                sink.send_json(session_views.summary(await self._runner.cancel(self._agents, name, asker)))
-            case "GET", "sessions", name:
-                sink.send_json(session_views.whole(await self._sessions.read(team, name)))
-            case "DELETE", "sessions", name:
-                await self._runner.delete(team, name)
-                sink.send_json({"session": name, "deleted": True})
-            case "GET", "sessions":
-                limit = limit_in(query, 50, _MOST_LISTED)
-                page = await self._sessions.page(
-                    team, session_views.read_cursor(query.get("after")), limit + 1
-                )
-                sink.send_json(session_views.listing(page, limit))
-            case "GET", "agents":
-                listed = [
-                    {"name": name, "description": self._agents[name].description} for name in caller.agents
-                ]
-                sink.send_json({"agents": listed})
-            case "GET", "memories":
-                sink.send_json(session_views.memories(await self._sessions.facts(team, _user_in(query))))
-            case "DELETE", "memories":
-                sink.send_json({"deleted": await self._sessions.delete_facts(team, _user_in(query))})
-            case "DELETE", "memories", name:
-                if not (
-                    is_session_id(name) and await self._sessions.delete_facts(team, _user_in(query), name)
-                ):
-                    raise Refusal("This user has no such memory.", code="not_found")
-                sink.send_json({"deleted": 1})
-            case _:
-                raise no_such_route()
+    def routes(self) -> list[Route[Incoming]]:
+        return [
+            Route("GET", "/v1/agents", self._list, Role.TEAM, label=_AGENTS_LABEL),
+            Route("POST", "/v1/agents/{name}/turns", self._turn, Role.TEAM, label=_AGENTS_LABEL),
+            Route("POST", "/v1/sessions/{id}/resume", self._resume, Role.TEAM, label=SESSIONS_LABEL),
+            Route("POST", "/v1/sessions/{id}/cancel", self._cancel, Role.TEAM, label=SESSIONS_LABEL),
+        ]
 
     def named_as_a_model(self, model: str) -> bool:
-        return model.startswith("agent/") and model[6:] in self._agents
+        return model.startswith(AGENT_PREFIX) and model.removeprefix(AGENT_PREFIX) in self._agents
 
-    async def answer_as_a_model(self, caller: Caller, call: ProxiedCall, sink: ClientSink) -> None:
-        await answer_as_a_model(self._runner, self.agent(caller, call.model[6:]), call, sink)
+    async def answer_as_a_model(self, incoming: Incoming, call: ProxiedCall) -> None:
+        """Serves a model call that names an agent."""
+        record = incoming.record
+        record.note_model_call(call)
+        incoming.call = None  # the usage is that of the turn's own calls
+        agent = self._agent(incoming, call.model.removeprefix(AGENT_PREFIX))
+        try:
+            with including_calls(record):
+                await answer_as_a_model(self._runner, agent, call, incoming.sink)
+        finally:
+            record.turn = call.turn_status
 
-    def agent(self, caller: Caller, name: str) -> Agent:
+    async def _list(self, incoming: Incoming) -> dict[str, Any]:
+        names = incoming.auth.access.agents
+        return {"agents": [{"name": name, "description": self._agents[name].description} for name in names]}
+
+    async def _turn(self, incoming: Incoming) -> dict[str, Any] | None:
+        agent = self._agent(incoming, incoming.params["name"])
+        body = await self._body(incoming)
+        require_known(body, "input", "session", "user", "stream")
+        text = body.get("input", "", str)
+        if not text.strip():
+            raise invalid("The field `input` is required, and is a text.")
+        session = body.get("session", "", str)
+        user = body.get("user", "", str)
+        incoming.record.model = AGENT_PREFIX + agent.name
+        return await _run(
+            incoming, body, lambda request: self._runner.run(agent, text, request, session, user)
+        )
+
+    async def _resume(self, incoming: Incoming) -> dict[str, Any] | None:
+        session = session_in(incoming)
+        body = await self._body(incoming)
+        require_known(body, "answers", "wait", "stream")
+        answers = body.get("answers", {}, dict[str, str] | str)
+        resume = partial(self._resume_when_decided, incoming, session, answers, _seconds_to_wait(body))
+        return await _run(incoming, body, resume)
+
+    async def _resume_when_decided(
+        self,
+        incoming: Incoming,
+        session: str,
+        answers: dict[str, str] | str,
+        wait: float,
+        request: RunRequest,
+    ) -> TurnResult:
+        """Waits up to `wait` seconds for the session's approvals, and for another resume to let go of it."""
+        agents = {name: self._agents[name] for name in incoming.auth.access.agents}
+        now = asyncio.get_running_loop().time
+        deadline = now() + wait
+        while True:
+            try:
+                seconds_left = deadline - now()
+                if seconds_left > 0:
+                    await self._runner.until_decided(incoming.identity.team, session, seconds_left)
+                return await self._runner.resume(agents, session, request, answers)
+            except Refusal as refusal:
+                if refusal.code != "session_busy" or incoming.sink.started or now() >= deadline:
+                    raise
+            await asyncio.sleep(_BUSY_RETRY_SECONDS)
+
+    async def _cancel(self, incoming: Incoming) -> dict[str, Any]:
+        request = RunRequest(incoming.identity, incoming.sink.request_id)
+        return session_views.summary(await self._runner.cancel(self._agents, session_in(incoming), request))
+
+    def _agent(self, incoming: Incoming, name: str) -> Agent:
         if name not in self._agents:
             raise Refusal("The gateway has no such agent; GET /v1/agents lists them.", code="not_found")
-        if name not in caller.agents:
-            raise Refusal(f"The team {caller.team} may not use the agent `{name}`.")
+        if name not in incoming.auth.access.agents:
+            raise Refusal(f"The team {incoming.identity.team} may not use the agent `{name}`.")
         return self._agents[name]
 
-    async def _body(self, request: web.BaseRequest) -> Request:
-        return Request(await read_body(request, self._max_body) or b"{}")
-
-    async def _turn(self, agent: Agent, body: Request, call: ProxiedCall, sink: ClientSink) -> None:
-        require_known(body, "input", "session", "user", "stream")
-        if not (text := body.get("input", "", str)).strip():
-            raise invalid("The field `input` is required, and is a text.")
-        call.model, session, user = (
-            f"agent/{agent.name}",
-            body.get("session", "", str),
-            body.get("user", "", str),
-        )
-        await _answer(lambda caller: self._runner.run(agent, text, caller, session, user), body, call, sink)
-
-    async def _resume(
-        self, caller: Caller, name: str, body: Request, call: ProxiedCall, sink: ClientSink
-    ) -> None:
-        require_known(body, "answers", "wait", "stream")
-        answers, seconds = body.get("answers", {}, dict[str, str] | str), _wait_of(body)
-        agents = {each: self._agents[each] for each in caller.agents}
-
-        async def resume(asker: runner.RunRequest) -> TurnResult:
-            deadline = asyncio.get_running_loop().time() + seconds
-            while True:
-                try:
-                    if (left := deadline - asyncio.get_running_loop().time()) > 0:
-                        await self._runner.until_decided(caller.team, name, left)
-                    return await self._runner.resume(agents, name, asker, answers)
-                except Refusal as refusal:
-                    if (
-                        refusal.code != "session_busy"
-                        or sink.started
-                        or asyncio.get_running_loop().time() >= deadline
-                    ):
-                        raise
-                await asyncio.sleep(0.1)
-
-        await _answer(resume, body, call, sink)
+    async def _body(self, incoming: Incoming) -> Request:
+        return Request(await read_body(incoming.http, self._max_body) or b"{}")
 
 
-async def _answer(
-    run: Callable[[runner.RunRequest], Awaitable[TurnResult]],
-    body: Request,
-    call: ProxiedCall,
-    sink: ClientSink,
-) -> None:
-    call.stream = body.get("stream", False, bool)
-    events = EventSink(sink) if call.stream else None
+async def _run(
+    incoming: Incoming, body: Request, run: Callable[[RunRequest], Awaitable[TurnResult]]
+) -> dict[str, Any] | None:
+    """Runs a turn. It returns the result to send, or None if that went out as the stream's last event."""
+    record = incoming.record
+    sink = incoming.sink
+    record.stream = body.get("stream", False, bool)
+    events = EventSink(sink) if record.stream else None
     try:
-        result = await run(runner.RunRequest(call.identity, call.request_id, events))
+        with including_calls(record):
+            result = await run(RunRequest(incoming.identity, sink.request_id, events))
     except Failure as failure:
         if events is None or not sink.started:
             raise
@@ -146,21 +144,17 @@ async def _answer(
     finally:
         if events is not None:
             events.stop()
-    call.session = result.session
-    note_spend(call, result)
-    if events is None:
-        sink.send_json(session_views.result_of(result))
+    record.session = result.session
+    record.turn = result.status
+    return session_views.result_of(result) if events is None else None
 
 
-def _wait_of(body: Request) -> float:
-    wait = body.get("wait", 0, bool | float | str)
+def _seconds_to_wait(body: Request) -> float:
+    wait = body.get("wait", False, bool | float | str)
+    if not wait:
+        return 0
     try:
-        return min(parse_duration("60s" if wait is True else wait or 0), _LONGEST_WAIT_SECONDS)
+        seconds = parse_duration(_DEFAULT_WAIT if wait is True else wait)
     except ValueError as error:
         raise invalid(f"The field `wait` is not valid: {error}.") from None
-
-
-def _user_in(query: Mapping[str, Any]) -> str:
-    if not (user := query.get("user", "")):
-        raise invalid("Name the end user: ?user=NAME.")
-    return require_user(user)
+    return min(seconds, _LONGEST_WAIT_SECONDS)

@@ -1,4 +1,8 @@
-"""Serves both of MCP's generations through the official SDK, with no session, so any replica can answer."""
+"""`/mcp`: each team's tools as one MCP server, through the official SDK.
+
+It serves both the stateless protocol and the one with a handshake. It keeps no session, so any replica
+can answer. A client that hangs up cancels its tool call.
+"""
 
 import asyncio
 import contextvars
@@ -9,23 +13,24 @@ from typing import Any, Self
 
 import mcp
 import mcp_types as types
-from aiohttp import web
 from mcp.server.lowlevel import Server
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
-from multidict import CIMultiDict
 
 from gateway.http.body import read_body
-from gateway.proxy.call import ProxiedCall
+from gateway.http.router import Role, Route
+from gateway.routes.incoming import Incoming
+from gateway.telemetry.record import RequestRecord
+from gateway.telemetry.recorder import including_calls, tool_outcome
 from gateway.tools.schemas import checker_of
 from middleware import Reply, ToolCall
 from middleware.agents.layers.tool_gate import ToolGate
 from middleware.agents.layers.tool_run import describe_failure, for_its_reader
 from middleware.agents.runner import Runner
 from middleware.context import ToolCallState
-from middleware.errors import Failure
+from middleware.errors import Failure, Refusal
 from middleware.governance.approvals import identity_of
 from middleware.messages import ToolUse
-from middleware.tools import NotRun, Pause, Tool, ToolError, ToolSource, is_content, text_of_result
+from middleware.tools import Pause, Tool, ToolError, ToolSource, is_content, text_of_result
 
 _NOT_FOR_THE_SDK = (b"authorization", b"x-api-key", b"content-length", b"content-encoding")
 _META = "scallion/"
@@ -34,29 +39,41 @@ _META = "scallion/"
 class _Exchange:
     """One HTTP request. The SDK may run its handlers in a task of its own."""
 
-    def __init__(self, call: ProxiedCall) -> None:
-        self.call = call
+    def __init__(self, incoming: Incoming) -> None:
+        self.incoming = incoming
         self.task: asyncio.Task[types.CallToolResult] | None = None
         self.over = False
         self.context = contextvars.copy_context()
 
 
 class McpEndpoint:
+    """Use it in `async with`. `teams` gives the tools of each team that has any."""
+
     def __init__(self, teams: Mapping[str, ToolSource], runner: Runner, max_body: int) -> None:
-        self._teams, self._runner, self._max_body = teams, runner, max_body
-        self._gate = gate = ToolGate(runner.oversight)
-        self.stack = runner.tool_stack(gate)
-        self._chain = self.stack.run(gate)
+        self._teams = teams
+        self._runner = runner
+        self._max_body = max_body
+        self._gate = ToolGate(runner.oversight)
+        self.stack = runner.tool_stack(self._gate)
+        self._chain = self.stack.run(self._gate)
         server: Server[Any] = Server(
             "scallion", version=version("scallion"), on_list_tools=self._list, on_call_tool=self._call
         )
         self._manager = StreamableHTTPSessionManager(
             server, json_response=True, stateless=True, max_request_body_size=max_body
         )
+        self._stopping = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None
+
+    def routes(self) -> list[Route[Incoming]]:
+        return [
+            Route("POST", "/mcp", self._handle, Role.TEAM),
+            Route("POST", "/mcp/", self._handle, Role.TEAM, label="*"),
+        ]
 
     async def __aenter__(self) -> Self:
         """The SDK's task group would wrap whatever is raised inside it, so it has a task of its own."""
-        self._stopping, running = asyncio.Event(), asyncio.Event()
+        running = asyncio.Event()
 
         async def run() -> None:
             async with AsyncExitStack() as opened:
@@ -71,13 +88,15 @@ class McpEndpoint:
 
     async def __aexit__(self, *_: object) -> None:
         self._stopping.set()
-        await self._task
+        if self._task is not None:
+            await self._task
 
-    async def handle(self, request: web.BaseRequest, call: ProxiedCall) -> Reply:
-        if request.method != "POST":
-            return Reply(status=405, headers=CIMultiDict({"allow": "POST"}))
+    async def _handle(self, incoming: Incoming) -> Reply:
+        """Hands the request to the SDK as an ASGI server would."""
+        request = incoming.http
         unread = [{"type": "http.request", "body": await read_body(request, self._max_body)}]
-        reply, exchange = Reply(status=500), _Exchange(call)
+        reply = Reply(status=500)
+        exchange = _Exchange(incoming)
         headers = [
             (name.lower(), value)
             for name, value in request.raw_headers
@@ -86,7 +105,9 @@ class McpEndpoint:
         scope = {"type": "http", "method": "POST", "path": "/mcp", "query_string": b"", "headers": headers}
 
         async def receive() -> Any:
-            return unread.pop() if unread else await asyncio.Future()  # a hang-up cancels the handler
+            if unread:
+                return unread.pop()
+            return await asyncio.Future()  # for ever: a hang-up cancels the handler
 
         async def send(message: Any) -> None:
             reply.status = message.get("status", reply.status)
@@ -104,28 +125,30 @@ class McpEndpoint:
         return reply
 
     def _tools_of(self, context: Any) -> Mapping[str, Tool]:
-        source = self._teams.get(context.request.scope["exchange"].call.team)
+        source = self._teams.get(context.request.scope["exchange"].incoming.identity.team)
         return source.tools() if source else {}
 
     async def _list(self, context: Any, params: Any) -> types.ListToolsResult:
-        return types.ListToolsResult(tools=[*map(_listed, self._tools_of(context).values())])
+        return types.ListToolsResult(tools=[_listed(tool) for tool in self._tools_of(context).values()])
 
     async def _call(self, context: Any, params: types.CallToolRequestParams) -> types.CallToolResult:
         exchange: _Exchange = context.request.scope["exchange"]
-        asker, tools = exchange.call, self._tools_of(context)
+        incoming = exchange.incoming
+        request_id = incoming.sink.request_id
+        tools = self._tools_of(context)
         tool = tools.get(params.name)
         arguments = ToolUse("", "", text_of_result(params.arguments or {})).parsed()
         call = ToolCall.of(
-            asker.identity,
-            session=asker.session,
-            request_id=asker.request_id,
+            incoming.identity,
+            session=incoming.auth.session,
+            request_id=request_id,
             run=ToolCallState(host=self._runner, tools=tools),
             tool=params.name,
             arguments=arguments or {},
             idempotent=tool is not None and tool.idempotent,
             cacheable=tool is not None and tool.cacheable,
-            id=asker.request_id,
-            idempotency_key=asker.request_id,
+            id=request_id,
+            idempotency_key=request_id,
         )
         if tool is None or arguments is None or exchange.over:
             self._runner.count_unrun(call)
@@ -136,45 +159,54 @@ class McpEndpoint:
             )
             raise mcp.MCPError(types.INVALID_PARAMS, cause)
         # The SDK cancels again at every await, which would keep layers from unwinding.
-        exchange.task = asyncio.create_task(self._run(call, tool, asker), context=exchange.context)
+        exchange.task = asyncio.create_task(self._run(call, tool, incoming.record), context=exchange.context)
         await asyncio.wait((exchange.task,))
         if exchange.task.cancelled():
             raise mcp.MCPError(types.INTERNAL_ERROR, "The call was cancelled.")
         return exchange.task.result()
 
-    async def _run(self, call: ToolCall, tool: Tool, asker: ProxiedCall) -> types.CallToolResult:
-        asker.tool_outcome = tool.name, "cancelled"
+    async def _run(self, call: ToolCall, tool: Tool, record: RequestRecord) -> types.CallToolResult:
+        record.tool = tool.name
+        record.tool_outcome = "cancelled"
         try:
-            if self._gate.may_hold(call):
-                call.run.approval_key = identity_of(call.team, call.key, call.tool, call.arguments)
-                await self._runner.recall_approvals(call)
-            result = _result(call, tool, await self._chain(call))
-            if call.run.altered:
-                _require_its_schema(tool, result)
+            with including_calls(record):
+                result = await self._result_of(call, tool)
         except Pause as pause:
-            error, text = {"code": "approval_pending", "approval": pause.pending.id}, _how_to_go_on(pause)
+            error = {"code": "approval_pending", "approval": pause.pending.id}
+            text = _how_to_go_on(pause)
         except Exception as failure:
-            error, text = _fields_of(failure), for_its_reader(call, tool, describe_failure(call, failure))
+            error = _fields_of(failure)
+            text = for_its_reader(call, tool, describe_failure(call, failure))
         else:
-            asker.tool_outcome = tool.name, "ok"
+            record.tool_outcome = "ok"
             return result
-        asker.tool_outcome = tool.name, error["code"]
+        record.tool_outcome = error["code"]
         return types.CallToolResult(
             content=[types.TextContent(text=text)], is_error=True, _meta={f"{_META}error": error}
         )
 
+    async def _result_of(self, call: ToolCall, tool: Tool) -> types.CallToolResult:
+        if self._gate.may_hold(call):
+            call.run.approval_key = identity_of(call.team, call.key, call.tool, call.arguments)
+            await self._runner.recall_approvals(call)
+        result = _as_mcp_result(call, tool, await self._chain(call))
+        if call.run.altered:
+            _require_its_schema(tool, result)
+        return result
+
 
 def _listed(tool: Tool) -> types.Tool:
-    own = {
-        "description": tool.description,
-        **({"annotations": {"idempotentHint": True}} if tool.idempotent else {}),
-    }
+    """An MCP server's tool is listed as that server lists it, and any other by its own description."""
     # `execution` would promise tasks, which are not passed on.
-    given = {name: value for name, value in tool.listing.items() if name != "execution"}
-    return types.Tool.model_validate((given or own) | {"name": tool.name, "inputSchema": tool.parameters})
+    listing = {name: value for name, value in tool.listing.items() if name != "execution"}
+    if not listing:
+        listing["description"] = tool.description
+        if tool.idempotent:
+            listing["annotations"] = {"idempotentHint": True}
+    return types.Tool.model_validate(listing | {"name": tool.name, "inputSchema": tool.parameters})
 
 
-def _result(call: ToolCall, tool: Tool, returned: Any) -> types.CallToolResult:
+def _as_mcp_result(call: ToolCall, tool: Tool, returned: Any) -> types.CallToolResult:
     if is_content(call, returned):
         note = [{"type": "text", "text": call.run.note}] if call.run.note else []
         with suppress(ValueError):  # an approver or a layer may have made anything of it
@@ -186,16 +218,18 @@ def _result(call: ToolCall, tool: Tool, returned: Any) -> types.CallToolResult:
 
 def _require_its_schema(tool: Tool, result: types.CallToolResult) -> None:
     """A client raises on a result that doesn't fit, and its model would never read it."""
-    if (schema := tool.listing.get("outputSchema")) is not None:
-        try:
-            # As a member, since it need not be an object; with an id, so that its own `$ref`s hold.
-            check = checker_of({"properties": {"result": {"$id": "urn:output"} | schema}})
-            check({"result": result.structured_content})
-        except ValueError:
-            text = "\n".join(each.text for each in result.content if each.type == "text")
-            raise ToolError(
-                f"The tool ran, and its result was changed so that it doesn't fit its schema: {text}"
-            ) from None
+    schema = tool.listing.get("outputSchema")
+    if schema is None:
+        return
+    try:
+        # As a member, since it need not be an object; with an id, so that its own `$ref`s hold.
+        check = checker_of({"properties": {"result": {"$id": "urn:output"} | schema}})
+        check({"result": result.structured_content})
+    except ValueError:
+        text = "\n".join(block.text for block in result.content if block.type == "text")
+        raise ToolError(
+            f"The tool ran, and its result was changed so that it doesn't fit its schema: {text}"
+        ) from None
 
 
 def _how_to_go_on(pause: Pause) -> str:
@@ -207,8 +241,10 @@ def _how_to_go_on(pause: Pause) -> str:
 
 
 def _fields_of(error: Exception) -> dict[str, Any]:
-    if not isinstance(error, Failure):
-        return {"code": "internal_error"}
-    fields = {"limit": getattr(error, "limit", None), "retry_after": error.retry_after}
-    code = "invalid_request" if isinstance(error, NotRun) else error.code
-    return {"code": code} | {name: value for name, value in fields.items() if value is not None}
+    """What a client finds under the result's `_meta`."""
+    fields: dict[str, Any] = {"code": tool_outcome(error)}
+    if isinstance(error, Refusal) and error.limit is not None:
+        fields["limit"] = error.limit
+    if isinstance(error, Failure) and error.retry_after is not None:
+        fields["retry_after"] = error.retry_after
+    return fields

@@ -1,4 +1,7 @@
-"""Keeps what a provider stores for one team out of the others' reach, though all share one provider key."""
+"""Keeps what a provider stores for one team out of the others' reach, though all share one provider key.
+
+Another team's object gets the same answer as one that never was, so that ids can't be probed.
+"""
 
 from collections import defaultdict
 
@@ -14,36 +17,43 @@ _LONGEST_ID = 1_024
 """No provider makes a longer one, so the store isn't asked about it."""
 
 
-async def bind_to_holders(owners: Owners, resource_refs: ResourceRefs, call: ProxiedCall) -> None:
-    """Refuses what is not the team's own, and has the call go where that is."""
+async def bind_to_holders(owners: Owners, refs: ResourceRefs, call: ProxiedCall) -> None:
+    """Refuses a call that refers to what is not its team's, and has it go to the account that holds that."""
     assert call.targets is not None
     accounts = {target.provider for target in call.targets.direct}
     if not accounts:  # a translation passes on no id
         return
-    names = {*resource_refs.own_objects, *resource_refs.other_objects}
-    if len(names) > _MAX_REFERENCES:
+    ids = {*refs.own_objects, *refs.other_objects}
+    if len(ids) > _MAX_REFERENCES:
         raise invalid(f"The request refers to more than {_MAX_REFERENCES:,} stored objects.")
-    providers = dict.fromkeys(target.provider.name for target in call.targets.direct)
+
     own: dict[str, set[Provider]] = defaultdict(set)
-    others = []
-    for name, team, holder in await owners.of({name for name in names if len(name) <= _LONGEST_ID}):
-        if (account := call.router.account_of(holder)) is not None and account in accounts:
-            if team == call.team:
-                own[name].add(account)
-            else:
-                others.append((name, account))
-    where = f" at the provider `{'` or `'.join(providers)}`"
-    for name, account in others:
-        if not any(each.name == account.name for each in own[name]):
-            raise _not_found(name, where)
-    for name in resource_refs.own_objects:
-        if not (accounts := accounts & own[name]):
-            raise _not_found(name, where)
-    call.bound_to = accounts if resource_refs.own_objects else ()
-    call.holders = {name: own[name] for name in resource_refs.other_objects if own[name]}
+    foreign = []
+    for object_id, team, holder in await owners.of({name for name in ids if len(name) <= _LONGEST_ID}):
+        account = call.router.account_of(holder)
+        if account is None or account not in accounts:
+            continue
+        if team == call.team:
+            own[object_id].add(account)
+        else:
+            foreign.append((object_id, account))
+
+    provider_names = dict.fromkeys(target.provider.name for target in call.targets.direct)
+    where = f" at the provider `{'` or `'.join(provider_names)}`"
+    for object_id, account in foreign:
+        # Two teams can each have an object of one id, at a server that numbers them.
+        if not any(own_account.name == account.name for own_account in own[object_id]):
+            raise _not_found(object_id, where)
+    for object_id in refs.own_objects:
+        accounts &= own[object_id]
+        if not accounts:
+            raise _not_found(object_id, where)
+    call.bound_to = accounts if refs.own_objects else ()
+    call.holders = {object_id: own[object_id] for object_id in refs.other_objects if own[object_id]}
 
 
 async def holder_of(owners: Owners, name: str, team: str) -> str:
+    """The provider's account that holds this object of the team's."""
     for _, owner, provider in await owners.of([name]):
         if owner == team:
             return provider
@@ -51,5 +61,4 @@ async def holder_of(owners: Owners, name: str, team: str) -> str:
 
 
 def _not_found(name: str, where: str) -> Refusal:
-    """The same for another team's object as for one that never was."""
     return Refusal(f"Your team made no `{name[:100]}`{where} through this gateway.", code="not_found")

@@ -1,8 +1,9 @@
-"""The ledger as the usage routes show it."""
+"""The ledger as the usage routes show it. The field names are public, and money is in dollars."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from middleware.identity import Identity
 from middleware.limits.counters import Account, Bucket, Counter
 from middleware.limits.daily_usage import Totals
 from middleware.limits.periods import midnight
@@ -12,7 +13,7 @@ from middleware.usage import NANO
 
 
 async def org_usage(store: Store, teams: Iterable[str]) -> dict[str, Any]:
-    """A team that has left the config is listed while it has spend this month."""
+    """This month's usage. A team that has left the config is listed while it has spend this month."""
     names = dict.fromkeys((*teams, *await store.teams()))
     reports = await store.month_to_date([(name, None) for name in names])
     org = Report(
@@ -20,19 +21,19 @@ async def org_usage(store: Store, teams: Iterable[str]) -> dict[str, Any]:
         sum(report.held_tokens for report in reports),
         sum(report.held_cost for report in reports),
     )
-    return {"org": _usage(org), "teams": dict(zip(names, map(_usage, reports), strict=True))}
+    by_team = {name: _usage(report) for name, report in zip(names, reports, strict=True)}
+    return {"org": _usage(org), "teams": by_team}
 
 
-async def own_usage(
-    store: Store, team: str, key: str, limits: Sequence[Limit], holder: str
-) -> dict[str, Any]:
-    own, teams = await store.month_to_date([(team, key), (team, None)])
+async def own_usage(store: Store, identity: Identity, limits: Sequence[Limit], holder: str) -> dict[str, Any]:
+    """This month's usage of a key and of its team, and where each of these limits stands."""
+    of_key, of_team = await store.month_to_date([(identity.team, identity.key), (identity.team, None)])
     counters = await store.standings(limits, holder)
     return {
-        "team": team,
-        "key": key,
-        "usage": _usage(own),
-        "team_usage": _usage(teams),
+        "team": identity.team,
+        "key": identity.key,
+        "usage": _usage(of_key),
+        "team_usage": _usage(of_team),
         "limits": [standing_of(counter, store.ledger.clock.now()) for counter in counters],
     }
 
@@ -54,7 +55,9 @@ def counts_of(totals: Totals) -> dict[str, Any]:
 
 
 def standing_of(counter: Counter, now: int) -> dict[str, Any]:
-    limit, rule = counter.limit, counter.limit.rule
+    """How much of one limit is left."""
+    limit = counter.limit
+    rule = limit.rule
 
     def shown(amount: int) -> float:
         return amount / NANO if limit.measure == USD else amount
@@ -74,6 +77,7 @@ def standing_of(counter: Counter, now: int) -> dict[str, Any]:
         if counter.amount != limit.amount:
             standing["granted"] = shown(counter.amount - limit.amount)
     elif isinstance(counter, Bucket):
-        standing["full_in_seconds"] = counter.standing(now)[1] / 1000
+        _, full_in_ms = counter.standing(now)
+        standing["full_in_seconds"] = full_in_ms / 1000
     options = {"models": list(rule.models), "per": rule.per, "shadow": rule.shadow}
     return standing | {name: value for name, value in options.items() if value}

@@ -11,11 +11,14 @@ from typing import Any, BinaryIO
 
 from gateway.config import ConfigError, Loaded
 from gateway.config.schema import Config
-from gateway.http.listener import Handler, Listener
+from gateway.http.connection import ListenerLimits
+from gateway.http.listener import Listener
 from gateway.http.sockets import Sockets, bound, url_of
+from gateway.http.types import Handler
 from gateway.runtime.monitor import Monitor
 from gateway.runtime.services import Services
 from gateway.runtime.snapshot import ConfigSnapshot
+from gateway.telemetry.record import RecordReader
 from middleware.clock import SECOND, SYSTEM_CLOCK, Clock
 from middleware.limits.periods import date_of
 from middleware.store import StoreError
@@ -40,8 +43,9 @@ class Gateway:
         log_to: BinaryIO | None = None,
         keep_spend: bool = True,
         clock: Clock = SYSTEM_CLOCK,
+        record_readers: Sequence[RecordReader] = (),
     ) -> None:
-        self.services = services = Services(loaded, log_to, keep_spend, clock)
+        self.services = services = Services(loaded, log_to, keep_spend, clock, record_readers)
         self.registry = services.registry
         self.draining = self._closing = False
         self.current = ConfigSnapshot(loaded, services, self, None)
@@ -51,7 +55,7 @@ class Gateway:
         self._retiring: set[asyncio.Task[None]] = set()
         self._reloading = asyncio.Lock()
         self._take_over(self.current)
-        services.register.on_change = self._follow_the_register
+        services.issued_keys.subscribe(self._follow_the_register)
 
     @property
     def config(self) -> Config:
@@ -85,7 +89,6 @@ class Gateway:
             self.url, self.admin_url = url_of(traffic[0]), url_of(admin[0])
             await self._listen(opened, lambda request: self.current.handle(request), traffic)
             await self._listen(opened, lambda request: self.current.admin.handle(request), admin)
-            self._tune_listeners()
             opened.push_async_callback(self.services.stores.sessions.interrupt)
             yield
 
@@ -120,7 +123,8 @@ class Gateway:
     async def drain(self, delay: float = 0) -> None:
         """Fails readiness, stops accepting after `delay`, and returns when the calls in flight have ended."""
         traffic = self._listeners[0]
-        self.draining = traffic.draining = True
+        self.draining = True
+        traffic.start_draining()
         if delay:
             self.services.clock.call_later(delay, (noticed := asyncio.Event()).set)
             await noticed.wait()
@@ -162,11 +166,16 @@ class Gateway:
 
     def _tune_listeners(self) -> None:
         for listener in self._listeners:
-            listener.read_timeout, listener.write_timeout = (
-                self.config.read_timeout,
-                self.config.write_timeout,
-            )
-            listener.max_calls, listener.max_buffered = self.config.max_calls, self.config.max_buffered
+            listener.set_limits(self._listener_limits())
+
+    def _listener_limits(self) -> ListenerLimits:
+        config = self.config
+        return ListenerLimits(
+            read_timeout=config.read_timeout,
+            write_timeout=config.write_timeout,
+            max_calls=config.max_calls,
+            max_buffered=config.max_buffered,
+        )
 
     async def _open_snapshot(self, snapshot: ConfigSnapshot) -> None:
         await (opened := AsyncExitStack()).enter_async_context(snapshot.opened())
@@ -187,7 +196,7 @@ class Gateway:
             await self._open.popitem()[1].aclose()
 
     async def _listen(self, opened: AsyncExitStack, handler: Handler, sockets: Sequence[socket]) -> None:
-        listener = Listener(handler, self.services.clock, self.config.read_timeout, self.config.write_timeout)
+        listener = Listener(handler, self.services.clock, self._listener_limits())
         await listener.listen(sockets)
         opened.push_async_callback(listener.close)
         self._listeners.append(listener)
@@ -206,7 +215,7 @@ class Gateway:
     async def _sync(self) -> None:
         with suppress(StoreError):
             await self.services.stores.oversight.check()
-            await self.services.register.catch_up()
+            await self.services.issued_keys.catch_up()
             await self._monitor.keep_the_lead()
 
 

@@ -4,36 +4,28 @@ import ssl
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
-from gateway.auth.issued_keys import IssuedKey
+from gateway.auth.admitted_keys import AdmittedKeys
 from gateway.auth.keyring import Keyring
-from gateway.auth.keys import Caller
+from gateway.auth.permissions import Access, Permissions
 from gateway.config import Loaded
-from gateway.config.checks import digest, digests
 from gateway.config.oversight_checks import check_policy_arguments, guardrails_of
-from gateway.http.client_sink import Limits
-from gateway.http.listener import Handler
+from gateway.http.types import Handler
 from gateway.providers.model_router import ModelRouter
 from gateway.providers.provider import ProviderEntry
 from gateway.proxy.agent_models import TeamModels
 from gateway.proxy.terminal import ModelTerminal
-from gateway.routes.admin.budgets import BudgetRoutes
-from gateway.routes.admin.handler import Admin, AdminKey, Process
-from gateway.routes.admin.keys import KeyRoutes
-from gateway.routes.admin.oversight import OversightRoutes
-from gateway.routes.agents import AgentRoutes
-from gateway.routes.inference import InferenceRoutes
-from gateway.routes.side_routes import SideRoutes
+from gateway.routes.admin.incoming import AdminServices, Process
 from gateway.runtime.build.agents import build_agents
 from gateway.runtime.build.guardrails import GuardrailFactory
 from gateway.runtime.build.mcp import mcp_endpoint
+from gateway.runtime.build.routes import build_admin_routes, build_inference_routes
 from gateway.runtime.build.stacks import Stacks
 from gateway.runtime.limit_carryover import LimitCarryover
 from gateway.runtime.services import Services
+from gateway.telemetry.recorder import Recorder
 from gateway.tools.toolbox import Toolbox
 from middleware.agents import Agent
 from middleware.agents.runner import Runner
-from middleware.clock import SECOND
-from middleware.layers.admission import Claims
 from middleware.limits.rules import USD, Limit, LimitIndex
 
 
@@ -58,16 +50,20 @@ class ConfigSnapshot:
         self.stacks = stacks = Stacks(
             loaded, services, self.kept, terminal, router.can_fail_over, guardrail_factory
         )
-        self._keyring = keyring = Keyring(config, stacks.chains)
-        self._issued: dict[str, IssuedKey] = {}
-        self._require_prices(loaded, list(keyring.callers.values()))
+        keyring = Keyring(config.teams)
+        permissions = Permissions(config, keyring)
+        self._admitted_keys = AdmittedKeys(
+            config=config, issued=services.issued_keys, keyring=keyring, index_of=self._index_of
+        )
+        self._require_prices(loaded, [permissions.access_of(identity) for identity in keyring.identities()])
+        recorders = [Recorder(services.record_readers, clock)] if services.record_readers else []
 
         self.agents: dict[str, Agent] = {}
         self._toolbox: Toolbox = Toolbox(
             loaded, self.agents, services.scrub, before._toolbox if before else None
         )
         check_policy_arguments(config, self._toolbox.fixed, loaded.errors)
-        models = TeamModels(router, stacks.chains, keyring)
+        models = TeamModels(router, stacks.chains, permissions.model_filter, recorders)
         guardrail_factory.ask_judge = models.judge
         self.runner = Runner(
             models,
@@ -77,47 +73,42 @@ class ConfigSnapshot:
             scrub=services.scrub,
             metrics=services.agent_metrics if stacks.metrics else None,
             tracer=stacks.tracer,
+            tool_observers=recorders,
             tool_layers=stacks.tool_layers,
         )
         build_agents(loaded, stacks, self._toolbox, self.runner, self.agents)
         self.mcp = mcp_endpoint(loaded, self._toolbox, self.runner)
-        for key in services.register.keys.values():
+        for key in services.issued_keys.keys.values():
             if clash := key.clash_with(config):
                 loaded.errors.add(("teams", key.entry.team), f"the issued key `{key.entry.name}` {clash}")
         loaded.errors.raise_any()
 
-        indexes = (stacks.rate_limit.limits, stacks.rate_limit.tool_limits, stacks.budget.limits)
-        self.traffic = InferenceRoutes(
-            keyring.callers,
-            router,
-            store.owners,
-            Limits(store.ledger, Claims((stacks.rate_limit, stacks.budget)).on),
-            SideRoutes(router, store, indexes, stacks.timeout, stacks.model_guardrails),
-            AgentRoutes(self.agents, self.runner, config.max_body),
-            self.mcp.handle if self.mcp else None,
-            stacks.metrics,
-            services.access_log,
-            config.max_body,
-            clock,
-            lambda: services.register.is_known,
-            stacks.teams_that_keep_requests,
+        self.traffic = build_inference_routes(
+            config=config,
+            services=services,
+            keyring=keyring,
+            permissions=permissions,
+            router=router,
+            stacks=stacks,
+            agents=self.agents,
+            runner=self.runner,
+            mcp=self.mcp,
         )
         self.handle: Handler = (
             stacks.tracer.around(self.traffic.handle) if stacks.tracer else self.traffic.handle
         )
-        keys = {
-            each: AdminKey(name, key.role) for name, key in config.admin.keys.items() for each in digests(key)
-        }
-        if config.admin.key:
-            keys[digest(config.admin.key)] = AdminKey("admin.key", "admin")
-        self.admin = Admin(
-            keys,
-            config.teams,
-            store,
-            OversightRoutes(guardrail_factory.approvals, guardrail_factory.audit, self._toolbox.find),
-            KeyRoutes(config, services.register, clock),
-            BudgetRoutes(stacks.budget.limits, config.teams, store, services.register),
-            process,
+        self.admin = build_admin_routes(
+            AdminServices(
+                config=config,
+                store=store,
+                issued_keys=services.issued_keys,
+                budgets=stacks.budget.limits,
+                approvals=guardrail_factory.approvals,
+                audit=services.audit,
+                find_tool=self._toolbox.find,
+                process=process,
+                clock=clock,
+            )
         )
 
     @asynccontextmanager
@@ -137,21 +128,7 @@ class ConfigSnapshot:
         self.follow_the_register()
 
     def follow_the_register(self) -> None:
-        config, old = self.loaded.config, self._issued
-        self._issued = new = {
-            name: key
-            for name, key in self._services.register.keys.items()
-            if key.entry.team in config.teams and not key.clash_with(config)
-        }
-        for key in (key for name, key in old.items() if new.get(name) != key):
-            self._keyring.remove(bytes.fromhex(key.entry.sha256), revoked=key.entry.id not in new)
-            for limit in key.limits:
-                self._index_of(limit).change(removed=[limit])
-        for entry, models, limits in (key for name, key in new.items() if old.get(name) != key):
-            expires = round(entry.expires.timestamp() * SECOND) if entry.expires else 0
-            self._keyring.add(entry.team, entry.name, [bytes.fromhex(entry.sha256)], models, expires)
-            for limit in limits:
-                self._index_of(limit).change(added=[limit])
+        self._admitted_keys.sync()
 
     def _index_of(self, limit: Limit) -> LimitIndex:
         rates = self.stacks.rate_limit
@@ -159,11 +136,9 @@ class ConfigSnapshot:
             return self.stacks.budget.limits
         return rates.tool_limits if limit.unit == "tool_calls" else rates.limits
 
-    def _require_prices(self, loaded: Loaded, callers: list[Caller]) -> None:
+    def _require_prices(self, loaded: Loaded, callers: list[Access]) -> None:
         """Every model that the config names must have a price if a budget in dollars covers it."""
-        spelled = {
-            name for caller in callers for names in caller.allowed for name in names if "*" not in name
-        }
+        spelled = {name for caller in callers for name in caller.models_spelled_out()}
         agents = loaded.config.agents
         judges = {each.model for _, each in guardrails_of(loaded.config) if each.model}
         fallbacks = (name for model in loaded.config.models.values() for name in model.fallbacks)
@@ -178,7 +153,7 @@ class ConfigSnapshot:
                 if name in judges
                 or caller.may_use(name)
                 or any(agents[each].model == name for each in caller.agents)
-                for limit in self.stacks.budget.limits.on_key(caller.team, caller.key)
+                for limit in self.stacks.budget.limits.on_key(caller.identity.team, caller.identity.key)
                 if limit.measure == USD and not limit.rule.shadow and limit.covers(name)
             )
             if (budget := next(budgets, None)) and (entry := self.router.entry_for(name)):

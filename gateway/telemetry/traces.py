@@ -6,7 +6,6 @@ from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from typing import Any, Self
 
-from aiohttp import web
 from opentelemetry import context, trace
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.resources import Resource
@@ -17,7 +16,7 @@ from opentelemetry.trace import Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from gateway.config.schema import OtelOptions
-from gateway.http.listener import Handler
+from gateway.http.types import Handler, HttpRequest, HttpResponse
 from middleware import Layer, ModelCall, Reply, ToolCall, Turn
 from middleware.context import Context
 from middleware.errors import Failure
@@ -68,7 +67,7 @@ class Otel(Layer):
     def around(self, handler: Handler) -> Handler:
         """So that a request's spans are children of its caller's."""
 
-        async def handle(request: web.BaseRequest) -> web.StreamResponse:
+        async def handle(request: HttpRequest) -> HttpResponse:
             token = context.attach(_PROPAGATOR.extract(request.headers))
             try:
                 return await handler(request)

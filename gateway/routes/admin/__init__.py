@@ -1,1 +1,1 @@
-"""The admin listener's routes, and the register of what they issue and grant."""
+"""The admin listener's routes. Each module has a list `ROUTES`, and `app.py` serves them all."""

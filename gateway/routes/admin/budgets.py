@@ -1,18 +1,19 @@
-"""Where each budget stands, and topping one up."""
+"""Shows where each budget stands, and tops one up. A grant lasts until its budget's period ends."""
 
 import secrets
-from collections.abc import Collection
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
 from gateway.auth.issued_keys import MAX_ENTRIES, Grant, IssuedKeys
 from gateway.http.parameters import require_known
+from gateway.http.router import Role, Route
+from gateway.routes.admin.incoming import AdminRequest
 from gateway.routes.reports import standing_of
-from middleware import Request
 from middleware.errors import invalid
 from middleware.limits.counter_set import grant_names
 from middleware.limits.periods import date_of, period_of
 from middleware.limits.rules import USD, Limit, LimitIndex
+from middleware.request import Request
 from middleware.store.base import Store
 from middleware.units import parse_positive_count, parse_price
 from middleware.usage import NANO, format_usd
@@ -20,79 +21,116 @@ from middleware.usage import NANO, format_usd
 _MAX_REASON = 2_000
 _MAX_AMOUNT = 10**15
 """Redis counts exactly to nine times this."""
+_MOST_REMOVED_AT_ONCE = 10
 
 
-class BudgetRoutes:
-    def __init__(
-        self, budgets: LimitIndex, teams: Collection[str], store: Store, register: IssuedKeys
-    ) -> None:
-        self._budgets, self._teams, self._store, self._register = budgets, teams, store, register
+class _Amount(NamedTuple):
+    units: int
+    """Nano-dollars or tokens."""
+    in_dollars: bool
 
-    async def listing(self) -> dict[str, Any]:
-        await self._register.catch_up()
-        return {"budgets": await self._standings(whole_budgets(self._budgets))}
+    def __str__(self) -> str:
+        return format_usd(self.units) if self.in_dollars else f"{self.units:,} tokens"
 
-    async def grant(self, body: Request, by: str) -> dict[str, Any]:
-        require_known(body, "team", "key", "usd", "tokens", "limit", "reason")
-        team, key, label, reason = (body.get(name, "", str) for name in ("team", "key", "limit", "reason"))
-        if not reason.strip() or len(reason) > _MAX_REASON:
-            raise invalid(f"The field `reason` is required, with at most {_MAX_REASON:,} characters.")
-        if (team or key or body.raw("team") == b'""') and team not in self._teams:
-            raise invalid(
-                "The field `team` must name a team of the config. Leave it out for the org's budget."
-            )
-        amount, in_dollars = _amount_in(body)
-        await self._register.catch_up()
-        own = [
-            each for each in whole_budgets(self._budgets) if (each.rule.team, each.rule.key) == (team, key)
-        ]
-        chosen = [each for each in own if (each.measure == USD) == in_dollars and label in ("", each.label)]
-        if not chosen:
-            labels = ", ".join(each.label for each in own) or "none"
-            unit = "dollars" if in_dollars else "tokens"
-            raise invalid(f"There is no such budget in {unit}. Its budgets are: {labels}.")
-        today = self._store.ledger.today()
-        for old in [each for each in self._register.grants if max(each.budgets.values()) < date_of(today)][
-            :10
-        ]:
-            await self._register.write(old.place, None)
-        if len(self._register.grants) >= MAX_ENTRIES:
-            raise invalid(f"{MAX_ENTRIES:,} grants are in force, which is the most.")
-        periods = {
-            grant_names(each)[bool(label)]: date_of(period_of(today, each.period).stop) for each in chosen
-        }
-        grant = Grant(id=f"grant_{secrets.token_hex(8)}", amount=amount, budgets=periods)
-        shown = format_usd(amount) if in_dollars else f"{amount:,} tokens"
-        said = f"{shown} for {', '.join(each.label for each in chosen)}: {reason}"
-        await self._register.write(
-            grant.place, grant, "budget.granted", by=by, team=team, key=key, reason=said
-        )
-        return {"id": grant.id, "budgets": await self._standings(chosen)}
 
-    async def _standings(self, limits: list[Limit]) -> list[dict[str, Any]]:
-        now = self._store.ledger.clock.now()
-        return [
-            standing_of(counter, now)
-            | {"team": limit.rule.team, "key": limit.rule.key, "unit": limit.unit, "period": limit.period}
-            for limit, counter in zip(limits, await self._store.standings(limits), strict=True)
-        ]
+async def list_budgets(request: AdminRequest) -> dict[str, Any]:
+    services = request.services
+    await services.issued_keys.catch_up()
+    return {"budgets": await _standings(services.store, whole_budgets(services.budgets))}
+
+
+async def grant(request: AdminRequest) -> dict[str, Any]:
+    """Raises the budgets of the org, a team or a key that are in the amount's unit, or the one named."""
+    services = request.services
+    body = await request.body()
+    require_known(body, "team", "key", "usd", "tokens", "limit", "reason")
+    team = body.get("team", "", str)
+    key = body.get("key", "", str)
+    label = body.get("limit", "", str)
+    reason = body.get("reason", "", str)
+    if not reason.strip() or len(reason) > _MAX_REASON:
+        raise invalid(f"The field `reason` is required, with at most {_MAX_REASON:,} characters.")
+    # An empty `team` is more likely a script's slip than a wish to raise the org's budget.
+    is_for_the_org = not key and body.get("team") is None
+    if not is_for_the_org and team not in services.config.teams:
+        raise invalid("The field `team` must name a team of the config. Leave it out for the org's budget.")
+    amount = _amount_in(body)
+
+    await services.issued_keys.catch_up()
+    chosen = _choose(services.budgets, team=team, key=key, label=label, amount=amount)
+    today = services.store.ledger.today()
+    await _make_room(services.issued_keys, today)
+    period_ends = {}
+    for budget in chosen:
+        name_of_all_alike, own_name = grant_names(budget)
+        name = own_name if label else name_of_all_alike
+        period_ends[name] = date_of(period_of(today, budget.period).stop)
+    entry = Grant(id=f"grant_{secrets.token_hex(8)}", amount=amount.units, budgets=period_ends)
+    description = f"{amount} for {', '.join(budget.label for budget in chosen)}: {reason}"
+    await services.issued_keys.write(
+        entry.stored_name, entry, "budget.granted", by=request.by, team=team, key=key, reason=description
+    )
+    return {"id": entry.id, "budgets": await _standings(services.store, chosen)}
 
 
 def whole_budgets(index: LimitIndex) -> list[Limit]:
-    """Those that have one account, and that bind."""
+    """The budgets that bind, and that have one account rather than one for each session."""
     return [limit for limit in index.all if not limit.rule.per and not limit.rule.shadow]
 
 
-def _amount_in(body: Request) -> tuple[int, bool]:
-    usd, tokens = (body.get(name, None, str | int | float) for name in ("usd", "tokens"))
+def _choose(index: LimitIndex, *, team: str, key: str, label: str, amount: _Amount) -> list[Limit]:
+    own = [budget for budget in whole_budgets(index) if budget.rule.team == team and budget.rule.key == key]
+    chosen = [budget for budget in own if (budget.measure == USD) == amount.in_dollars]
+    if label:
+        chosen = [budget for budget in chosen if budget.label == label]
+    if not chosen:
+        labels = ", ".join(budget.label for budget in own) or "none"
+        unit = "dollars" if amount.in_dollars else "tokens"
+        raise invalid(f"There is no such budget in {unit}. Its budgets are: {labels}.")
+    return chosen
+
+
+async def _make_room(issued_keys: IssuedKeys, today: int) -> None:
+    """Each new grant removes a few whose periods are over, so nothing else has to."""
+    lapsed = [entry for entry in issued_keys.grants if max(entry.budgets.values()) < date_of(today)]
+    for entry in lapsed[:_MOST_REMOVED_AT_ONCE]:
+        await issued_keys.write(entry.stored_name, None)
+    if len(issued_keys.grants) >= MAX_ENTRIES:
+        raise invalid(f"{MAX_ENTRIES:,} grants are in force, which is the most.")
+
+
+async def _standings(store: Store, budgets: list[Limit]) -> list[dict[str, Any]]:
+    now = store.ledger.clock.now()
+    standings = []
+    for budget, counter in zip(budgets, await store.standings(budgets), strict=True):
+        scope = {"team": budget.rule.team, "key": budget.rule.key}
+        standings.append(standing_of(counter, now) | scope | {"unit": budget.unit, "period": budget.period})
+    return standings
+
+
+def _amount_in(body: Request) -> _Amount:
+    usd = body.get("usd", None, str | int | float)
+    tokens = body.get("tokens", None, str | int | float)
     if (usd is None) == (tokens is None):
         raise invalid("Give either `usd` or `tokens`.")
-    given = tokens if usd is None else usd
-    text = given if isinstance(given, str) else format(Decimal(str(given)), "f")
     try:
-        amount = parse_positive_count(text) if usd is None else round(parse_price(text) * NANO)
+        if usd is None:
+            amount = _Amount(parse_positive_count(_as_text(tokens)), in_dollars=False)
+        else:
+            amount = _Amount(round(parse_price(_as_text(usd)) * NANO), in_dollars=True)
     except ValueError as error:
         raise invalid(f"The amount is not valid: {error}.") from None
-    if not 0 < amount <= _MAX_AMOUNT:
+    if not 0 < amount.units <= _MAX_AMOUNT:
         raise invalid("The amount must be above zero, and tokens at most a quadrillion.")
-    return amount, usd is not None
+    return amount
+
+
+def _as_text(amount: str | float) -> str:
+    """A number is written without an exponent, as the parsers of units take it."""
+    return amount if isinstance(amount, str) else format(Decimal(str(amount)), "f")
+
+
+ROUTES = [
+    Route("GET", "/admin/budgets", list_budgets, Role.VIEWER),
+    Route("POST", "/admin/budgets/grants", grant, Role.ADMIN),
+]

@@ -2,116 +2,180 @@
 
 import re
 import secrets
-from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from msgspec.structs import replace
 
-from gateway.auth.issued_keys import MAX_ENTRIES, IssuedKeys, KeyEntry, key_section
+from gateway.auth.issued_keys import MAX_ENTRIES, KeyEntry, key_section
 from gateway.config import ConfigError
 from gateway.config.checks import digest
 from gateway.config.schema import Config
 from gateway.config.values import parse_name
+from gateway.http.client_sink import json_reply
 from gateway.http.parameters import require_known
-from middleware import Refusal, Request
+from gateway.http.router import Role, Route
+from gateway.routes.admin.incoming import AdminRequest, AdminServices
 from middleware.clock import SECOND, Clock
-from middleware.errors import invalid
+from middleware.errors import Refusal, invalid
+from middleware.reply import Reply
+from middleware.request import Request
 from middleware.units import parse_positive_duration
 
 _TERMS = ("limits", "budget", "models")
 _EPOCH_SECONDS_FROM = 10**9
+"""A smaller number is a duration."""
 
 
-class KeyRoutes:
-    def __init__(self, config: Config, register: IssuedKeys, clock: Clock) -> None:
-        self._config, self._register, self._clock = config, register, clock
+async def list_keys(request: AdminRequest) -> dict[str, Any]:
+    services = request.services
+    await services.issued_keys.catch_up()
+    entries = [key.entry for key in services.issued_keys.keys.values()]
+    if "team" in request.query:
+        entries = [entry for entry in entries if entry.team == request.query["team"]]
+    entries.sort(key=lambda entry: entry.stored_name)
+    return {"keys": [_view(services, entry) for entry in entries]}
 
-    async def listing(self, team: str | None) -> dict[str, Any]:
-        await self._register.catch_up()
-        entries = [key.entry for key in self._register.keys.values() if team in (None, key.entry.team)]
-        return {"keys": [*map(self._view, sorted(entries, key=lambda each: each.place))]}
 
-    async def issue(self, body: Request, by: str) -> dict[str, Any]:
-        require_known(body, "team", "name", *_TERMS, "expires")
-        if (team := body.get("team", "", str)) not in self._config.teams:
-            raise invalid("The field `team` must name a team of the config.")
-        try:
-            name = parse_name(body.get("name", "", str))
-            key_section(
-                terms := {each: body.get(each) for each in _TERMS if body.get(each) is not None}, self._config
-            )
-        except ValueError as error:
-            raise invalid(f"The field `name` is not valid: {error}.") from None
-        except ConfigError as error:
-            raise invalid(re.sub(r"(?m)^key:\d+:\d+: ", "", str(error)).replace("\n", "; ")) from None
-        secret = f"sk-{secrets.token_hex(24)}"
-        entry = KeyEntry(
-            id=f"key_{secrets.token_hex(8)}",
-            team=team,
-            name=name,
-            sha256=digest(secret).hex(),
-            terms=terms,
-            created=self._now(),
-            by=by,
-            expires=self._expiry(body),
-        )
-        await self._register.catch_up()
-        keys = self._register.keys.values()
-        if name in self._config.teams[team].keys or any(key.entry.place == entry.place for key in keys):
-            message = "The team has a key of this name. Revoke that, or choose another."
-            raise Refusal(message, code="conflict", status=409)
-        if len(keys) >= MAX_ENTRIES:
-            raise invalid(f"{MAX_ENTRIES:,} keys are issued, which is the most. Revoke some.")
-        await self._write(entry, entry, "issued", by)
-        return self._view(entry) | {"secret": secret}
+async def issue_key(request: AdminRequest) -> Reply:
+    services = request.services
+    body = await request.body()
+    require_known(body, "team", "name", *_TERMS, "expires")
+    team = body.get("team", "", str)
+    if team not in services.config.teams:
+        raise invalid("The field `team` must name a team of the config.")
+    secret = f"sk-{secrets.token_hex(24)}"
+    entry = KeyEntry(
+        id=f"key_{secrets.token_hex(8)}",
+        team=team,
+        name=_name_in(body),
+        sha256=digest(secret).hex(),
+        terms=_terms_in(body, services.config),
+        created=_now(services.clock),
+        by=request.by,
+        expires=_expiry_in(body, services.clock),
+    )
+    await services.issued_keys.catch_up()
+    issued = services.issued_keys.keys.values()
+    is_issued_already = any(key.entry.stored_name == entry.stored_name for key in issued)
+    if is_issued_already or entry.name in services.config.teams[team].keys:
+        message = "The team has a key of this name. Revoke that, or choose another."
+        raise Refusal(message, code="conflict", status=409)
+    if len(issued) >= MAX_ENTRIES:
+        raise invalid(f"{MAX_ENTRIES:,} keys are issued, which is the most. Revoke some.")
+    await _store(request, "key.issued", entry, keep=True)
+    return json_reply(_view(services, entry) | {"secret": secret}, headers={"cache-control": "no-store"})
 
-    async def change(self, key_id: str, body: Request, by: str) -> dict[str, Any]:
-        require_known(body, "expires")
-        if "expires" not in body:
-            raise invalid("The field `expires` is required; null means never.")
-        entry = replace(await self._find(key_id), expires=self._expiry(body))
-        await self._write(entry, entry, "changed", by)
-        return self._view(entry)
 
-    async def revoke(self, key_id: str, by: str) -> dict[str, Any]:
-        await self._write(await self._find(key_id), None, "revoked", by)
-        return {"id": key_id, "revoked": True}
+async def change_key(request: AdminRequest) -> dict[str, Any]:
+    body = await request.body()
+    require_known(body, "expires")
+    if "expires" not in body:
+        raise invalid("The field `expires` is required; null means never.")
+    entry = replace(await _find(request), expires=_expiry_in(body, request.services.clock))
+    await _store(request, "key.changed", entry, keep=True)
+    return _view(request.services, entry)
 
-    async def _find(self, key_id: str) -> KeyEntry:
-        await self._register.catch_up()
-        if (key := self._register.keys.get(key_id)) is None:
-            raise Refusal("No issued key has this id. A config's keys are changed there.", code="not_found")
-        return key.entry
 
-    async def _write(self, about: KeyEntry, new: KeyEntry | None, did: str, by: str) -> None:
-        until = f", until {new.expires:%Y-%m-%dT%H:%M:%SZ}" if new and new.expires else ""
-        names = {"by": by, "team": about.team, "key": about.name, "reason": about.id + until}
-        await self._register.write(about.place, new, f"key.{did}", **names)
+async def revoke_key(request: AdminRequest) -> dict[str, Any]:
+    entry = await _find(request)
+    await _store(request, "key.revoked", entry, keep=False)
+    return {"id": entry.id, "revoked": True}
 
-    def _view(self, entry: KeyEntry) -> dict[str, Any]:
-        expired = entry.expires is not None and entry.expires <= self._now()
-        key = self._register.keys.get(entry.id)
-        admitted = entry.team in self._config.teams and not (key and key.clash_with(self._config))
-        status = "expired" if expired else "active" if admitted else "disabled"
-        shown = {name: getattr(entry, name) for name in ("id", "team", "name", "created", "by", "expires")}
-        return shown | {"status": status, **entry.terms}
 
-    def _expiry(self, body: Request) -> datetime | None:
-        if (given := body.get("expires", None, str | float)) is None:
-            return None
-        moment = None
-        with suppress(ValueError, OverflowError, OSError):
-            if isinstance(given, str) and re.match(r"\d{4}-", given):
-                moment = datetime.fromisoformat(given)
-                moment = moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
-            elif (not isinstance(given, str) or given.isdecimal()) and float(given) >= _EPOCH_SECONDS_FROM:
-                moment = datetime.fromtimestamp(float(given), UTC)
-            else:
-                moment = self._now() + timedelta(seconds=parse_positive_duration(given))
-        if moment is None or moment <= self._now():
-            raise invalid("The field `expires` is a duration such as 30d, or a date or time in the future.")
-        return moment
+async def _find(request: AdminRequest) -> KeyEntry:
+    issued_keys = request.services.issued_keys
+    await issued_keys.catch_up()
+    key = issued_keys.keys.get(request.params["id"])
+    if key is None:
+        raise Refusal("No issued key has this id. A config's keys are changed there.", code="not_found")
+    return key.entry
 
-    def _now(self) -> datetime:
-        return datetime.fromtimestamp(self._clock.wall() * 1000 // SECOND / 1000, UTC)
+
+async def _store(request: AdminRequest, action: str, entry: KeyEntry, *, keep: bool) -> None:
+    """Writes the entry or removes it, with its line in the audit log."""
+    reason = entry.id
+    if keep and entry.expires is not None:
+        reason += f", until {entry.expires:%Y-%m-%dT%H:%M:%SZ}"
+    stored = entry if keep else None
+    await request.services.issued_keys.write(
+        entry.stored_name, stored, action, by=request.by, team=entry.team, key=entry.name, reason=reason
+    )
+
+
+def _view(services: AdminServices, entry: KeyEntry) -> dict[str, Any]:
+    return {
+        "id": entry.id,
+        "team": entry.team,
+        "name": entry.name,
+        "created": entry.created,
+        "by": entry.by,
+        "expires": entry.expires,
+        "status": _status_of(services, entry),
+        **entry.terms,
+    }
+
+
+def _status_of(services: AdminServices, entry: KeyEntry) -> str:
+    if entry.expires is not None and entry.expires <= _now(services.clock):
+        return "expired"
+    key = services.issued_keys.keys.get(entry.id)
+    if key is not None and not key.is_admitted_by(services.config):
+        return "disabled"
+    return "active"
+
+
+def _name_in(body: Request) -> str:
+    try:
+        return parse_name(body.get("name", "", str))
+    except ValueError as error:
+        raise invalid(f"The field `name` is not valid: {error}.") from None
+
+
+def _terms_in(body: Request, config: Config) -> dict[str, Any]:
+    terms = {name: body.get(name) for name in _TERMS if body.get(name) is not None}
+    try:
+        key_section(terms, config)
+    except ConfigError as error:
+        # Lines and columns would mean nothing to the caller, who sent no file.
+        causes = re.sub(r"(?m)^key:\d+:\d+: ", "", str(error))
+        raise invalid(causes.replace("\n", "; ")) from None
+    return terms
+
+
+def _expiry_in(body: Request, clock: Clock) -> datetime | None:
+    given = body.get("expires", None, str | float)
+    if given is None:
+        return None
+    now = _now(clock)
+    try:
+        moment = _parse_expiry(given, now)
+    except (ValueError, OverflowError, OSError):
+        moment = now
+    if moment <= now:
+        raise invalid("The field `expires` is a duration such as 30d, or a date or time in the future.")
+    return moment
+
+
+def _parse_expiry(given: str | float, now: datetime) -> datetime:
+    """From a date or a time in ISO 8601, from seconds since the epoch, or from a duration."""
+    if isinstance(given, str) and re.match(r"\d{4}-", given):
+        moment = datetime.fromisoformat(given)
+        return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+    is_number = not isinstance(given, str) or given.isdecimal()
+    if is_number and float(given) >= _EPOCH_SECONDS_FROM:
+        return datetime.fromtimestamp(float(given), UTC)
+    return now + timedelta(seconds=parse_positive_duration(given))
+
+
+def _now(clock: Clock) -> datetime:
+    milliseconds = clock.wall() * 1000 // SECOND
+    return datetime.fromtimestamp(milliseconds / 1000, UTC)
+
+
+ROUTES = [
+    Route("GET", "/admin/keys", list_keys, Role.VIEWER),
+    Route("POST", "/admin/keys", issue_key, Role.ADMIN),
+    Route("PATCH", "/admin/keys/{id}", change_key, Role.ADMIN),
+    Route("DELETE", "/admin/keys/{id}", revoke_key, Role.ADMIN),
+]

@@ -1,23 +1,29 @@
-"""Exports the ledger, and imports one."""
+"""Exports the ledger, and imports one. An import is read whole before any of it is stored."""
 
-from aiohttp import web
+from typing import Any
+
 from multidict import CIMultiDict
 
 from gateway.http.body import read_body
-from gateway.http.client_sink import ClientSink
-from middleware import Reply
+from gateway.http.router import Role, Route
+from gateway.routes.admin.incoming import AdminRequest
 from middleware.errors import invalid
+from middleware.reply import Reply
 from middleware.store import transfer
-from middleware.store.base import Store
 
 MAX_IMPORT = 4 * 2**20
 """For one request. `scallion usage --import` sends a larger file in parts."""
 
 
-async def export(store: Store, team: str | None, sink: ClientSink) -> None:
-    header, count = transfer.Header(transfer.VERSION, await store.ledger_id()), 0
+async def export_ledger(request: AdminRequest) -> None:
+    """Streams JSON lines. The last one counts the records, so that a file that is cut short shows."""
+    store = request.services.store
+    sink = request.sink
+    team = request.query.get("team")
+    header = transfer.Header(transfer.VERSION, await store.ledger_id())
     sink.start(Reply(headers=CIMultiDict({"content-type": "application/jsonl"})))
     sink.write(transfer.encode_lines([header]))
+    count = 0
     async for page in store.export():
         records = [record for record in page if team is None or transfer.belongs_to(record, team)]
         count += len(records)
@@ -26,12 +32,21 @@ async def export(store: Store, team: str | None, sink: ClientSink) -> None:
     sink.write(transfer.encode_lines([transfer.End(count)]))
 
 
-async def take_in(store: Store, request: web.BaseRequest) -> int:
-    body = await read_body(request, MAX_IMPORT, "`scallion usage --import` takes any size")
+async def import_ledger(request: AdminRequest) -> dict[str, Any]:
+    body = await read_body(request.http, MAX_IMPORT, "`scallion usage --import` takes any size")
     try:
         header, unread = transfer.read(body.splitlines())
         records = list(unread)
     except ValueError as error:
         raise invalid(f"Nothing was imported: {error}.") from None
-    await store.take_in(header.ledger, records)
-    return len(records)
+    await request.services.store.take_in(header.ledger, records)
+    audit = request.services.audit
+    audit.record("ledger.imported", by=request.by, reason=f"{len(records):,} records")
+    await audit.flush()
+    return {"records": len(records)}
+
+
+ROUTES = [
+    Route("GET", "/admin/ledger", export_ledger, Role.ADMIN, streams=True),
+    Route("POST", "/admin/ledger", import_ledger, Role.ADMIN),
+]

@@ -1,113 +1,103 @@
-"""The admin routes of approvals and the audit log."""
+"""Lists and decides approvals, and reads the audit log.
+
+An approver's edit is checked before anything is decided, while it can still be mended.
+"""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
-from aiohttp import web
-
-from gateway.http.body import read_body
 from gateway.http.parameters import limit_in, require_known
-from middleware import Request
+from gateway.http.router import Role, Route
+from gateway.routes.admin.incoming import AdminRequest
 from middleware.errors import invalid
-from middleware.governance.approvals import MAX_SIZE, Approval, Approvals, no_approval
-from middleware.governance.audit import SHELVES, Audit
+from middleware.governance.approvals import MAX_SIZE, Approval, no_approval
+from middleware.governance.audit import SHELVES
 from middleware.messages import ToolUse
+from middleware.request import Request
 from middleware.tools import Tool
 
 _MAX_REASON = 2_000
-_SHOWN = (
-    "id",
-    "team",
-    "session",
-    "tool",
-    "arguments",
-    "status",
-    "point",
-    "reason",
-    "agent",
-    "key",
-    "request_id",
-)
+_LARGEST_PAGE = 1_000
+_USUAL_AUDIT_PAGE = 100
+_AFTER_EVERY_ENTRY = 10**15
 
 
-class OversightRoutes:
-    def __init__(self, approvals: Approvals, audit: Audit, find_tool: Callable[[str], Tool | None]) -> None:
-        self._approvals, self._audit, self._find_tool = approvals, audit, find_tool
+async def list_approvals(request: AdminRequest) -> dict[str, Any]:
+    """The pending ones. A cursor is when a page's last approval expires, and what it is bound to."""
+    cursor = _cursor_in(request.query, r"([0-9]{1,15})-([0-9a-f]{32})")
+    after = None if cursor is None else (int(cursor[1]), cursor[2])
+    limit = limit_in(request.query, _LARGEST_PAGE, _LARGEST_PAGE)
+    page, has_more = await request.services.approvals.page(after, limit)
+    team = request.query.get("team")
+    return {
+        "approvals": [view_of(approval) for approval in page if team is None or approval.team == team],
+        "next": f"{page[-1].expires}-{page[-1].binding}" if has_more else None,
+    }
 
-    async def pending(self, query: Mapping[str, str]) -> dict[str, Any]:
-        found = _cursor(query, "after", r"([0-9]{1,15})-([0-9a-f]{32})")
-        page, more = await self._approvals.page(
-            found and (int(found[1]), found[2]), limit_in(query, 1_000, 1_000)
-        )
-        return {
-            "approvals": [view_of(each) for each in page if query.get("team") in (None, each.team)],
-            "next": f"{page[-1].expires}-{page[-1].binding}" if more else None,
-        }
 
-    async def one(self, name: str) -> dict[str, Any]:
-        if (approval := await self._approvals.get(name)) is None:
-            raise no_approval()
-        return view_of(approval)
+async def show_approval(request: AdminRequest) -> dict[str, Any]:
+    approval = await request.services.approvals.get(request.params["id"])
+    if approval is None:
+        raise no_approval()
+    return view_of(approval)
 
-    async def decide(self, name: str, request: web.BaseRequest, by: str) -> dict[str, Any]:
-        body = Request(await read_body(request, MAX_SIZE, "an approval's limit"))
-        require_known(body, "decision", "arguments", "reason")
-        if (decision := body.get("decision", "", str)) not in ("approve", "deny"):
-            raise invalid("The field `decision` is `approve` or `deny`.")
-        if len(reason := body.get("reason", "", str)) > _MAX_REASON:
-            raise invalid(f"The field `reason` has at most {_MAX_REASON:,} characters.")
-        arguments = None
-        if (raw := body.raw("arguments")) not in (None, b"null"):
-            if decision == "deny":
-                raise invalid("Only `approve` takes `arguments`.")
-            if (arguments := ToolUse("", "", raw.decode()).parsed()) is None:
-                raise invalid("The field `arguments` is a JSON object.")
-        return view_of(
-            await self._approvals.decide(
-                name, decision == "approve", by, reason, lambda each: self._edit(each, arguments)
-            )
-        )
 
-    async def audit_page(self, query: Mapping[str, str]) -> dict[str, Any]:
-        if (action := query.get("action", "")) and action not in SHELVES:
-            raise invalid(f"`action` is one of: {', '.join(sorted(SHELVES))}.")
-        before = int(found[0]) if (found := _cursor(query, "after", "[0-9]{1,15}")) else 10**15
-        entries, last = await self._audit.page(
-            before, limit_in(query, 100, 1_000), query.get("team", ""), action
-        )
-        return {"entries": entries, "next": last and str(last)}
+async def decide(request: AdminRequest) -> dict[str, Any]:
+    body = await request.body(MAX_SIZE, "an approval's limit")
+    require_known(body, "decision", "arguments", "reason")
+    decision = body.get("decision", "", str)
+    if decision not in ("approve", "deny"):
+        raise invalid("The field `decision` is `approve` or `deny`.")
+    reason = body.get("reason", "", str)
+    if len(reason) > _MAX_REASON:
+        raise invalid(f"The field `reason` has at most {_MAX_REASON:,} characters.")
+    edit = _edit_in(body, decision)
 
-    async def record(self, action: str, by: str, reason: str) -> None:
-        self._audit.record(action, by=by, reason=reason)
-        await self._audit.flush()
-
-    def _edit(self, approval: Approval, arguments: dict[str, Any] | None) -> dict[str, Any]:
-        """A slip is refused now, while the approver can still mend it."""
-        if arguments is None:
+    def final_arguments(approval: Approval) -> dict[str, Any]:
+        if edit is None:
             return approval.arguments
-        if approval.point != "tool_call":
-            others_kept = all(
-                approval.arguments.get(name) == value for name, value in arguments.items() if name != "text"
-            )
-            if not (isinstance(arguments.get("text"), str) and arguments["text"].strip() and others_kept):
-                raise invalid('This approval is for a text, so an edit is `arguments: {"text": "..."}`.')
-            return approval.arguments | arguments
-        try:
-            if (tool := self._find_tool(approval.tool)) is not None:
-                tool.check(arguments)
-        except ValueError as error:
-            raise invalid(
-                f"Nothing was decided: the arguments don't fit the schema. {str(error)[:_MAX_REASON]}"
-            ) from None
-        return arguments
+        if approval.point == "tool_call":
+            return _checked_arguments(request.services.find_tool(approval.tool), edit)
+        return _with_edited_text(approval, edit)
+
+    approvals = request.services.approvals
+    decided = await approvals.decide(
+        request.params["id"], decision == "approve", request.by, reason, final_arguments
+    )
+    return view_of(decided)
+
+
+async def list_audit(request: AdminRequest) -> dict[str, Any]:
+    """The newest entries first."""
+    query = request.query
+    action = query.get("action", "")
+    if action and action not in SHELVES:
+        raise invalid(f"`action` is one of: {', '.join(sorted(SHELVES))}.")
+    cursor = _cursor_in(query, "[0-9]{1,15}")
+    before = _AFTER_EVERY_ENTRY if cursor is None else int(cursor[0])
+    limit = limit_in(query, _USUAL_AUDIT_PAGE, _LARGEST_PAGE)
+    entries, last = await request.services.audit.page(before, limit, query.get("team", ""), action)
+    return {"entries": entries, "next": str(last) if last else None}
 
 
 def view_of(approval: Approval) -> dict[str, Any]:
-    view = {name: getattr(approval, name) for name in _SHOWN}
-    view |= {
-        name: datetime.fromtimestamp(getattr(approval, name) / 1000, UTC) for name in ("created", "expires")
+    """An approval as the routes and the webhook show it."""
+    view: dict[str, Any] = {
+        "id": approval.id,
+        "team": approval.team,
+        "session": approval.session,
+        "tool": approval.tool,
+        "arguments": approval.arguments,
+        "status": approval.status,
+        "point": approval.point,
+        "reason": approval.reason,
+        "agent": approval.agent,
+        "key": approval.key,
+        "request_id": approval.request_id,
+        "created": datetime.fromtimestamp(approval.created / 1000, UTC),
+        "expires": datetime.fromtimestamp(approval.expires / 1000, UTC),
     }
     if approval.decided_by:
         view["decision"] = {
@@ -119,9 +109,49 @@ def view_of(approval: Approval) -> dict[str, Any]:
     return view
 
 
-def _cursor(query: Mapping[str, str], name: str, pattern: str) -> re.Match[str] | None:
-    if name not in query:
+def _edit_in(body: Request, decision: str) -> dict[str, Any] | None:
+    raw = body.raw("arguments")
+    if raw is None or raw == b"null":
         return None
-    if (found := re.fullmatch(pattern, query[name])) is None:
-        raise invalid(f"`{name}` is the `next` of the page before.")
+    if decision == "deny":
+        raise invalid("Only `approve` takes `arguments`.")
+    arguments = ToolUse("", "", raw.decode()).parsed()  # within the bounds of a model's own
+    if arguments is None:
+        raise invalid("The field `arguments` is a JSON object.")
+    return arguments
+
+
+def _checked_arguments(tool: Tool | None, arguments: dict[str, Any]) -> dict[str, Any]:
+    try:
+        if tool is not None:
+            tool.check(arguments)
+    except ValueError as error:
+        cause = str(error)[:_MAX_REASON]
+        raise invalid(f"Nothing was decided: the arguments don't fit the schema. {cause}") from None
+    return arguments
+
+
+def _with_edited_text(approval: Approval, edit: dict[str, Any]) -> dict[str, Any]:
+    """An edit may repeat the approval's other fields, but not change them."""
+    text = edit.get("text")
+    others_kept = all(approval.arguments.get(name) == edit[name] for name in edit if name != "text")
+    if not (isinstance(text, str) and text.strip() and others_kept):
+        raise invalid('This approval is for a text, so an edit is `arguments: {"text": "..."}`.')
+    return approval.arguments | edit
+
+
+def _cursor_in(query: Mapping[str, str], pattern: str) -> re.Match[str] | None:
+    if "after" not in query:
+        return None
+    found = re.fullmatch(pattern, query["after"])
+    if found is None:
+        raise invalid("`after` is the `next` of the page before.")
     return found
+
+
+ROUTES = [
+    Route("GET", "/admin/approvals", list_approvals, Role.VIEWER),
+    Route("GET", "/admin/approvals/{id}", show_approval, Role.VIEWER),
+    Route("POST", "/admin/approvals/{id}", decide, Role.APPROVER),
+    Route("GET", "/admin/audit", list_audit, Role.VIEWER),
+]

@@ -1,15 +1,21 @@
-"""The supervisor's admin listener. It answers for all the workers, and passes /admin/* on to one."""
+"""The supervisor's admin listener. It answers the probes and scrapes for all the workers together.
+
+Every other request is passed on to one worker, which checks its key. A request is sent to a second worker
+only if the first can't have received it.
+"""
 
 import asyncio
 from collections.abc import Collection
+from typing import Any
 
 import aiohttp
-from aiohttp import web
 from multidict import CIMultiDict
 
-from gateway.dialects import CHAT
 from gateway.http.body import read_body
-from gateway.http.client_sink import ClientSink
+from gateway.http.client_sink import ClientSink, json_reply
+from gateway.http.respond import respond
+from gateway.http.router import Role, Route, Router
+from gateway.http.types import HttpRequest, HttpResponse
 from gateway.routes.admin.ledger import MAX_IMPORT
 from gateway.runtime.workers.child import Child
 from gateway.runtime.workers.totals import Totals, own_metrics
@@ -21,6 +27,8 @@ _NOT_PASSED_ON = (*FRAMING, "content-encoding", "expect", "host")
 
 
 class AdminProxy:
+    """`children` is the supervisor's own list of workers, which changes as they are replaced."""
+
     def __init__(self, children: Collection[Child], http: aiohttp.ClientSession) -> None:
         self.draining = False
         self.restarts = 0
@@ -28,45 +36,54 @@ class AdminProxy:
         self._children = children
         self._http = http
         self._scraping = asyncio.Lock()
+        routes = [
+            Route("GET", "/healthz", self._show_liveness, Role.PUBLIC),
+            Route("GET", "/readyz", self._show_readiness, Role.PUBLIC),
+            Route("GET", "/metrics", self._show_metrics, Role.PUBLIC),
+        ]
+        self._router: Router[HttpRequest] = Router(routes, head_as_get=True)
 
-    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        sink = ClientSink(request, CHAT)
-        try:
-            match request.path if request.method in ("GET", "HEAD") else None:
-                case "/healthz":
-                    sink.send_json({"status": "ok"})
-                case "/readyz":
-                    status = await self._readiness()
-                    sink.send_json({"status": status}, 200 if status == "ready" else 503)
-                case "/metrics":
-                    await self.take_snapshots()
-                    own = own_metrics(sum(not child.missed for child in self._serving()), self.restarts)
-                    self.totals.update([*(child.snapshot for child in self._children), own])
-                    sink.send(scrape.as_text(self.totals))
-                case _:
-                    await self._pass_on(request, sink)
-        except Refusal as refusal:
-            sink.fail(refusal)
-        except BaseException:
-            sink.abort()
-            raise
-        finally:
-            response = sink.close()
-        return response
+    async def handle(self, request: HttpRequest) -> HttpResponse:
+        return await respond(request, self._serve)
 
     async def take_snapshots(self) -> None:
         async with self._scraping:  # or an older snapshot could land on a newer one
             await asyncio.gather(*(child.take_snapshot() for child in self._serving()))
 
+    async def _serve(self, request: HttpRequest, sink: ClientSink) -> Any:
+        match = self._router.match(request.path)
+        if match is None:
+            await self._pass_on(request, sink)
+            return None
+        route = match.route_for(request.method)
+        if route is None:
+            raise match.wrong_method()
+        return await route.handler(request)
+
+    async def _show_liveness(self, request: HttpRequest) -> dict[str, Any]:
+        return {"status": "ok"}
+
+    async def _show_readiness(self, request: HttpRequest) -> Reply:
+        status = await self._readiness()
+        return json_reply({"status": status}, 200 if status == "ready" else 503)
+
+    async def _show_metrics(self, request: HttpRequest) -> Reply:
+        await self.take_snapshots()
+        answering = [child for child in self._serving() if not child.missed]
+        snapshots = [child.snapshot for child in self._children]
+        self.totals.update([*snapshots, own_metrics(len(answering), self.restarts)])
+        return scrape.as_text(self.totals)
+
     def _serving(self) -> list[Child]:
         return [child for child in self._children if child.serving]
 
     async def _readiness(self) -> str:
+        """One worker that is ready is enough."""
         if self.draining:
             return "draining"
-        if not (serving := self._serving()):
+        probes = [asyncio.create_task(child.is_ready()) for child in self._serving()]
+        if not probes:
             return "no_workers"
-        probes = [asyncio.create_task(child.is_ready()) for child in serving]
         try:
             for answer in asyncio.as_completed(probes):
                 if await answer:
@@ -76,10 +93,11 @@ class AdminProxy:
                 probe.cancel()
         return "store_unavailable"
 
-    async def _pass_on(self, request: web.BaseRequest, sink: ClientSink) -> None:
+    async def _pass_on(self, request: HttpRequest, sink: ClientSink) -> None:
         body = await read_body(request, MAX_IMPORT, "the admin listener's limit")
-        drop(headers := request.headers.copy(), _NOT_PASSED_ON)
-        for child in sorted(self._serving(), key=lambda each: each.missed):
+        headers = request.headers.copy()
+        drop(headers, _NOT_PASSED_ON)
+        for child in sorted(self._serving(), key=lambda child: child.missed):
             url = child.url + request.rel_url.raw_path_qs
             try:
                 async with self._http.request(request.method, url, headers=headers, data=body) as response:

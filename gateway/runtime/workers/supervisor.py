@@ -12,6 +12,7 @@ from contextlib import AsyncExitStack, suppress
 import aiohttp
 
 from gateway.config import ConfigError, Loaded
+from gateway.http.connection import ListenerLimits
 from gateway.http.listener import Listener
 from gateway.http.sockets import ListenError, bound, url_of
 from gateway.runtime.gateway import Gateway
@@ -44,10 +45,12 @@ class Supervisor:
                 aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(sock_read=150), auto_decompress=False)
             )
             self._admin_proxy = AdminProxy(self._children, self._http)
-            listener = Listener(
-                self._admin_proxy.handle, SYSTEM_CLOCK, config.read_timeout, config.write_timeout
+            limits = ListenerLimits(
+                read_timeout=config.read_timeout,
+                write_timeout=config.write_timeout,
+                max_buffered=_MAX_ADMIN_BODIES,
             )
-            listener.max_buffered = _MAX_ADMIN_BODIES
+            listener = Listener(self._admin_proxy.handle, SYSTEM_CLOCK, limits)
             url, admin_url = url_of(self._traffic[0]), url_of(admin[0])
             await listener.listen(admin)
             opened.push_async_callback(listener.close)

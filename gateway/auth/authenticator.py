@@ -1,0 +1,65 @@
+"""The seam for a way to authenticate callers.
+
+A listener asks its authenticators in order, and the first that knows the caller decides. On the traffic
+listener the answer is remembered for as long as a connection sends the same headers, so `authenticate`
+may be slow, and must set `expires` or `stale` on an answer that doesn't hold for ever.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from multidict import MultiMapping
+
+from middleware.errors import Refusal
+from middleware.identity import Identity
+
+
+@dataclass(slots=True, kw_only=True)
+class Authentication:
+    """An authenticator's answer. The authenticator may keep it, and change it to end it early."""
+
+    identity: Identity
+    role: str = ""
+    """For the admin listener: `admin`, `approver` or `viewer`."""
+    expires: int = 0
+    """Nanoseconds on the wall clock, after which the caller is refused. It is 0 for never."""
+    stale: bool = False
+    """Set it to have the caller authenticated anew at the next request."""
+
+    def require_unexpired(self, now: int) -> None:
+        if self.expires and self.expires <= now:
+            raise Refusal("This API key has expired or been revoked.", code="invalid_api_key")
+
+
+class Authenticator(Protocol):
+    """One way to tell who is calling."""
+
+    async def authenticate(self, secret: str, headers: MultiMapping[str]) -> Authentication | None:
+        """Who sent `secret` as an API key or a bearer token, or None if it is not of this kind.
+
+        Raise a `Refusal` for a secret of this kind that is not good, and never quote it.
+        """
+
+
+async def authenticate(
+    authenticators: Sequence[Authenticator], secrets: Sequence[str], headers: MultiMapping[str]
+) -> tuple[Authentication, str] | None:
+    """The first answer that any authenticator gives, with the secret that it was for."""
+    for secret in secrets:
+        for authenticator in authenticators:
+            authentication = await authenticator.authenticate(secret, headers)
+            if authentication is not None:
+                return authentication, secret
+    return None
+
+
+def bearer_token(headers: MultiMapping[str]) -> str:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else ""
+
+
+def secrets_in(headers: MultiMapping[str]) -> list[str]:
+    """What a caller sent as its key. Claude Code can send both headers, with a stale value in one."""
+    candidates = (bearer_token(headers), headers.get("x-api-key", "").strip())
+    return [secret for secret in candidates if secret]

@@ -1,0 +1,80 @@
+"""All that follows from a caller's headers, worked out once for the requests that repeat them.
+
+The caller's secret is removed from everything that goes upstream or to the log: headers, query and session.
+"""
+
+from multidict import CIMultiDict, MultiMapping
+
+from gateway.auth.authenticator import Authentication
+from gateway.auth.permissions import Access
+from gateway.config.checks import digest
+from gateway.transport.headers import NOT_FROM_CLIENTS, Outbound, drop
+
+_MAX_SESSION = 128
+_SHORTEST_FINDABLE_SECRET = 8
+"""A shorter one would be found in headers that have nothing to do with it."""
+
+
+class CachedAuth:
+    """A connection keeps its last one, since its headers seldom change."""
+
+    __slots__ = ("headers", "owner", "authentication", "access", "session", "outbound", "_secret")
+
+    def __init__(
+        self,
+        *,
+        headers: CIMultiDict[str],
+        owner: object,
+        secret: str,
+        authentication: Authentication,
+        access: Access,
+    ) -> None:
+        self.headers = headers
+        """As they came, less `content-length`. The next request must have the same."""
+        self.owner = owner
+        """What authenticated them. After a reload that is another object, and this one is not used."""
+        self.authentication = authentication
+        self.access = access
+        self.session = _session_of(headers, secret)
+        self.outbound = Outbound(_passed_on(headers, secret))
+        """The headers that go upstream."""
+        self._secret = secret
+
+    def without_secret(self, query: str) -> str:
+        """The query, less any parameter that shows the caller's secret."""
+        if self._secret not in query:
+            return query
+        kept = []
+        for parameter in query.split("&"):
+            value = parameter.partition("=")[2]
+            if not _shows(self._secret, parameter) and not _shows(self._secret, value):
+                kept.append(parameter)
+        return "&".join(kept)
+
+
+def _passed_on(headers: CIMultiDict[str], secret: str) -> CIMultiDict[str]:
+    kept = headers.copy()
+    drop(kept, NOT_FROM_CLIENTS)
+    if secret not in "".join(kept.values()):
+        return kept
+    return CIMultiDict([(name, value) for name, value in kept.items() if not _shows(secret, value)])
+
+
+def _session_of(headers: MultiMapping[str], secret: str) -> str:
+    """From our header, Claude Code's or Codex's. A name that isn't fit for a log is replaced by its hash."""
+    session = (
+        headers.get("x-gateway-session")
+        or headers.get("x-claude-code-session-id")
+        or headers.get("session-id")
+    )
+    if not session:
+        return ""
+    if len(session) > _MAX_SESSION or not session.isprintable() or _shows(secret, session):
+        return f"sha256:{digest('session ' + session).hex()[:32]}"
+    return session
+
+
+def _shows(secret: str, text: str) -> bool:
+    if len(secret) < _SHORTEST_FINDABLE_SECRET:
+        return secret == text
+    return secret in text

@@ -1,0 +1,21 @@
+"""The refusals that routes on both listeners share."""
+
+from collections.abc import Sequence
+
+from middleware.errors import Refusal
+
+
+class MethodNotAllowed(Refusal):
+    """The path is known, and takes other methods. The reply names them in `allow`."""
+
+    def __init__(self, allowed: Sequence[str]) -> None:
+        super().__init__(f"This route takes only {' or '.join(allowed)}.", code="invalid_request", status=405)
+        self.allowed = allowed
+
+
+def no_such_route(hint: str = "") -> Refusal:
+    return Refusal(f"The gateway has no such route. {hint}".rstrip(), code="not_found")
+
+
+def store_unreadable() -> Refusal:
+    return Refusal("The gateway can't read its store just now.", code="store_unavailable", retry_after=1)

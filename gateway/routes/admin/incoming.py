@@ -1,0 +1,77 @@
+"""What a handler on the admin listener is given."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from prometheus_client import CollectorRegistry
+
+from gateway.auth.authenticator import Authentication
+from gateway.auth.issued_keys import IssuedKeys
+from gateway.config.schema import Config
+from gateway.http.body import read_body
+from gateway.http.client_sink import ClientSink
+from gateway.http.types import HttpRequest
+from middleware.clock import Clock
+from middleware.governance.approvals import Approvals
+from middleware.governance.audit import Audit
+from middleware.limits.rules import LimitIndex
+from middleware.request import Request
+from middleware.store.base import Store
+from middleware.tools import Tool
+
+_MAX_BODY = 16 * 1024
+
+
+class Process(Protocol):
+    """What the routes ask of the running gateway, whichever config it has by then."""
+
+    @property
+    def draining(self) -> bool: ...
+
+    @property
+    def registry(self) -> CollectorRegistry: ...
+
+    async def before_scrape(self) -> None: ...
+
+    async def status(self) -> dict[str, Any]: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdminServices:
+    """All that the admin routes work on, under one config."""
+
+    config: Config
+    store: Store
+    issued_keys: IssuedKeys
+    budgets: LimitIndex
+    approvals: Approvals
+    audit: Audit
+    find_tool: Callable[[str], Tool | None]
+    process: Process
+    clock: Clock
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdminRequest:
+    """One request of a caller who has the route's role."""
+
+    http: HttpRequest
+    params: Mapping[str, str]
+    """The values of the route's parameters."""
+    caller: Authentication
+    sink: ClientSink
+    services: AdminServices
+
+    @property
+    def query(self) -> Mapping[str, str]:
+        return self.http.query
+
+    @property
+    def by(self) -> str:
+        """The caller, as the audit log names it."""
+        return self.caller.identity.key
+
+    async def body(self, limit: int = _MAX_BODY, why: str = "this route's limit") -> Request:
+        """The body, which must be a JSON object."""
+        return Request(await read_body(self.http, limit, why))

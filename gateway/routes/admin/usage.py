@@ -1,0 +1,83 @@
+"""The org's usage: this month's, and a report on any range of days. Days are UTC."""
+
+from collections.abc import Mapping
+from datetime import date
+from typing import Any
+
+from gateway.http.router import Role, Route
+from gateway.routes import reports
+from gateway.routes.admin.incoming import AdminRequest
+from middleware.errors import invalid
+from middleware.limits.daily_usage import Totals
+from middleware.limits.periods import date_of, day_of, earliest_kept_day, period_of
+from middleware.store.base import Store
+
+_COLUMNS = ("day", "team", "key", "model")
+"""In the order that an entry of the ledger has them."""
+_MAX_ROWS = 200_000
+
+
+async def show_usage(request: AdminRequest) -> dict[str, Any]:
+    return await reports.org_usage(request.services.store, request.services.config.teams)
+
+
+async def show_report(request: AdminRequest) -> dict[str, Any]:
+    """Usage from the day `from` to the day `to`, added up by the columns in `by`."""
+    store = request.services.store
+    today = store.ledger.today()
+    last = _day_in(request.query, "to", today)
+    first = _day_in(request.query, "from", period_of(last, "month").start)
+    if first > last:
+        raise invalid("`from` is after `to`.")
+    columns = _columns_in(request.query)
+    # Another replica's clock may be in tomorrow already.
+    days = range(max(first, earliest_kept_day(today)), min(last, today + 1) + 1)
+    sums = await _add_up(store, days, columns, request.query.get("team"))
+    rows = []
+    for group in sorted(sums):
+        row = dict(zip(columns, group, strict=True))
+        if "day" in row:
+            row["day"] = date_of(row["day"])
+        rows.append(row | reports.counts_of(sums[group]))
+    return {"from": date_of(first), "to": date_of(last), "by": columns, "rows": rows}
+
+
+async def _add_up(
+    store: Store, days: range, columns: list[str], team: str | None
+) -> dict[tuple[Any, ...], Totals]:
+    positions = [_COLUMNS.index(name) for name in columns]
+    team_position = _COLUMNS.index("team")
+    sums: dict[tuple[Any, ...], Totals] = {}
+    async for page in store.usage(days):
+        for entry, totals in page:
+            if team is not None and entry[team_position] != team:
+                continue
+            group = tuple([entry[position] for position in positions])
+            sums[group] = Totals.sum((sums[group], totals)) if group in sums else totals
+        if len(sums) > _MAX_ROWS:
+            raise invalid(f"This report has more than {_MAX_ROWS:,} rows. Ask for fewer days or one team.")
+    return sums
+
+
+def _columns_in(query: Mapping[str, str]) -> list[str]:
+    asked = set(query.get("by", "team").split(","))
+    if not asked.issubset(_COLUMNS):
+        raise invalid(f"`by` is one or more of {', '.join(_COLUMNS)}, with commas between.")
+    if "key" in asked:
+        asked.add("team")  # a key's name is unique only within its team
+    return [name for name in _COLUMNS if name in asked]
+
+
+def _day_in(query: Mapping[str, str], name: str, default: int) -> int:
+    try:
+        day = day_of(date.fromisoformat(query[name])) if name in query else default
+        period_of(day, "month")  # which overflows in the calendar's last month
+    except (ValueError, OverflowError):
+        raise invalid(f"`{name}` is a date such as 2030-01-31.") from None
+    return day
+
+
+ROUTES = [
+    Route("GET", "/admin/usage", show_usage, Role.VIEWER),
+    Route("GET", "/admin/usage/report", show_report, Role.VIEWER),
+]

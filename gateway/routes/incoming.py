@@ -1,0 +1,52 @@
+"""What a handler on the traffic listener is given."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from gateway.auth.cached_auth import CachedAuth
+from gateway.http.client_sink import ClientSink
+from gateway.http.types import HttpRequest
+from gateway.providers.model_router import ModelRouter
+from gateway.proxy.call import ProxiedCall
+from gateway.telemetry.record import RequestRecord
+from middleware.identity import Identity
+
+
+@dataclass(slots=True)
+class Incoming:
+    """One request of an authenticated caller."""
+
+    http: HttpRequest
+    params: Mapping[str, str]
+    """The values of the route's parameters."""
+    auth: CachedAuth
+    sink: ClientSink
+    record: RequestRecord
+    call: ProxiedCall | None = None
+    """The call that proxies the request, if `new_call` has made one."""
+
+    @property
+    def identity(self) -> Identity:
+        return self.auth.access.identity
+
+    def new_call(self, router: ModelRouter) -> ProxiedCall:
+        """The call that proxies this request, with no body yet. The request's record is completed from it."""
+        auth = self.auth
+        sink = self.sink
+        call = ProxiedCall(
+            wire=sink.dialect,
+            dialect=sink.dialect.name,
+            router=router,
+            path=self.http.path.removeprefix("/v1"),
+            request_id=sink.request_id,
+            session=auth.session,
+            sink=sink,
+            received=auth.outbound,
+            headers=auth.outbound.headers.copy(),
+        )
+        call.identity = auth.access.identity
+        raw_path = self.http.raw_path
+        if "?" in raw_path:
+            call.query = auth.without_secret(raw_path.partition("?")[2])
+        self.call = call
+        return call

@@ -1,0 +1,165 @@
+"""The routes that name a model: the calls themselves, and counting a prompt's tokens.
+
+A request is read and checked whole before any layer sees it: the caller may use every model that it
+names, and every stored object that it refers to is its team's.
+"""
+
+from collections.abc import Container, Mapping
+from typing import Any
+
+from multidict import CIMultiDict
+
+from gateway.auth.permissions import Access
+from gateway.dialects import CHAT, EMBEDDINGS, MESSAGES, RESPONSES
+from gateway.http.body import read_body
+from gateway.http.client_sink import ClientSink
+from gateway.http.errors import store_unreadable
+from gateway.http.router import ANY_METHOD, Role, Route
+from gateway.providers.model_router import ModelRouter
+from gateway.proxy.call import ProxiedCall
+from gateway.routes.agents import AgentRoutes
+from gateway.routes.incoming import Incoming
+from gateway.routes.ownership import bind_to_holders
+from gateway.routes.unmetered import UnmeteredProxy
+from middleware.clock import Clock
+from middleware.context import ModelCall
+from middleware.errors import Refusal, invalid
+from middleware.layer import Next
+from middleware.layers import Metrics
+from middleware.reply import Answer, Reply
+from middleware.store.base import Owners, StoreError
+
+ENDPOINT_DIALECTS = {
+    **{f"/v1{dialect.path}": dialect for dialect in (CHAT, RESPONSES, MESSAGES, EMBEDDINGS)},
+    "/v1/responses/compact": RESPONSES,
+}
+_COUNTING_PATHS = ("/v1/messages/count_tokens", "/v1/responses/input_tokens")
+_BATCH_PATTERNS = ("/v1/batches{rest:path}", "/v1/messages/batches{rest:path}")
+
+
+class ModelCallRoutes:
+    """Reads a model call, and sends it down its team's chain or to the agent that it names."""
+
+    def __init__(
+        self,
+        *,
+        router: ModelRouter,
+        chains: Mapping[str, Next],
+        teams_that_keep_requests: Container[str],
+        agents: AgentRoutes,
+        unmetered: UnmeteredProxy,
+        owners: Owners,
+        metrics: Metrics | None,
+        max_body: int,
+        clock: Clock,
+    ) -> None:
+        self._router = router
+        self._chains = chains
+        self._teams_that_keep_requests = teams_that_keep_requests
+        self._agents = agents
+        self._unmetered = unmetered
+        self._owners = owners
+        self._metrics = metrics
+        self._max_body = max_body
+        self._clock = clock
+
+    def routes(self) -> list[Route[Incoming]]:
+        routes: list[Route[Incoming]] = []
+        for path in ENDPOINT_DIALECTS:
+            routes.append(Route("POST", path, self._call, Role.TEAM, on_turned_away=self._count_refusal))
+        for path in _COUNTING_PATHS:
+            routes.append(Route("POST", path, self._count_tokens, Role.TEAM))
+        for pattern in _BATCH_PATTERNS:
+            routes.append(Route(ANY_METHOD, pattern, _refuse_batches, Role.TEAM, label="*"))
+        return routes
+
+    async def _call(self, incoming: Incoming) -> None:
+        call = incoming.new_call(self._router)
+        try:
+            await self._read(incoming, call)
+        except Refusal as refusal:
+            self._count_refusal(call, refusal)
+            raise
+        if call.targets is None:
+            await self._agents.answer_as_a_model(incoming, call)
+            return
+        sink = incoming.sink
+        sink.call = call
+        if call.stream and call.team not in self._teams_that_keep_requests:
+            call.on_request_freed = incoming.http.protocol.release  # type: ignore[attr-defined]
+        _deliver(await self._chains[call.team](call), call, sink)
+
+    async def _count_tokens(self, incoming: Incoming) -> None:
+        call = incoming.new_call(self._router)
+        await self._read(incoming, call)
+        if call.targets is None:
+            raise invalid("An agent's tokens can't be counted beforehand.")
+        targets = [target for target in call.untried() if target.name == call.model]
+        if not targets:  # no provider of this model has such a route
+            body = b'{"input_tokens":%d}' % call.estimate().input_tokens
+            incoming.sink.send(Reply(headers=CIMultiDict({"x-gateway-estimated": "true"}), body=body))
+            return
+        now = self._clock.now()
+        ready = [target for target in targets if target.breaker.is_ready(now)]
+        target = ready[0] if ready else targets[0]
+        reply = await self._unmetered.send(call, target.provider, lambda: call.outgoing(target, call.request))
+        _deliver(reply, call, incoming.sink)
+
+    async def _read(self, incoming: Incoming, call: ProxiedCall) -> None:
+        """Fills the call from the body. It gets no targets if it names an agent."""
+        call.read(*call.wire.estimator.read(await read_body(incoming.http, self._max_body)))
+        authentication = incoming.auth.authentication
+        if authentication.expires:  # the body may have been long in coming
+            authentication.require_unexpired(self._clock.wall())
+        call.model = call.params.model
+        if self._agents.named_as_a_model(call.model):
+            return
+        access = incoming.auth.access
+        if access.model_lists:
+            call.may_use = access.may_use
+        try:
+            call.follow_edits()
+        except Refusal:
+            if self._router.entry_for(call.model) is None:
+                call.model = ""  # only the caller's own text, which stays out of logs and labels
+            raise
+        access.require(call.model)
+        refs = call.wire.resource_refs(call.request)
+        if refs is None:
+            return
+        for model in refs.models:
+            self._require_model(access, model)
+        if refs.own_objects or refs.other_objects:
+            try:
+                await bind_to_holders(self._owners, refs, call)
+            except StoreError:
+                raise store_unreadable() from None
+
+    def _require_model(self, access: Access, model: str) -> None:
+        access.require(model)
+        if self._router.entry_for(model) is None:
+            raise Refusal(f"The gateway has no model `{model[:256]}`.", code="model_not_found")
+
+    def _count_refusal(self, call: ModelCall, refusal: Refusal) -> None:
+        """The metrics layer never sees a call that is refused before its chain."""
+        if self._metrics is not None:
+            self._metrics.count(call, call.team, call.model, refusal)
+
+
+async def _refuse_batches(incoming: Incoming) -> None:
+    raise invalid("Batches are refused: their usage comes later and can't be metered.")
+
+
+def _deliver(result: Any, call: ProxiedCall, sink: ClientSink) -> None:
+    """Sends a chain's result, unless it was streamed."""
+    if sink.started:
+        return
+    if isinstance(result, Reply):
+        sink.send(result)
+    elif not isinstance(result, Answer):
+        raise TypeError(f"the stack returned {type(result).__name__}: does every layer return its result?")
+    elif call.stream:
+        for event in call.wire.say_in_events(result.text, call.request, call.request_id, call.usage):
+            sink.write(event)
+    else:
+        sink.send_json(call.wire.say(result.text, call.model, call.request_id, call.usage))

@@ -1,0 +1,81 @@
+"""The routes that read and delete what hosted agents store: sessions and memories.
+
+A caller reaches only its own team's.
+"""
+
+from typing import Any
+
+from gateway.http.parameters import limit_in
+from gateway.http.router import Role, Route
+from gateway.routes import session_views
+from gateway.routes.incoming import Incoming
+from middleware.agents.runner import Runner
+from middleware.errors import Refusal, invalid
+from middleware.store.sessions import is_session_id, no_session, require_user
+
+SESSIONS_LABEL = "/v1/sessions*"
+_MEMORIES_LABEL = "/v1/memories*"
+_USUAL_PAGE = 50
+_LARGEST_PAGE = 200
+
+
+class SessionRoutes:
+    """Deleting goes through the runner, which also withdraws the approvals that a session waits for."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._sessions = runner.sessions
+
+    def routes(self) -> list[Route[Incoming]]:
+        return [
+            Route("GET", "/v1/sessions", self._list, Role.TEAM, label=SESSIONS_LABEL),
+            Route("GET", "/v1/sessions/{id}", self._show, Role.TEAM, label=SESSIONS_LABEL),
+            Route("DELETE", "/v1/sessions/{id}", self._delete, Role.TEAM, label=SESSIONS_LABEL),
+            Route("GET", "/v1/memories", self._list_memories, Role.TEAM, label=_MEMORIES_LABEL),
+            Route("DELETE", "/v1/memories", self._delete_memories, Role.TEAM, label=_MEMORIES_LABEL),
+            Route("DELETE", "/v1/memories/{id}", self._delete_memory, Role.TEAM, label=_MEMORIES_LABEL),
+        ]
+
+    async def _list(self, incoming: Incoming) -> dict[str, Any]:
+        query = incoming.http.query
+        limit = limit_in(query, _USUAL_PAGE, _LARGEST_PAGE)
+        after = session_views.read_cursor(query.get("after"))
+        page = await self._sessions.page(incoming.identity.team, after, limit + 1)
+        return session_views.listing(page, limit)
+
+    async def _show(self, incoming: Incoming) -> dict[str, Any]:
+        return session_views.whole(await self._sessions.read(incoming.identity.team, session_in(incoming)))
+
+    async def _delete(self, incoming: Incoming) -> dict[str, Any]:
+        session = session_in(incoming)
+        await self._runner.delete(incoming.identity.team, session)
+        return {"session": session, "deleted": True}
+
+    async def _list_memories(self, incoming: Incoming) -> dict[str, Any]:
+        return session_views.memories(await self._sessions.facts(incoming.identity.team, _user_in(incoming)))
+
+    async def _delete_memories(self, incoming: Incoming) -> dict[str, Any]:
+        return {"deleted": await self._sessions.delete_facts(incoming.identity.team, _user_in(incoming))}
+
+    async def _delete_memory(self, incoming: Incoming) -> dict[str, Any]:
+        memory = incoming.params["id"]
+        if is_session_id(memory):  # a memory's id has the same form
+            deleted = await self._sessions.delete_facts(incoming.identity.team, _user_in(incoming), memory)
+            if deleted:
+                return {"deleted": 1}
+        raise Refusal("This user has no such memory.", code="not_found")
+
+
+def session_in(incoming: Incoming) -> str:
+    """The id in the request's path. One that no session can have never reaches the store."""
+    session = incoming.params["id"]
+    if not is_session_id(session):
+        raise no_session()
+    return session
+
+
+def _user_in(incoming: Incoming) -> str:
+    user = incoming.http.query.get("user", "")
+    if not user:
+        raise invalid("Name the end user: ?user=NAME.")
+    return require_user(user)

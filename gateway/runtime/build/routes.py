@@ -1,0 +1,105 @@
+"""Builds the two listeners' handlers from the parts of one config: their authenticators and their routes."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from gateway.auth.admin_keys import AdminKeys
+from gateway.auth.authenticator import Authenticator
+from gateway.auth.keyring import Keyring
+from gateway.auth.permissions import Permissions
+from gateway.config.schema import Config
+from gateway.http.client_sink import RateSource
+from gateway.http.errors import no_such_route
+from gateway.http.router import ANY_METHOD, Role, Route
+from gateway.providers.model_router import ModelRouter
+from gateway.routes.admin.app import AdminRoutes
+from gateway.routes.admin.incoming import AdminServices
+from gateway.routes.agents import AgentRoutes
+from gateway.routes.incoming import Incoming
+from gateway.routes.inference import InferenceRoutes
+from gateway.routes.model_calls import ModelCallRoutes
+from gateway.routes.models import ModelRoutes
+from gateway.routes.sessions import SessionRoutes
+from gateway.routes.stored_responses import StoredResponseRoutes
+from gateway.routes.unmetered import UnmeteredProxy
+from gateway.routes.usage import UsageRoutes
+from gateway.runtime.build.stacks import Stacks
+from gateway.runtime.services import Services
+from middleware.agents import Agent
+from middleware.agents.runner import Runner
+from middleware.layers.admission import Claims
+
+if TYPE_CHECKING:
+    from gateway.routes.mcp import McpEndpoint
+
+
+def build_inference_routes(
+    *,
+    config: Config,
+    services: Services,
+    keyring: Keyring,
+    permissions: Permissions,
+    router: ModelRouter,
+    stacks: Stacks,
+    agents: Mapping[str, Agent],
+    runner: Runner,
+    mcp: "McpEndpoint | None",
+) -> InferenceRoutes:
+    store = services.stores.ledger
+    unmetered = UnmeteredProxy(guardrails_of=stacks.model_guardrails, timeout=stacks.timeout)
+    agent_routes = AgentRoutes(agents=agents, runner=runner, max_body=config.max_body)
+    model_calls = ModelCallRoutes(
+        router=router,
+        chains=stacks.chains,
+        teams_that_keep_requests=stacks.teams_that_keep_requests,
+        agents=agent_routes,
+        unmetered=unmetered,
+        owners=store.owners,
+        metrics=stacks.metrics,
+        max_body=config.max_body,
+        clock=services.clock,
+    )
+    limits = (stacks.rate_limit.limits, stacks.rate_limit.tool_limits, stacks.budget.limits)
+    routes = [
+        *model_calls.routes(),
+        *ModelRoutes(router).routes(),
+        *StoredResponseRoutes(router=router, owners=store.owners, unmetered=unmetered).routes(),
+        *UsageRoutes(store=store, limits=limits).routes(),
+        *agent_routes.routes(),
+        *SessionRoutes(runner).routes(),
+        *(_MCP_IS_OFF if mcp is None else mcp.routes()),
+    ]
+    return InferenceRoutes(
+        routes=routes,
+        authenticators=_team_authenticators(config, keyring),
+        permissions=permissions,
+        knows_every_key=lambda: services.issued_keys.is_known,
+        rates=RateSource(store.ledger, Claims((stacks.rate_limit, stacks.budget)).on),
+        record_readers=services.record_readers,
+        clock=services.clock,
+    )
+
+
+def build_admin_routes(services: AdminServices) -> AdminRoutes:
+    return AdminRoutes(authenticators=_admin_authenticators(services.config), services=services)
+
+
+def _team_authenticators(config: Config, keyring: Keyring) -> Sequence[Authenticator]:
+    """In the order that they are asked."""
+    return [keyring]
+
+
+def _admin_authenticators(config: Config) -> Sequence[Authenticator]:
+    if config.admin.key or config.admin.keys:
+        return [AdminKeys(config.admin)]
+    return []
+
+
+async def _mcp_is_off(incoming: Incoming) -> None:
+    raise no_such_route("/mcp is off until a team in the config has `tools`.")
+
+
+_MCP_IS_OFF = (
+    Route(ANY_METHOD, "/mcp", _mcp_is_off, Role.TEAM),
+    Route(ANY_METHOD, "/mcp/", _mcp_is_off, Role.TEAM, label="*"),
+)

@@ -1,0 +1,168 @@
+"""The record of one request, model call or tool call: who called, what it cost and how it ended.
+
+- A record never holds a key, a query, a prompt, a reply, or a provider's or a layer's own words.
+- A request's record has no `parent`. A call that the gateway makes to serve it has a record of its own.
+- The record of a hosted turn or an MCP call includes the usage of the calls below it. So add up either
+  the records without a parent or the calls' own, and never both.
+"""
+
+from collections.abc import Callable
+from datetime import UTC, datetime
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from middleware.context import ModelCall
+from middleware.errors import DeadlineMissed, Failure, UpstreamError
+from middleware.identity import Identity
+from middleware.usage import NANO
+
+
+class RequestRecord(Struct, gc=False, omit_defaults=True):
+    """As JSON, this is the access log's line. A field that has a default is left out while it has that."""
+
+    time: datetime
+    """When it ended."""
+    request_id: str
+    route: str
+    """The method and the route's label. For a call below a request it is `model` or `tool`."""
+    status: int
+    outcome: str
+    duration_ms: float
+    team: str
+    key: str
+    session: str
+    model: str
+    provider: str
+    """The last one that was tried."""
+    dialect: str
+    stream: bool
+    attempts: int
+    input_tokens: int
+    output_tokens: int
+    cache_read_tokens: int
+    cache_write_tokens: int
+    usd: float
+    estimated_usd: float
+
+    shadow_refusals: tuple[str, ...] = ()
+    cache: str = ""
+    turn: str = ""
+    """The status of the hosted turn that the request was for."""
+    tool: str = ""
+    tool_outcome: str = ""
+    """`ok`, or the code of the tool call's error."""
+    waited_ms: float = 0
+    code: str | None = None
+    limit: str | None = None
+    cause: str | None = None
+    model_calls: int = 0
+    """How many were made below it, as with `tool_calls`."""
+    tool_calls: int = 0
+
+    id: str = ""
+    """A call's own. A request is known by its `request_id`."""
+    parent: str = ""
+    """The `id` of the tool call that it was made under, or else its `request_id`."""
+    agent: str = ""
+
+    @classmethod
+    def begin(cls, request_id: str, route: str, dialect: str = "") -> "RequestRecord":
+        """A blank record. Nearly all of it is filled in as the request goes on."""
+        return replace(_BLANK, request_id=request_id, route=route, dialect=dialect)
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self.input_tokens + self.cache_read_tokens + self.cache_write_tokens
+
+    def note_caller(self, identity: Identity, session: str) -> None:
+        self.team = identity.team
+        self.key = identity.key
+        self.session = session
+
+    def note_model_call(self, call: ModelCall, error: BaseException | None = None) -> None:
+        """Takes what a model call used, once it has ended."""
+        usage = call.usage
+        self.team = call.team  # as the layers left them
+        self.key = call.key
+        self.session = call.session
+        self.model = call.model
+        self.provider = call.provider
+        self.dialect = call.dialect
+        self.stream = call.stream
+        self.attempts = len(call.attempts)
+        self.input_tokens = usage.input_tokens
+        self.output_tokens = usage.output_tokens
+        self.cache_read_tokens = usage.cache_read_tokens
+        self.cache_write_tokens = usage.cache_write_tokens
+        self.usd = call.cost / NANO
+        self.estimated_usd = call.estimated_cost / NANO
+        self.shadow_refusals = call.shadow_refusals
+        self.cache = call.cache
+        if call.waited_ns:
+            self.waited_ms = _milliseconds(call.waited_ns)
+        # Only the gateway's own words: a provider's or a layer's may quote the prompt.
+        if isinstance(error, Failure) and call.attempts and type(error) in (UpstreamError, DeadlineMissed):
+            self.cause = error.message
+
+    def include(self, call: "RequestRecord") -> None:
+        """Adds the record of a call that was made below this request."""
+        if call.route == "tool":
+            self.tool_calls += 1
+            return
+        self.model_calls += 1
+        self.attempts += call.attempts
+        if call.attempts:
+            self.provider = call.provider
+        self.input_tokens += call.input_tokens
+        self.output_tokens += call.output_tokens
+        self.cache_read_tokens += call.cache_read_tokens
+        self.cache_write_tokens += call.cache_write_tokens
+        self.usd = _exact_sum(self.usd, call.usd)
+        self.estimated_usd = _exact_sum(self.estimated_usd, call.estimated_usd)
+
+    def end(self, status: int, outcome: str, nanoseconds: int, error: BaseException | None) -> None:
+        self.time = datetime.now(UTC)
+        self.status = status
+        self.outcome = outcome
+        self.duration_ms = _milliseconds(nanoseconds)
+        if isinstance(error, Failure):
+            self.code = error.code
+            self.limit = getattr(error, "limit", None)
+
+
+_BLANK = RequestRecord(
+    time=datetime.fromtimestamp(0, UTC),
+    request_id="",
+    route="",
+    status=0,
+    outcome="",
+    duration_ms=0.0,
+    team="",
+    key="",
+    session="",
+    model="",
+    provider="",
+    dialect="",
+    stream=False,
+    attempts=0,
+    input_tokens=0,
+    output_tokens=0,
+    cache_read_tokens=0,
+    cache_write_tokens=0,
+    usd=0.0,
+    estimated_usd=0.0,
+)
+"""Copying it is faster than naming twenty fields for every request."""
+
+RecordReader = Callable[[RequestRecord], None]
+"""Is given each record as it ends, on the call's own path: it must neither wait nor raise."""
+
+
+def _milliseconds(nanoseconds: int) -> float:
+    microseconds = nanoseconds // 1000
+    return microseconds / 1000
+
+
+def _exact_sum(usd: float, more_usd: float) -> float:
+    return (round(usd * NANO) + round(more_usd * NANO)) / NANO

@@ -1,0 +1,105 @@
+"""Gives each model call and tool call that the gateway makes by itself a record of its own.
+
+The parent is kept in a context variable, as a trace's current span is, so it follows a turn into the tasks
+of its tool calls and into its sub-agents. A proxied call never passes through here.
+"""
+
+import asyncio
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from gateway.telemetry.record import RecordReader, RequestRecord
+from middleware.clock import Clock
+from middleware.context import ModelCall, ToolCall
+from middleware.errors import Failure
+from middleware.layer import Next
+from middleware.layers.metrics import verdict
+from middleware.tools import NotRun, Pause
+
+
+class _Parent(NamedTuple):
+    id: str
+    request: RequestRecord | None
+    """The record that the calls are added to."""
+
+
+_parent: ContextVar[_Parent | None] = ContextVar("parent_record", default=None)
+
+
+@contextmanager
+def including_calls(request: RequestRecord) -> Iterator[None]:
+    """The calls that are made within this block are added to the request's record."""
+    token = _parent.set(_Parent(request.request_id, request))
+    try:
+        yield
+    finally:
+        _parent.reset(token)
+
+
+class Recorder:
+    """The outermost layer of a hosted agent's model calls, and of all tool calls."""
+
+    name = "record"
+
+    def __init__(self, readers: Sequence[RecordReader], clock: Clock) -> None:
+        self._readers = readers
+        self._clock = clock
+
+    async def __call__(self, ctx: ModelCall | ToolCall, next: Next) -> Any:
+        parent = _parent.get() or _Parent(ctx.request_id, None)
+        record = RequestRecord.begin(ctx.request_id, "model" if isinstance(ctx, ModelCall) else "tool")
+        record.id = f"call_{secrets.token_hex(12)}"
+        record.parent = parent.id
+        began = self._clock.now()
+        token = _parent.set(_Parent(record.id, parent.request))
+        try:
+            result = await next(ctx)
+        except BaseException as error:
+            self._finish(record, parent, ctx, began, error)
+            raise
+        finally:
+            _parent.reset(token)
+        self._finish(record, parent, ctx, began, None)
+        return result
+
+    def _finish(
+        self,
+        record: RequestRecord,
+        parent: _Parent,
+        ctx: ModelCall | ToolCall,
+        began: int,
+        error: BaseException | None,
+    ) -> None:
+        if isinstance(ctx, ModelCall):
+            record.note_model_call(ctx, error)
+            status, outcome = verdict(ctx, error)
+        else:
+            record.note_caller(ctx.identity, ctx.session)
+            record.tool = ctx.tool if ctx.tool in ctx.run.tools else ""  # not a name that a model made up
+            record.tool_outcome = tool_outcome(error)
+            status, outcome = verdict(ModelCall(), error)
+        if ctx.turn is not None:
+            record.agent = ctx.turn.agent
+        record.end(status, outcome, self._clock.now() - began, error)
+        if parent.request is not None:
+            parent.request.include(record)
+        for read in self._readers:
+            read(record)
+
+
+def tool_outcome(error: BaseException | None) -> str:
+    """`ok`, or the code of the error that a tool call ended with."""
+    if error is None:
+        return "ok"
+    if isinstance(error, asyncio.CancelledError):
+        return "cancelled"
+    if isinstance(error, Pause):
+        return f"{error.pending.kind}_pending"
+    if isinstance(error, NotRun):
+        return "invalid_request"
+    if isinstance(error, Failure):
+        return error.code
+    return "internal_error"
