@@ -106,13 +106,15 @@ async def start(write_config, tmp_path, clock):
         async def start_gateway(**overrides):
             await running.aclose()
             log = running.enter_context((tmp_path / "access.log").open("wb", buffering=0))
-            gateway = Gateway(load(write_config(**overrides), {}), clock=clock, log_to=log)
+            loaded = load(write_config(**overrides), {})
+            gateway = Gateway(loaded, clock=clock, log_to=log, record_readers=[start_gateway.records.append])
             await running.enter_async_context(gateway.running())
             client = Client(gateway.url, gateway.admin_url, await running.enter_async_context(new_session()))
             client.app = gateway
             return client
 
         start_gateway.stop = running.aclose
+        start_gateway.records = []
         yield start_gateway
 
 

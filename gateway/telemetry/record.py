@@ -71,6 +71,13 @@ class RequestRecord(Struct, gc=False, omit_defaults=True):
         """A blank record. Nearly all of it is filled in as the request goes on."""
         return replace(_BLANK, request_id=request_id, route=route, dialect=dialect)
 
+    @classmethod
+    def of_model_call(cls, call: ModelCall) -> "RequestRecord":
+        """What a model call has used so far."""
+        record = cls.begin(call.request_id, "model")
+        record.note_model_call(call)
+        return record
+
     @property
     def prompt_tokens(self) -> int:
         return self.input_tokens + self.cache_read_tokens + self.cache_write_tokens

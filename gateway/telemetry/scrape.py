@@ -16,6 +16,8 @@ Series = tuple[str, tuple[tuple[str, str], ...]]
 
 
 class Family(NamedTuple):
+    """A metric's name, help text and type."""
+
     name: str
     meaning: str
     kind: str
@@ -31,10 +33,10 @@ def as_text(collector: Collector) -> Reply:
 
 
 def as_snapshot(collector: Collector) -> Reply:
-    snapshot = {
-        Family(metric.name, metric.documentation, metric.type): {
-            (sample.name, tuple(sample.labels.items())): float(sample.value) for sample in metric.samples
-        }
-        for metric in collector.collect()
-    }
+    snapshot: Snapshot = {}
+    for metric in collector.collect():
+        values: dict[Series, float] = {}
+        for sample in metric.samples:
+            values[sample.name, tuple(sample.labels.items())] = float(sample.value)
+        snapshot[Family(metric.name, metric.documentation, metric.type)] = values
     return Reply(body=msgspec.msgpack.encode(snapshot), headers=CIMultiDict({"content-type": SNAPSHOT_TYPE}))

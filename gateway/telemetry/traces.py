@@ -1,4 +1,9 @@
-"""OpenTelemetry spans for turns, model calls and tool calls, by the GenAI conventions."""
+"""OpenTelemetry spans for turns, model calls and tool calls, by the GenAI conventions.
+
+- This module is imported only if the config lists `otel`.
+- A span holds no prompt, reply or argument unless `content` is set, and then with secrets redacted.
+- A model call's span shows what its `RequestRecord` does.
+"""
 
 import asyncio
 from collections.abc import Callable, Iterator
@@ -17,20 +22,26 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from gateway.config.schema import OtelOptions
 from gateway.http.types import Handler, HttpRequest, HttpResponse
+from gateway.telemetry.record import RequestRecord
 from middleware import Layer, ModelCall, Reply, ToolCall, Turn
 from middleware.context import Context
 from middleware.errors import Failure
 from middleware.guardrails import Secrets
 from middleware.guardrails.json_text import compact
-from middleware.guardrails.text_locator import Walk, texts_in
+from middleware.guardrails.text_locator import TextLocator, Walk, texts_in
 from middleware.layer import Next
 from middleware.messages import plain
-from middleware.sink import Tap
+from middleware.sink import Sink, Tap
 from middleware.tools import Pause, text_of_result
 
 _LONGEST_TEXT = 32 * 1024
 _MOST_EVENTS_KEPT = 2**20
 """In bytes, for a stream's text."""
+_LONGEST_CALL_ID = 256
+_MESSAGE_OVERHEAD = 64
+"""About the JSON around one message's text."""
+_LARGEST_INTEGER = 2**62
+"""OTLP has 64 bits, and a caller may ask for any number of tokens."""
 _QUEUED_SPANS = 4_096
 _EXPORT_EVERY_MILLISECONDS = 1_000
 _EXPORT_SECONDS = 5
@@ -39,10 +50,13 @@ _SECRETS = Secrets()
 
 
 class Otel(Layer):
+    """One layer for all three kinds of context. It exports while it is open in `async with`."""
+
     name = "otel"
 
     def __init__(self, options: OtelOptions, scrub: Callable[[str], str]) -> None:
-        self._options, self._scrub = options, scrub
+        self._options = options
+        self._scrub = scrub
         self._provider = TracerProvider(
             ParentBasedTraceIdRatio(min(options.sample, 1)),
             Resource({"service.name": options.service_name, "service.version": version("scallion")}),
@@ -65,7 +79,7 @@ class Otel(Layer):
         await asyncio.to_thread(self._provider.shutdown)
 
     def around(self, handler: Handler) -> Handler:
-        """So that a request's spans are children of its caller's."""
+        """Wraps a listener's handler, so that a request's spans are children of its caller's."""
 
         async def handle(request: HttpRequest) -> HttpResponse:
             token = context.attach(_PROPAGATOR.extract(request.headers))
@@ -79,7 +93,9 @@ class Otel(Layer):
     async def __call__(self, ctx: Any, next: Next) -> Any:
         if isinstance(ctx, ModelCall):
             return await self._model_call(ctx, next)
-        return await (self._turn(ctx, next) if isinstance(ctx, Turn) else self._tool_call(ctx, next))
+        if isinstance(ctx, Turn):
+            return await self._turn(ctx, next)
+        return await self._tool_call(ctx, next)
 
     async def _turn(self, ctx: Turn, next: Next) -> Any:
         with self._span("invoke_agent", ctx.agent, SpanKind.INTERNAL, ctx) as span:
@@ -95,8 +111,9 @@ class Otel(Layer):
 
     async def _tool_call(self, ctx: ToolCall, next: Next) -> Any:
         with self._span("execute_tool", ctx.tool, SpanKind.INTERNAL, ctx) as span:
-            span.set_attributes({"gen_ai.tool.name": ctx.tool, "gen_ai.tool.call.id": plain(ctx.id[:256])})
-            ctx.run.trace_headers = _outgoing()
+            span.set_attribute("gen_ai.tool.name", ctx.tool)
+            span.set_attribute("gen_ai.tool.call.id", plain(ctx.id[:_LONGEST_CALL_ID]))
+            ctx.run.trace_headers = _trace_headers()
             result = await next(ctx)
             if self._options.content:
                 span.set_attribute("gen_ai.tool.call.arguments", self._shown(text_of_result(ctx.arguments)))
@@ -106,22 +123,23 @@ class Otel(Layer):
     async def _model_call(self, ctx: ModelCall, next: Next) -> Any:
         operation = "embeddings" if ctx.dialect == "embeddings" else "chat"
         with self._span(operation, ctx.model, SpanKind.CLIENT, ctx) as span:
-            ctx.headers.update(_outgoing())
+            ctx.headers.update(_trace_headers())
             if not span.is_recording():
                 return await next(ctx)
             span.set_attributes({"gen_ai.request.model": ctx.model, "gen_ai.request.stream": ctx.stream})
             if ctx.output_cap:
-                span.set_attribute("gen_ai.request.max_tokens", min(ctx.output_cap, 2**62))
+                span.set_attribute("gen_ai.request.max_tokens", min(ctx.output_cap, _LARGEST_INTEGER))
             sink = ctx.sink
-            recorder = ctx.sink = _Recorder(sink) if self._options.content else sink
+            kept = _KeptEvents(sink) if self._options.content else None
+            ctx.sink = kept or sink
             try:
                 result = await next(ctx)
             finally:
                 ctx.sink = sink
-                span.set_attributes(_spend_of(ctx))
-            if isinstance(recorder, _Recorder):
+                span.set_attributes(_attributes_of(RequestRecord.of_model_call(ctx)))
+            if kept is not None:
                 with suppress(ValueError, RecursionError):
-                    self._add_texts(span, ctx, result, recorder.events)
+                    self._add_texts(span, ctx, result, kept.events)
             return result
 
     @contextmanager
@@ -146,43 +164,39 @@ class Otel(Layer):
                 raise
 
     def _add_texts(self, span: Span, call: ModelCall, result: Any, events: list[Any]) -> None:
-        def said(document: str, walk: Walk) -> list[tuple[str, str]]:
-            return [(each.role, each.text) for each in texts_in(document, walk).subjects]
-
-        if (text_locator := call.text_locator()) is None:
+        locator = call.text_locator()
+        if locator is None:
             return
-        span.set_attribute(
-            "gen_ai.input.messages", self._messages(said(call.request.body.decode(), text_locator.request))
-        )
+        prompt = _texts_with_roles(call.request.body.decode(), locator.request)
+        span.set_attribute("gen_ai.input.messages", self._messages(prompt))
         if isinstance(result, Reply) and result.body:
-            replies = said(result.body.decode(errors="replace"), text_locator.reply)
+            reply = _texts_with_roles(result.body.decode(errors="replace"), locator.reply)
         else:
-            walk, pieces = text_locator.stream(), dict[Any, list[str]]()
-            for texts in (texts_in(each, walk) for each in map(text_locator.document_of, events) if each):
-                for subject, channel in zip(texts.subjects, texts.channels, strict=True):
-                    pieces.setdefault(channel, []).append(subject.text)
-            replies = [
-                ("assistant", "".join(each)) for channel, each in pieces.items() if channel is not None
-            ]
-        span.set_attribute("gen_ai.output.messages", self._messages(replies))
+            reply = _streamed_texts(events, locator)
+        span.set_attribute("gen_ai.output.messages", self._messages(reply))
 
     def _messages(self, texts: list[tuple[str, str]]) -> str:
-        """The last of them, as far as they fit."""
-        messages, room = list[Any](), _LONGEST_TEXT
+        """The JSON of the last of these roles and texts, as far as they fit."""
+        newest_first = []
+        room = _LONGEST_TEXT
         for role, text in reversed(texts):
-            if room > 0:
-                messages.append(
-                    {"role": role, "parts": [{"type": "text", "content": self._shown(text)[:room]}]}
-                )
-                room -= len(text) + 64
-        return compact(messages[::-1])
+            if room <= 0:
+                break
+            part = {"type": "text", "content": self._shown(text)[:room]}
+            newest_first.append({"role": role, "parts": [part]})
+            room -= len(text) + _MESSAGE_OVERHEAD
+        return compact(newest_first[::-1])
 
     def _shown(self, text: str) -> str:
-        return _SECRETS.redacted(self._scrub(plain(text[: 2 * _LONGEST_TEXT])))[:_LONGEST_TEXT]
+        # Secrets are removed from more than is shown, so that the cut leaves no half of one.
+        beginning = plain(text[: 2 * _LONGEST_TEXT])
+        return _SECRETS.redacted(self._scrub(beginning))[:_LONGEST_TEXT]
 
 
-class _Recorder(Tap):
-    def __init__(self, inner: Any) -> None:
+class _KeptEvents(Tap):
+    """Keeps the beginning of a stream, for its span's text."""
+
+    def __init__(self, inner: Sink) -> None:
         super().__init__(inner)
         self.events: list[Any] = []
         self._size = 0
@@ -194,8 +208,10 @@ class _Recorder(Tap):
         super().write(event)
 
 
-def _outgoing() -> dict[str, str]:
-    _PROPAGATOR.inject(headers := dict[str, str]())
+def _trace_headers() -> dict[str, str]:
+    """What makes the current span the parent of the next hop's."""
+    headers: dict[str, str] = {}
+    _PROPAGATOR.inject(headers)
     return headers
 
 
@@ -204,14 +220,35 @@ def _fail(span: Span, kind: str) -> None:
     span.set_status(StatusCode.ERROR)
 
 
-def _spend_of(call: ModelCall) -> dict[str, Any]:
-    return {
-        "gen_ai.provider.name": call.provider,
-        "gen_ai.usage.input_tokens": call.usage.prompt_tokens,
-        "gen_ai.usage.output_tokens": call.usage.output_tokens,
-        "gen_ai.usage.cache_read.input_tokens": call.usage.cache_read_tokens,
-        "gen_ai.usage.cache_creation.input_tokens": call.usage.cache_write_tokens,
-        "scallion.usd": call.usd,
-        "scallion.attempts": len(call.attempts),
-        **({"scallion.cache": call.cache} if call.cache else {}),
+def _texts_with_roles(document: str, walk: Walk) -> list[tuple[str, str]]:
+    return [(subject.role, subject.text) for subject in texts_in(document, walk).subjects]
+
+
+def _streamed_texts(events: list[Any], locator: TextLocator) -> list[tuple[str, str]]:
+    """Joins the pieces of each text of a streamed reply."""
+    walk = locator.stream()
+    pieces: dict[Any, list[str]] = {}
+    for event in events:
+        document = locator.document_of(event)
+        if not document:
+            continue
+        texts = texts_in(document, walk)
+        for subject, channel in zip(texts.subjects, texts.channels, strict=True):
+            if channel is not None:
+                pieces.setdefault(channel, []).append(subject.text)
+    return [("assistant", "".join(text)) for text in pieces.values()]
+
+
+def _attributes_of(record: RequestRecord) -> dict[str, Any]:
+    attributes: dict[str, Any] = {
+        "gen_ai.provider.name": record.provider,
+        "gen_ai.usage.input_tokens": record.prompt_tokens,
+        "gen_ai.usage.output_tokens": record.output_tokens,
+        "gen_ai.usage.cache_read.input_tokens": record.cache_read_tokens,
+        "gen_ai.usage.cache_creation.input_tokens": record.cache_write_tokens,
+        "scallion.usd": record.usd,
+        "scallion.attempts": record.attempts,
     }
+    if record.cache:
+        attributes["scallion.cache"] = record.cache
+    return attributes
