@@ -1,67 +1,92 @@
-"""One target's circuit breaker, in this process."""
+"""The circuit breaker of one target, in this process.
+
+A circuit opens after some failures in a row, or at once if the provider sends `retry-after`. When its
+cooldown is over it is half open: one call at a time probes it. A good probe closes it, and a failed one
+opens it for twice as long. An attempt that began before the circuit last opened is old news, and only its
+`retry-after` still counts.
+"""
 
 from middleware.clock import SECOND
 
-_LONGEST_REST = 8
-"""In cooldowns."""
-_LONGEST_HINT_SECONDS = 900
+_MAX_COOLDOWNS = 8
+"""The longest that failures keep a circuit open, as a multiple of its cooldown."""
+_MAX_RETRY_AFTER_SECONDS = 900
 
 
 class Breaker:
-    """It trips after some failures in a row, or on a wait hint. After its rest, one call at a time probes."""
+    """The state of one circuit. Attempts change it through the `Permit` that `begin` gives them."""
 
-    def __init__(self, failures: int, cooldown: float) -> None:
-        self.threshold, self.cooldown = failures, round(cooldown * SECOND)
-        self.failures = self.rests = self.era = self.hinted_until = 0
-        self.probing: Trial | None = None
-        self.due: int | None = None
-        """When its rest ends. None while it is trusted."""
+    def __init__(self, *, failures: int, cooldown: float) -> None:
+        """The circuit opens after `failures` in a row, for `cooldown` seconds at first."""
+        self.threshold = failures
+        self.cooldown_ns = round(cooldown * SECOND)
+        self.failures = 0
+        self.cooldowns = 0
+        """How many cooldowns the circuit last opened for. A success resets it."""
+        self.times_opened = 0
+        self.open_until: int | None = None
+        """When a probe may be sent. None while the circuit is closed."""
+        self.retry_after_until = 0
+        """The end of the longest wait that the provider has asked for."""
+        self.probe: Permit | None = None
 
     def is_ready(self, now: int) -> bool:
-        return self.due is None or (self.due <= now and self.probing is None)
+        """Whether the circuit is closed, or is half open with no probe in flight."""
+        return self.open_until is None or (self.open_until <= now and self.probe is None)
 
-    def begin(self, now: int) -> "Trial":
-        trial = Trial(self, self.era)
-        if self.due is not None and self.is_ready(now):
-            self.probing = trial
-        return trial
+    def begin(self, now: int) -> "Permit":
+        """Starts an attempt. It never refuses, since a target whose circuit is open is the last resort."""
+        permit = Permit(self)
+        if self.open_until is not None and self.is_ready(now):
+            self.probe = permit
+        return permit
 
-    def trip(self, until: int) -> None:
-        self.due, self.probing = until, None
-        self.era += 1
+    def open(self, until: int) -> None:
+        self.open_until = until
+        self.probe = None
+        self.times_opened += 1
 
 
-class Trial:
-    """One attempt. If the breaker has tripped since it began, only its hint still counts."""
+class Permit:
+    """How one attempt reports to its breaker. Call `release` at the end, however the attempt went."""
 
-    __slots__ = ("_breaker", "_era")
+    __slots__ = ("_breaker", "_times_opened")
 
-    def __init__(self, breaker: Breaker, era: int) -> None:
-        self._breaker, self._era = breaker, era
+    def __init__(self, breaker: Breaker) -> None:
+        self._breaker = breaker
+        self._times_opened = breaker.times_opened
 
-    def answered(self) -> None:
-        """A stream may last for minutes, so its first event is enough. One more failure trips it again."""
-        if (breaker := self._breaker).era == self._era and breaker.due is not None:
-            breaker.due, breaker.probing, breaker.failures = None, None, breaker.threshold - 1
+    def stream_started(self) -> None:
+        """Closes the circuit now, since a stream may last for minutes. One more failure opens it again."""
+        breaker = self._breaker
+        if breaker.times_opened == self._times_opened and breaker.open_until is not None:
+            breaker.open_until = None
+            breaker.probe = None
+            breaker.failures = breaker.threshold - 1
 
     def succeeded(self) -> None:
-        if (breaker := self._breaker).era == self._era:
-            breaker.due, breaker.probing = None, None
-            breaker.failures = breaker.rests = 0
-
-    def failed(self, now: int, hint: float | None) -> None:
         breaker = self._breaker
-        if hint:
-            until = now + round(min(hint, _LONGEST_HINT_SECONDS) * SECOND)
-            breaker.hinted_until = max(breaker.hinted_until, until)
-            breaker.trip(breaker.hinted_until)
-        elif breaker.era == self._era:
-            breaker.failures += 1
-            if breaker.due is not None or breaker.failures >= breaker.threshold:
-                breaker.rests = min(2 * breaker.rests or 1, _LONGEST_REST)
-                breaker.trip(now + breaker.rests * breaker.cooldown)
+        if breaker.times_opened == self._times_opened:
+            breaker.open_until = None
+            breaker.probe = None
+            breaker.failures = 0
+            breaker.cooldowns = 0
 
-    def end(self) -> None:
-        """However it went. A probe that proved nothing makes way for another."""
-        if self._breaker.probing is self:
-            self._breaker.probing = None
+    def failed(self, now: int, retry_after: float | None) -> None:
+        """`retry_after` is the wait that the provider asked for, in seconds."""
+        breaker = self._breaker
+        if retry_after:
+            until = now + round(min(retry_after, _MAX_RETRY_AFTER_SECONDS) * SECOND)
+            breaker.retry_after_until = max(breaker.retry_after_until, until)
+            breaker.open(breaker.retry_after_until)
+        elif breaker.times_opened == self._times_opened:
+            breaker.failures += 1
+            if breaker.open_until is not None or breaker.failures >= breaker.threshold:
+                doubled = max(2 * breaker.cooldowns, 1)
+                breaker.cooldowns = min(doubled, _MAX_COOLDOWNS)
+                breaker.open(now + breaker.cooldowns * breaker.cooldown_ns)
+
+    def release(self) -> None:
+        """Lets another call probe, if this one was the probe and proved nothing."""
+        if self._breaker.probe is self:
+            self._breaker.probe = None

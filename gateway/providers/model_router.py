@@ -1,4 +1,8 @@
-"""From the model that a caller names, in its dialect, to the routes that can serve it."""
+"""Finds the targets that can serve a model, given the name and the dialect that a caller uses.
+
+The answers are cached. Wildcards let callers make up names, so every cache is bounded. There is one circuit
+breaker for each account and upstream model, however many of the gateway's names lead to it.
+"""
 
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
@@ -9,8 +13,8 @@ from gateway.config import schema
 from gateway.dialects import CONVERSING
 from gateway.dialects.translation import TranslationTarget
 from gateway.providers import prices
+from gateway.providers.accounts import Provider, ProviderAccount
 from gateway.providers.breaker import Breaker
-from gateway.providers.provider import Provider, ProviderEntry
 from gateway.providers.targets import Target, Targets
 from middleware import Refusal
 from middleware.clock import Clock
@@ -18,149 +22,240 @@ from middleware.context import DEFAULT_OUTPUT_CEILING
 from middleware.errors import invalid
 from middleware.patterns import matches
 
-_MOST_WILDCARD_NAMES = 4_096
+_MAX_WILDCARD_NAMES = 4_096
+_CACHED_DIALECTS_PER_MODEL = 4
+_MAX_NAME_SHOWN = 256
 
 
 class ModelRouter:
-    def __init__(self, config: schema.Config, providers: Mapping[str, ProviderEntry], clock: Clock) -> None:
+    """The config's `models`, resolved against its providers.
+
+    `targets(name, dialect)`, `window(name)` and `dialect_for_agents(name, preferred)` are the cached forms
+    of the `_find_...` methods.
+    """
+
+    def __init__(self, config: schema.Config, providers: Mapping[str, Provider], clock: Clock) -> None:
+        models = config.models
         self.providers = providers
-        self._models = models = config.models
         self.exact_names = [name for name in models if "*" not in name]
+        self.can_fail_over = _can_fail_over(models, providers)
+        self._models = models
         self._clock = clock
+        self._breaker_settings = config.breaker
         # The pattern that spells out most of the name wins.
-        patterns = (name for name in models if "*" in name)
-        self._patterns = sorted(patterns, key=lambda name: -len(name.replace("*", "")))
-        self.can_fail_over = any(
-            model.fallbacks or len(model.targets) > 1 for model in models.values()
-        ) or any(len(entry.accounts) > 1 for entry in providers.values())
-        self.targets = lru_cache(maxsize=_MOST_WILDCARD_NAMES + 4 * len(models))(self._targets)
-        self.window = lru_cache(maxsize=_MOST_WILDCARD_NAMES)(self._window)
-        self.dialect_for_agents = lru_cache(maxsize=_MOST_WILDCARD_NAMES)(self._dialect_for_agents)
-        self._breaking = config.breaker
-        self._breakers: WeakValueDictionary[tuple[Provider, str], Breaker] = WeakValueDictionary()
-        self._of_named_models: set[Breaker] = set()
-        """The others last as long as a route that has them, and callers can push those out."""
-        self._named = {*self.exact_names, *(name for model in models.values() for name in model.fallbacks)}
-        if any(
-            not (configured.price or model.price) for model in models.values() for configured in model.targets
-        ):
-            prices.catalogue()  # now, and not while calls wait
+        patterns = [name for name in models if "*" in name]
+        self._patterns = sorted(patterns, key=lambda pattern: -len(pattern.replace("*", "")))
+        self._names_in_config = set(self.exact_names).union(*(model.fallbacks for model in models.values()))
+
+        # A breaker lasts as long as a cached target has it, and callers can push those out with made-up
+        # names. So the breakers of the names in the config are pinned.
+        self._breakers: WeakValueDictionary[tuple[ProviderAccount, str], Breaker] = WeakValueDictionary()
+        self._pinned_breakers: set[Breaker] = set()
+
+        max_targets = _MAX_WILDCARD_NAMES + _CACHED_DIALECTS_PER_MODEL * len(models)
+        self.targets = lru_cache(maxsize=max_targets)(self._find_targets)
+        self.window = lru_cache(maxsize=_MAX_WILDCARD_NAMES)(self._find_context_window)
+        self.dialect_for_agents = lru_cache(maxsize=_MAX_WILDCARD_NAMES)(self._find_dialect_for_agents)
+        if _lacks_a_price(models):
+            prices.load_catalogue()  # now, and not while calls wait
 
     def entry_for(self, name: str) -> str | None:
-        """The key of `models` that a name falls under."""
+        """Returns the key of the config's `models` that a name falls under, if any."""
         if name in self._models and "*" not in name:
             return name
-        return next((pattern for pattern in self._patterns if matches(pattern, name)), None)
+        for pattern in self._patterns:
+            if matches(pattern, name):
+                return pattern
+        return None
 
-    def account_of(self, holder: str) -> Provider | None:
-        """If its key has been replaced, the provider's first may well be of the same account."""
-        if (entry := self.providers.get(holder.partition("#")[0])) is None:
+    def account_of(self, account_id: str) -> ProviderAccount | None:
+        """Returns the account that has a stored id, or None if its provider is no longer configured."""
+        provider_name = account_id.partition("#")[0]
+        provider = self.providers.get(provider_name)
+        if provider is None:
             return None
-        return next((each for each in entry.accounts if each.holder == holder), entry.accounts[0])
+        for account in provider.accounts:
+            if account.id == account_id:
+                return account
+        # The key has been replaced, and the provider's first may well open the same account.
+        return provider.accounts[0]
 
     def health(self) -> list[dict[str, Any]]:
-        """For each provider, its models whose breakers have tripped, once for each such key."""
-        resting: dict[str, list[str]] = {name: [] for name in self.providers}
+        """Describes each provider. `resting` names a model once for each key whose circuit for it is open."""
+        open_circuits: dict[str, list[str]] = {name: [] for name in self.providers}
         for (account, model), breaker in self._breakers.items():
-            resting[account.name] += [model] * (breaker.due is not None)
+            if breaker.open_until is not None:
+                open_circuits[account.name].append(model)
         return [
             {
                 "name": name,
-                "dialects": entry.accounts[0].dialects,
-                "keys": len(entry.accounts),
-                "resting": resting[name],
+                "dialects": provider.dialects,
+                "keys": len(provider.accounts),
+                "resting": open_circuits[name],
             }
-            for name, entry in self.providers.items()
+            for name, provider in self.providers.items()
         ]
 
     def own_targets(self, name: str) -> Iterator[Target]:
-        """In each dialect that a target of the model speaks, and without its fallbacks."""
+        """Yields a model's targets in each dialect that they speak, without translations or fallbacks."""
         for dialect in self._dialects_of(name):
-            yield from (target for target in self._targets_of(name, dialect) if not target.translations)
+            for target in self._targets_of(name, dialect):
+                if not target.translations:
+                    yield target
 
-    def _dialects_of(self, name: str) -> list[str]:
-        targets = self._models[entry].targets if (entry := self.entry_for(name)) else ()
-        spoken = (
-            self.providers[each.provider].accounts[0].dialects_for(each.model or name) for each in targets
-        )
-        return list(dict.fromkeys(dialect for dialects in spoken for dialect in dialects))
-
-    def _dialect_for_agents(self, name: str, preferred: str) -> str:
-        """The first that the model's first provider lists, unless another is preferred and served."""
-        if not (served := [dialect for dialect in self._dialects_of(name) if dialect in CONVERSING]):
-            raise Refusal(
-                f"The gateway has no model `{name[:256]}` that can converse.", code="model_not_found"
-            )
-        return preferred if preferred in served else served[0]
-
-    def _window(self, name: str) -> int | None:
-        if (entry := self.entry_for(name)) is None or self._models[entry].context_window:
-            return None if entry is None else self._models[entry].context_window
-        windows = (target.pricing.window for target in self.own_targets(name) if target.pricing)
-        return min(filter(None, windows), default=None)
-
-    def _targets(self, name: str, dialect: str) -> Targets:
+    def _find_targets(self, name: str, dialect: str) -> Targets:
+        """Returns where a call may go. Raises `Refusal` if the model is unknown or lacks the dialect."""
         if self.entry_for(name) is None:
             raise Refusal("The gateway has no such model; GET /v1/models lists them.", code="model_not_found")
-        names, groups = [name], list[list[Target]]()
-        for each in names:  # which grows by the fallbacks, and then by theirs
-            targets = list(self._targets_of(each, dialect))
-            if not targets and each is name:
+        groups = []
+        for candidate in self._with_fallbacks(name):
+            targets = list(self._targets_of(candidate, dialect))
+            if not targets and candidate == name:
                 spoken = ", ".join(self._dialects_of(name))
                 raise invalid(f"The model `{name}` is not served in {dialect}, only in: {spoken}.")
-            groups.append([target for target in targets if not target.translations])
-            groups.append([target for target in targets if target.translations])
-            fallbacks = self._models[self.entry_for(each) or ""].fallbacks
-            names += [fallback for fallback in dict.fromkeys(fallbacks) if fallback not in names]
-        accounts = [entry.accounts[0] for entry in self.providers.values()]
-        mixed = any(dialect not in each.dialects or each.preset.claude_path for each in accounts)
-        return Targets(
-            [group for group in groups if group], may_meet_envelopes=mixed and dialect in CONVERSING
+            direct = [target for target in targets if not target.translations]
+            translated = [target for target in targets if target.translations]
+            if direct:
+                groups.append(direct)
+            if translated:
+                groups.append(translated)
+        return Targets(groups, may_meet_envelopes=self._may_translate_from(dialect))
+
+    def _find_context_window(self, name: str) -> int | None:
+        """Returns the model's context window: the config's, or else the smallest known of its targets'."""
+        if self.entry_for(name) is None:
+            return None
+        configured_window = self._section_of(name).context_window
+        if configured_window:
+            return configured_window
+        windows = []
+        for target in self.own_targets(name):
+            if target.pricing is not None and target.pricing.context_window:
+                windows.append(target.pricing.context_window)
+        return min(windows, default=None)
+
+    def _find_dialect_for_agents(self, name: str, preferred: str) -> str:
+        """Returns `preferred` if the model is served in it, or else the first that its providers list."""
+        served = [dialect for dialect in self._dialects_of(name) if dialect in CONVERSING]
+        if not served:
+            message = f"The gateway has no model `{name[:_MAX_NAME_SHOWN]}` that can converse."
+            raise Refusal(message, code="model_not_found")
+        return preferred if preferred in served else served[0]
+
+    def _section_of(self, name: str) -> schema.Model:
+        """Returns the config of a model that is known to have an entry."""
+        entry = self.entry_for(name)
+        assert entry is not None
+        return self._models[entry]
+
+    def _with_fallbacks(self, name: str) -> list[str]:
+        """Returns the name, then its fallbacks, then theirs, each only once."""
+        names = [name]
+        for known in names:  # the list grows as it is walked
+            for fallback in self._section_of(known).fallbacks:
+                if fallback not in names:
+                    names.append(fallback)
+        return names
+
+    def _dialects_of(self, name: str) -> list[str]:
+        """Returns the dialects that a model's providers speak, in the config's order."""
+        if self.entry_for(name) is None:
+            return []
+        dialects: list[str] = []
+        for target_section in self._section_of(name).targets:
+            provider = self.providers[target_section.provider]
+            dialects.extend(provider.dialects_for(target_section.model or name))
+        return list(dict.fromkeys(dialects))
+
+    def _may_translate_from(self, dialect: str) -> bool:
+        """Whether a call in this dialect, to any model, might be translated."""
+        if dialect not in CONVERSING:
+            return False
+        return any(
+            dialect not in provider.dialects or provider.preset.claude_path
+            for provider in self.providers.values()
         )
 
     def _targets_of(self, name: str, dialect: str) -> Iterator[Target]:
-        model = self._models[self.entry_for(name) or ""]
-        ceiling = model.max_output_tokens or DEFAULT_OUTPUT_CEILING
-        for configured in model.targets:
-            entry, upstream_name = self.providers[configured.provider], configured.model or name
-            provider = entry.accounts[0]
-            spoken = provider.dialects_for(upstream_name)
-            translations = tuple(
-                TranslationTarget(
-                    each,
-                    upstream_name,
-                    ceiling,
-                    ceiling_is_known=model.max_output_tokens is not None,
-                    max_tokens_field=provider.max_tokens_field,
-                    drop=provider.drop + (provider.preset.drop_for_claude if each == "messages" else ()),
-                    call_fields=provider.preset.call_fields,
-                )
-                for each in spoken
-                if dialect not in spoken and dialect in CONVERSING and each in CONVERSING
-            )
-            if dialect not in spoken and not translations:
-                continue
-            pricing = self._pricing(configured.price or model.price, upstream_name, provider, dialect)
-            quotas = tuple(each for each in entry.quotas if each.covers(upstream_name) or each.covers(name))
-            for account in entry.accounts:
-                weight, breaker = (
-                    configured.weight / len(entry.accounts),
-                    self._breaker_of(account, upstream_name),
-                )
-                if name in self._named:
-                    self._of_named_models.add(breaker)
+        """Yields one target for each account that can serve the model, directly or by translation."""
+        section = self._section_of(name)
+        for target_section in section.targets:
+            provider = self.providers[target_section.provider]
+            model = target_section.model or name
+            translations: tuple[TranslationTarget, ...] = ()
+            if dialect not in provider.dialects_for(model):
+                translations = _translations(provider, model, dialect, section.max_output_tokens)
+                if not translations:
+                    continue
+            pricing = self._pricing(target_section.price or section.price, model, provider, dialect)
+            quotas = tuple(quota for quota in provider.quotas if quota.covers(model) or quota.covers(name))
+            for account in provider.accounts:
+                breaker = self._breaker_of(account, model)
+                if name in self._names_in_config:
+                    self._pinned_breakers.add(breaker)
                 yield Target(
-                    name, account, upstream_name, pricing, ceiling, weight, breaker, quotas, translations
+                    name=name,
+                    account=account,
+                    model=model,
+                    pricing=pricing,
+                    output_ceiling=section.max_output_tokens or DEFAULT_OUTPUT_CEILING,
+                    weight=target_section.weight / len(provider.accounts),
+                    breaker=breaker,
+                    quotas=quotas,
+                    translations=translations,
                 )
 
-    def _breaker_of(self, account: Provider, model: str) -> Breaker:
-        return self._breakers.setdefault(
-            (account, model), Breaker(self._breaking.failures, self._breaking.cooldown)
-        )
+    def _breaker_of(self, account: ProviderAccount, model: str) -> Breaker:
+        settings = self._breaker_settings
+        unused = Breaker(failures=settings.failures, cooldown=settings.cooldown)
+        return self._breakers.setdefault((account, model), unused)
 
     def _pricing(
         self, section: schema.PriceSection | None, model: str, provider: Provider, dialect: str
     ) -> prices.Pricing | None:
         if section is None:
             return prices.look_up(model, provider.url, provider.name, self._clock)
-        return None if section.output is None and dialect != "embeddings" else prices.Fixed(section)
+        if section.output is None and dialect in CONVERSING:
+            return None  # a price for input alone can't cover a call that writes output
+        return prices.ConfiguredPricing(section)
+
+
+def _translations(
+    provider: Provider, model: str, dialect: str, max_output_tokens: int | None
+) -> tuple[TranslationTarget, ...]:
+    """Returns the ways to translate a call in `dialect` for a provider that doesn't speak it."""
+    if dialect not in CONVERSING:
+        return ()
+    translations = []
+    for spoken in provider.dialects_for(model):
+        if spoken not in CONVERSING:
+            continue
+        drop = provider.drop
+        if spoken == "messages":
+            drop += provider.preset.drop_for_claude
+        translation = TranslationTarget(
+            spoken,
+            model,
+            max_output_tokens or DEFAULT_OUTPUT_CEILING,
+            ceiling_is_known=max_output_tokens is not None,
+            max_tokens_field=provider.max_tokens_field,
+            drop=drop,
+            call_fields=provider.preset.call_fields,
+        )
+        translations.append(translation)
+    return tuple(translations)
+
+
+def _can_fail_over(models: Mapping[str, schema.Model], providers: Mapping[str, Provider]) -> bool:
+    """Whether any call can have a second target."""
+    if any(model.fallbacks or len(model.targets) > 1 for model in models.values()):
+        return True
+    return any(len(provider.accounts) > 1 for provider in providers.values())
+
+
+def _lacks_a_price(models: Mapping[str, schema.Model]) -> bool:
+    """Whether the config leaves any target without a price."""
+    for model in models.values():
+        if model.price is None and any(target.price is None for target in model.targets):
+            return True
+    return False

@@ -1,4 +1,7 @@
-"""A model's price: from the config, else from the catalogue that genai-prices bundles. Nothing is fetched."""
+"""A model's price: from the config, or else from the catalogue that genai-prices bundles.
+
+Nothing is fetched, and the catalogue is loaded only if some model has no price in the config.
+"""
 
 import re
 from collections.abc import Sequence
@@ -25,27 +28,62 @@ _CATALOGUE_NAMES = {
     "audio_output": "output_audio_mtok",
     "web_search": "web_searches_kcount",
 }
+"""For each rate of a `Price`, its name in the catalogue."""
 
 
 class Pricing(Protocol):
-    window: int | None
+    """Where a target's price comes from."""
+
+    context_window: int | None
+    """The model's context window in tokens, if this source knows it."""
 
     def price(self, tier: str) -> Price | None:
         """`tier` is the service tier or speed that a request asks for or a reply reports."""
 
 
-class Fixed:
-    window: int | None = None
+class ConfiguredPricing:
+    """A price from the config, which is the same in every service tier."""
+
+    context_window: int | None = None
 
     def __init__(self, section: PriceSection) -> None:
-        rates: dict[str, Any] = asdict(section) | {"output": section.output or 0}
+        rates: dict[str, Any] = asdict(section)
+        rates["output"] = section.output or 0
         self._price = Price(**rates)
 
     def price(self, tier: str) -> Price:
         return self._price
 
 
-class Dearest(Price):
+class CataloguePricing:
+    """A price from the catalogue. Some change with the date or the hour, so each lasts only a minute."""
+
+    def __init__(self, model: "ModelInfo", clock: Clock) -> None:
+        self.context_window = model.context_window
+        self._model = model
+        self._clock = clock
+        self._tiers = _service_tiers(model)
+        self._minute = 0
+        self._prices: dict[str, Price | None] = {}
+        """This minute's prices, by service tier."""
+
+    def price(self, tier: str) -> Price | None:
+        minute = self._clock.wall() // _MINUTE
+        if minute != self._minute:
+            self._minute = minute
+            self._prices = {}
+        if tier not in self._tiers:
+            tier = ""
+        if tier not in self._prices:
+            when = datetime.fromtimestamp(minute * 60, UTC)
+            listed = self._model.get_prices(when, {"service_tier": tier, "speed": tier})
+            self._prices[tier] = _to_price(listed)
+        return self._prices[tier]
+
+
+class HighestPrice(Price):
+    """Whichever of several prices comes to the most, for a call whose target is not yet known."""
+
     def __init__(self, prices: Sequence[Price]) -> None:
         self._prices = prices
 
@@ -56,63 +94,67 @@ class Dearest(Price):
         return max([price.quote(input_tokens, output_tokens, worst) for price in self._prices], key=sum)
 
 
-class Catalogued:
-    """Some prices change with the date or the hour, so each is worked out again once a minute."""
-
-    def __init__(self, model: "ModelInfo", clock: Clock) -> None:
-        self._model = model
-        self.window = model.context_window
-        self._clock = clock
-        self._tiers = {value for variant in model.price_variants or () for value in variant.when.values()}
-        self._tiers.discard("batch")
-        self._minute = 0
-        self._prices: dict[str, Price | None] = {}
-
-    def price(self, tier: str) -> Price | None:
-        if (minute := self._clock.wall() // _MINUTE) != self._minute:
-            self._minute, self._prices = minute, {}
-        tier = tier if tier in self._tiers else ""
-        if tier not in self._prices:
-            when = datetime.fromtimestamp(minute * 60, UTC)
-            self._prices[tier] = _convert(self._model.get_prices(when, {"service_tier": tier, "speed": tier}))
-        return self._prices[tier]
-
-
-def catalogue() -> list[Any]:
-    # Imported only when a model lacks a price: it takes a third of a second and 30 MB.
+def load_catalogue() -> list[Any]:
+    """Returns the catalogue's providers. The first call takes a third of a second and 30 MB."""
     from genai_prices.data_snapshot import get_snapshot
 
     return get_snapshot().providers
 
 
-def look_up(model: str, provider_url: str, provider_name: str, clock: Clock) -> Catalogued | None:
-    """By the provider's address; if that is unknown, by its name in the config, then by the model's name."""
-    # Not genai-prices' own search, which remembers every name that it is asked for.
-    providers, model = catalogue(), model.lower()
-    candidates = [each for each in providers if re.match(each.api_pattern, provider_url)] or [
-        *(each for each in providers if each.id == provider_name.lower()),
-        *(each for each in providers if each.model_match and each.model_match.is_match(model)),
-        *(each for each in providers if each.id == "openai"),
-    ]
-    for provider in candidates:
-        if (found := provider.find_model(model, all_providers=providers)) is not None:
-            return Catalogued(found, clock)
+def look_up(model: str, provider_url: str, provider_name: str, clock: Clock) -> CataloguePricing | None:
+    """Finds a model in the catalogue. The search in genai-prices is not used: it remembers every name."""
+    catalogue = load_catalogue()
+    model = model.lower()
+    for provider in _likely_providers(catalogue, model, provider_url, provider_name):
+        found = provider.find_model(model, all_providers=catalogue)
+        if found is not None:
+            return CataloguePricing(found, clock)
     return None
 
 
-def _convert(prices: "ModelPrice") -> Price | None:
-    rates = {ours: vars(prices).get(theirs) for ours, theirs in _CATALOGUE_NAMES.items()}
+def _likely_providers(catalogue: list[Any], model: str, url: str, name: str) -> list[Any]:
+    """Goes by the provider's address. If that is unknown: by its name in the config, then by the model's."""
+    by_address = [provider for provider in catalogue if re.match(provider.api_pattern, url)]
+    if by_address:
+        return by_address
+    by_name = [provider for provider in catalogue if provider.id == name.lower()]
+    by_model = [
+        provider for provider in catalogue if provider.model_match and provider.model_match.is_match(model)
+    ]
+    last_resort = [provider for provider in catalogue if provider.id == "openai"]
+    return [*by_name, *by_model, *last_resort]
+
+
+def _service_tiers(model: "ModelInfo") -> set[object]:
+    """Returns the tiers that have a price of their own, and that a single call can be served in."""
+    tiers: set[object] = set()
+    for variant in model.price_variants or ():
+        tiers.update(variant.when.values())
+    tiers.discard("batch")
+    return tiers
+
+
+def _to_price(listed: "ModelPrice") -> Price | None:
+    """Converts the catalogue's price, in which a rate may step up with the size of the prompt."""
+    rates = {ours: vars(listed).get(theirs) for ours, theirs in _CATALOGUE_NAMES.items()}
     if rates["input"] is None:
         return None  # priced by something other than tokens, or not at all
     rates["output"] = rates["output"] or 0
-    starts = {tier.start for rate in rates.values() for tier in getattr(rate, "tiers", ())}
-    above = {start: Price(**_rates_at(rates, start + 1)) for start in starts}
+    thresholds: set[int] = set()
+    for rate in rates.values():
+        thresholds.update(step.start for step in getattr(rate, "tiers", ()))
+    above = {threshold: Price(**_rates_at(rates, threshold + 1)) for threshold in thresholds}
     return Price(**_rates_at(rates, 0), above=above)
 
 
 def _rates_at(rates: dict[str, Any], prompt_tokens: int) -> dict[str, Any]:
-    def at(rate: Any) -> Any:
-        reached = [tier.price for tier in getattr(rate, "tiers", ()) if prompt_tokens > tier.start]
-        return reached[-1] if reached else getattr(rate, "base", rate)
+    return {name: _rate_at(rate, prompt_tokens) for name, rate in rates.items()}
 
-    return {name: at(rate) for name, rate in rates.items()}
+
+def _rate_at(rate: Any, prompt_tokens: int) -> Any:
+    """`rate` is None, a number, or a base with steps."""
+    amount = getattr(rate, "base", rate)
+    for step in getattr(rate, "tiers", ()):
+        if prompt_tokens > step.start:
+            amount = step.price
+    return amount

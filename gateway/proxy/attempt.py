@@ -1,4 +1,8 @@
-"""One attempt at a provider, charged however it ends."""
+"""One attempt at a target, which is charged however it ends.
+
+The charge is the usage that the provider reported, plus an estimate of whatever it served and did not
+report. An attempt that the provider refused, or that never reached it, costs nothing.
+"""
 
 import asyncio
 
@@ -17,10 +21,12 @@ from middleware.usage import NO_USAGE
 
 
 class Attempt(Exchange):
+    """An exchange on behalf of a call. Await `run`, and then call `settle`, whether or not it raised."""
+
     def __init__(
         self, call: ProxiedCall, target: Target, meter: UsageMeter, sink: Sink, owners: Owners
     ) -> None:
-        super().__init__(target.provider, meter, sink, call.stream)
+        super().__init__(target.account, meter, sink, call.stream)
         self.connect_seconds = call.connect_seconds
         self._call = call
         self._target = target
@@ -28,59 +34,83 @@ class Attempt(Exchange):
 
     def on_start(self) -> None:
         super().on_start()
-        self._record_objects()
-        if (usage := self.meter.usage) is not None and usage.prompt_tokens:
-            self._correct(replace(usage, output_tokens=0, audio_output_tokens=0))
-        if self._sink is self._call.sink:  # whose start, which follows, rules out another attempt
+        self._record_owner()  # now, since the client may use an id as soon as it has the first event
+        usage = self.meter.usage
+        if usage is not None and usage.prompt_tokens:
+            self._correct_reservation(replace(usage, output_tokens=0, audio_output_tokens=0))
+        # The call's own sink is about to start, which rules out another attempt. An adapter's may not.
+        if self._sink is self._call.sink:
             self._call.free_request()
 
     def outcome_of(self, error: BaseException) -> str:
+        """Names the way in which the attempt failed, for the metrics and the access log."""
         if isinstance(error, asyncio.CancelledError) and error.args == (TIMED_OUT,):
             return "timeout"
         if not isinstance(error, UpstreamError):
             return "cancelled"
         if not self.sent:
             return "unreachable"
+        if self.status < 300:
+            return "broken"
         if self.status == 429:
             return "rate_limited"
-        if self.status >= 300:
-            return "server_error" if self.status >= 500 or is_the_targets_fault(error) else "rejected"
-        return "broken"
+        if self.status >= 500 or is_the_targets_fault(error):
+            return "server_error"
+        return "rejected"
 
-    def account(self, outcome: str) -> None:
-        call, meter = self._call, self.meter
-        call.attempts += ((self.provider.name, outcome),)
+    def settle(self, outcome: str) -> None:
+        """Adds the attempt and its cost to the call. `outcome` is `ok`, or what `outcome_of` returned."""
+        call = self._call
+        meter = self.meter
+        call.attempts += ((self.account.name, outcome),)
         if meter.objects:
-            self._record_objects()
+            self._record_owner()
         if meter.error is not None and outcome == "ok":
-            call.reusable = False  # an error that came as a 200
+            call.reusable = False  # an error that came as a 200 must not be cached
         if meter.tier:
             call.price = self._target.price(meter.tier)
-        if (reported := meter.usage) is not None and meter.final and reported.prompt_tokens:
+        reported = meter.usage
+        if reported is not None and meter.final and reported.prompt_tokens:
             call.charge(reported)
-        elif (estimated := self._unreported(outcome)) is not None:
+            return
+        estimated = self._unreported_usage(outcome)
+        if estimated is not None:
             call.charge(reported or NO_USAGE, estimated)
 
-    def used(self, outcome: str) -> Usage:
-        return (self.meter.usage or NO_USAGE) + (self._unreported(outcome) or NO_USAGE)
+    def total_usage(self, outcome: str) -> Usage:
+        """Returns what this attempt used, both reported and estimated."""
+        reported = self.meter.usage or NO_USAGE
+        estimated = self._unreported_usage(outcome) or NO_USAGE
+        return reported + estimated
 
-    def _unreported(self, outcome: str) -> Usage | None:
-        meter, estimate = self.meter, self._call.estimate
-        if (reported := meter.usage) is None:
-            served = self._was_served(outcome)
-            return Usage(estimate().input_tokens, tokens_in(meter.text_bytes)) if served else None
-        output = 0 if meter.final else max(tokens_in(meter.text_bytes) - reported.output_tokens, 0)
-        return Usage(0 if reported.prompt_tokens else estimate().input_tokens, output)
+    def _unreported_usage(self, outcome: str) -> Usage | None:
+        """Estimates what the provider served and did not report. None if it served nothing."""
+        meter = self.meter
+        reported = meter.usage
+        if reported is None:
+            if not self._was_served(outcome):
+                return None
+            return Usage(self._call.estimate().input_tokens, tokens_in(meter.text_bytes))
+        input_tokens = 0
+        if not reported.prompt_tokens:
+            input_tokens = self._call.estimate().input_tokens
+        output_tokens = 0
+        if not meter.final:
+            output_tokens = max(tokens_in(meter.text_bytes) - reported.output_tokens, 0)
+        return Usage(input_tokens, output_tokens)
 
     def _was_served(self, outcome: str) -> bool:
+        """Whether a model worked on the request, as far as can be told without reported usage."""
         if not self.status:
             # If we are the ones who left, the provider was at work as far as anyone knows.
             return self.sent and outcome in ("cancelled", "timeout")
         return self.status < 300 and (self.started or self.meter.error is None)
 
-    def _correct(self, prompt: Usage) -> None:
+    def _correct_reservation(self, prompt: Usage) -> None:
+        """Replaces the estimate of the prompt with the provider's own count."""
         if self._call.hold is not None:
             self._call.hold.correct(prompt)
 
-    def _record_objects(self) -> None:
-        self._owners.record(self.meter.objects, self._call.team, self.provider.holder)
+    def _record_owner(self) -> None:
+        """Notes that the objects which the provider now keeps belong to the call's team."""
+        self._owners.record(self.meter.objects, self._call.team, self.account.id)

@@ -1,4 +1,9 @@
-"""A model call that came over HTTP. Its route, price and size follow what layers do to it."""
+"""The context of a model call that the gateway serves.
+
+Layers may change its `model` and `request`. Its targets, price and estimate are derived from those two, and
+`follow_edits` derives them again. This is the one place where the proxy asks `wire` how a request is read,
+estimated, prepared and metered, and whether it can be translated.
+"""
 
 import hashlib
 import random
@@ -8,9 +13,10 @@ from typing import Any
 from gateway.dialects import Dialect
 from gateway.dialects.affinity import affinity_key
 from gateway.dialects.base import CallParams
+from gateway.dialects.meter import UsageMeter
 from gateway.dialects.text_locator import TEXT_LOCATORS
+from gateway.providers.accounts import ProviderAccount
 from gateway.providers.model_router import ModelRouter
-from gateway.providers.provider import Provider
 from gateway.providers.targets import Target, Targets
 from gateway.transport.headers import Outbound
 from middleware import ModelCall, Request, UpstreamError
@@ -19,28 +25,36 @@ from middleware.guardrails.text_locator import TextLocator
 from middleware.usage import NO_USAGE
 
 _NO_PARAMS = CallParams("", False, None)
-_CHANGED_BY_A_CALL = ("conversation", "thread", "container")
-"""State at the provider, which makes the same request mean something else the second time."""
+_STATEFUL_FIELDS = ("conversation", "thread", "container")
+"""These name state at the provider, which makes the same request mean something else the second time."""
+_NO_CACHE_KEY = (None, b"null", b'""')
 
 
 class ProxiedCall(ModelCall, kw_only=True):
+    """A `ModelCall` with all that the proxy needs to route it. Call `read_body`, then `follow_edits`."""
+
     wire: Dialect
+    """The dialect that the caller speaks. `dialect` is its name."""
     router: ModelRouter
     path: str
+    """The path under a provider's base URL."""
     query: str = ""
     received: Outbound | None = None
+    """The client's headers as they came, before any layer changed `headers`."""
     on_request_freed: Callable[[], None] | None = None
-    """Given if no layer reads a request once its reply has begun."""
+    """Is given only if no layer reads the request once its reply has begun."""
     may_use: Callable[[str], bool] | None = None
-    """Unless its key may use every model."""
+    """Says whether the caller's key may use a model. None if it may use them all."""
     targets: Targets | None = None
-    bound_to: Collection[Provider] = ()
-    """Those that hold the objects that it refers to, if it does."""
-    holders: Mapping[str, Collection[Provider]] | None = None
-    """Of the items that it repeats, by their ids and in their order."""
+    """None until `follow_edits` has found them."""
+    bound_to: Collection[ProviderAccount] = ()
+    """If the request refers to stored objects: the accounts that hold them, and that alone can serve it."""
+    holders: Mapping[str, Collection[ProviderAccount]] | None = None
+    """For the id of each item that the request repeats, in order: the accounts that made it."""
     tried: tuple[Target, ...] = ()
+    """The targets that this round of failover has come to. A retry begins a new round."""
     last_failure: UpstreamError | None = None
-    """While it is on its way to another route."""
+    """Is set while the call is failing over to its next target."""
     params: CallParams = _NO_PARAMS
     first_sent_at: int = 0
     turn_status: str = ""
@@ -48,75 +62,141 @@ class ProxiedCall(ModelCall, kw_only=True):
     tool_outcome: tuple[str, str] = ("", "")
     """If it was a call on /mcp: the tool, and `ok` or the code of its error."""
     _request_read: Request | None = None
+    """The request that `params` was read from."""
     _model_routed: str | None = None
+    """The model that `targets` and `price` were found for. None if they must be found again."""
     _estimate: Estimate | None = None
-    _conversation: bytes = b""
+    _cached_affinity_hash: bytes = b""
+
+    def read_body(self, body: bytes) -> None:
+        """Takes the request from the bytes that the client sent. Raises `Refusal` if they are not valid."""
+        request, input_tokens = self.wire.estimator.read(body)
+        self.read(request, input_tokens)
 
     def read(self, request: Request, input_tokens: int | None = None) -> None:
-        self.params = params = self.wire.params(request)
-        self.request = self._request_read = request
-        self.stream, self.output_cap = params.stream, params.output_cap
-        self.input_tokens, self._model_routed = input_tokens, None
+        """Takes `request` as the call's own. Without `input_tokens`, they are estimated when needed."""
+        params = self.wire.params(request)
+        self.params = params
+        self.request = request
+        self.stream = params.stream
+        self.output_cap = params.output_cap
+        self.input_tokens = input_tokens
+        self._request_read = request
+        self._model_routed = None
 
     def follow_edits(self) -> None:
+        """Finds the targets and the price, if the model or the request has changed since the last time."""
         if self.request is not self._request_read:
-            named = self.params.model
+            old_model = self.params.model
             self.read(self.request)
-            if self.params.model != named and self.model == named:
+            # A new name in the body counts, unless a layer has also set `model`.
+            if self.params.model != old_model and self.model == old_model:
                 self.model = self.params.model
         if self.model != self._model_routed:
             targets = self.router.targets(self.model, self.dialect)
             if targets.fallbacks and self.may_use is not None:
                 targets = targets.allowed_by(self.may_use)
-            self.targets, self.price = targets, targets.price(self.params.tier)
+            self.targets = targets
+            self.price = targets.price(self.params.tier)
             if not self.attempts:
-                self.provider = targets.first.provider.name
-            self._model_routed, self._estimate = self.model, None
+                self.provider = targets.first.account.name
+            self._model_routed = self.model
+            self._estimate = None
 
-    def free_request(self) -> None:
-        if self.on_request_freed is not None:
-            self.estimate()  # for a stream that is cut off
-            self.request._forget()
-            self.on_request_freed()
+    def estimate(self) -> Estimate:
+        if self._estimate is None:
+            assert self.targets is not None and self._request_read is not None
+            if self.input_tokens is None:
+                self.input_tokens = self.wire.estimator.estimate(self._request_read)
+            cap = self.params.output_cap
+            per_choice = self.targets.output_ceiling if cap is None else cap
+            self._estimate = Estimate(self.input_tokens, per_choice * self.params.choices, cap is not None)
+        return self._estimate
 
-    def take(self, target: Target, tier: str) -> None:
-        """For one attempt, which is charged at that route's price."""
-        if target.provider.name != self.provider and self.usage is not NO_USAGE:
-            self.handovers += ((len(self.attempts), self.provider, self.usage, self.cost),)
-        self.provider, self.price, self._model_routed = (
-            target.provider.name,
-            target.price(tier),
-            None,
-        )
+    @property
+    def translatable(self) -> bool:
+        """Whether the call may go to a target that speaks another dialect."""
+        return self.path == self.wire.path
 
     def untried(self) -> list[Target]:
-        """The best first."""
+        """Returns the targets that can serve the call and are not in `tried`, the best first."""
         assert self.targets is not None
-        only_direct = bool(self.bound_to) or self.path != self.wire.path
-        targets = [
-            target
-            for target in self.targets.in_order(self._conversation_hash)
-            if not any(target.breaker is each.breaker for each in self.tried)
-            and not (only_direct and target.translations)
-            and (not self.bound_to or target.provider in self.bound_to)
-        ]
+        may_translate = not self.bound_to and self.translatable
+        # One account and model can be reached under several names, and they share a breaker.
+        tried_breakers = [target.breaker for target in self.tried]
+        targets = []
+        for target in self.targets.in_order(self._affinity_hash):
+            if target.breaker in tried_breakers:
+                continue
+            if target.translations and not may_translate:
+                continue
+            if self.bound_to and target.account not in self.bound_to:
+                continue
+            targets.append(target)
         if self.holders:
-            *_, latest = self.holders.values()
-            targets.sort(key=lambda target: bool(target.translations) or target.provider not in latest)
+            # The account that made the latest item goes first, since only it can decrypt that reasoning.
+            makers = list(self.holders.values())[-1]
+            targets.sort(key=lambda target: bool(target.translations) or target.account not in makers)
         return targets
 
-    def _conversation_hash(self) -> bytes:
-        if not self._conversation:
-            named = self.session or self.request.raw("prompt_cache_key") or ""
-            known = (
-                named
-                if named not in ("", b"null", b'""')
-                else self.dialect != "embeddings" and affinity_key(self.request)
-            )
-            self._conversation = (
-                hashlib.sha256(ascii(known).encode()).digest() if known else random.randbytes(8)
-            )
-        return self._conversation
+    def _affinity_hash(self) -> bytes:
+        """Returns the same bytes for every call of a conversation, so that its prompt cache keeps hitting."""
+        if not self._cached_affinity_hash:
+            key = self._affinity_key()
+            if key:
+                self._cached_affinity_hash = hashlib.sha256(ascii(key).encode()).digest()
+            else:
+                self._cached_affinity_hash = random.randbytes(8)
+        return self._cached_affinity_hash
+
+    def _affinity_key(self) -> object:
+        """Returns what identifies the call's conversation, or something false if nothing does."""
+        if self.session:
+            return self.session
+        cache_key = self.request.raw("prompt_cache_key")
+        if cache_key not in _NO_CACHE_KEY:
+            return cache_key
+        if self.dialect == "embeddings":
+            return None
+        return affinity_key(self.request)
+
+    def switch_to(self, target: Target, tier: str) -> None:
+        """Makes `target` the call's provider for one attempt, which is charged at that target's price."""
+        if target.account.name != self.provider and self.usage is not NO_USAGE:
+            # The metrics must book what has been charged so far to the provider that the call is leaving.
+            self.handovers += ((len(self.attempts), self.provider, self.usage, self.cost),)
+        self.provider = target.account.name
+        self.price = target.price(tier)
+        self._model_routed = None
+
+    def prepare(self, target: Target, request: Request) -> tuple[bytes, list[bytes | memoryview], UsageMeter]:
+        """Returns the head and the body of a metered request in the caller's dialect, and its reply's meter.
+
+        It runs for every call, so the result is a plain tuple.
+        """
+        request, meter = self.wire.prepare(request, self.params)
+        head, body = self.outgoing(target, request)
+        return head, body, meter
+
+    def outgoing(self, target: Target, request: Request) -> tuple[bytes, list[bytes | memoryview]]:
+        """Returns the head and the pieces of the body to send, with the model as its provider names it."""
+        body: list[bytes | memoryview]
+        if self.params.model == target.model:
+            body = [request.body]
+            size = len(request.body)
+        else:
+            body = [*request.pieces_with("model", target.model)]
+            size = sum(map(len, body))
+        account = target.account
+        lines = account.client_lines(self.headers, self.received)
+        return account.head("POST", self.path, self.query, self.dialect, lines, size), body
+
+    def free_request(self) -> None:
+        """Lets go of the request's bytes once no other attempt can follow, since a stream may last long."""
+        if self.on_request_freed is not None:
+            self.estimate()  # while it still can be made, for a stream that is cut off
+            self.request._forget()
+            self.on_request_freed()
 
     def text_locator(self) -> TextLocator:
         return TEXT_LOCATORS[self.dialect]
@@ -125,16 +205,16 @@ class ProxiedCall(ModelCall, kw_only=True):
         return self.model, self.request, self.headers.copy(), self._request_read
 
     def restore(self, saved: Any) -> None:
-        self.model, request, self.headers, last_read = saved
-        if last_read is not self._request_read:
-            self.read(last_read)
+        self.model, request, self.headers, request_read = saved
+        if request_read is not self._request_read:
+            self.read(request_read)
         self.request = request
 
     def destination(self) -> tuple[str, ...] | None:
         assert self.targets is not None
-        if not self.request.names.isdisjoint(_CHANGED_BY_A_CALL):
+        if not self.request.names.isdisjoint(_STATEFUL_FIELDS):
             return None
-        return self.dialect, self.path, self.query, self.model, *self.targets.places
+        return self.dialect, self.path, self.query, self.model, *self.targets.destinations
 
     def _is_for_its_team_alone(self) -> bool:
         assert self.targets is not None
@@ -142,23 +222,3 @@ class ProxiedCall(ModelCall, kw_only=True):
             return False
         # With a choice of targets, even reasoning that is not stored has an owner.
         return len(self.targets.all) > 1 or bool(self.request.get("store", True, bool))
-
-    def estimate(self) -> Estimate:
-        if self._estimate is None:
-            assert self.targets is not None and self._request_read is not None
-            if self.input_tokens is None:
-                self.input_tokens = self.wire.estimator.estimate(self._request_read)
-            cap = self.params.output_cap
-            most = self.targets.output_ceiling if cap is None else cap
-            self._estimate = Estimate(self.input_tokens, most * self.params.choices, cap is not None)
-        return self._estimate
-
-    def outgoing(self, target: Target, request: Request) -> tuple[bytes, list[bytes | memoryview]]:
-        """The head and the pieces of the body that go upstream, with the model as its provider names it."""
-        body: list[bytes | memoryview] = [request.body]
-        size = len(request.body)
-        if self.params.model != target.model:
-            body = [*request.pieces_with("model", target.model)]
-            size = sum(map(len, body))
-        lines = target.provider.client_lines(self.headers, self.received)
-        return target.provider.head("POST", self.path, self.query, self.dialect, lines, size), body

@@ -1,108 +1,154 @@
-"""For a call that has a choice of routes, a quota or a translation: picks its route, and minds both."""
+"""Chooses the target of a call that has several, or whose target has a quota or needs a translation.
 
+A target that can't take the call is skipped without a request being sent. The first that can gets the one
+attempt, whose outcome goes to that target's circuit breaker. A quota that was reserved is always settled
+or given back.
+"""
+
+import math
 from collections.abc import Iterator
 
 from multidict import CIMultiDict
 
 from gateway.dialects.translation import Untranslatable
-from gateway.providers.breaker import Trial
+from gateway.providers.breaker import Permit
 from gateway.providers.targets import Target
 from gateway.proxy.adapter import Adapter, adapter_for
 from gateway.proxy.attempt import Attempt
 from gateway.proxy.call import ProxiedCall
-from gateway.proxy.failures import tells_of_its_health
+from gateway.proxy.failures import counts_against_the_breaker
 from middleware import ModelCall, Refusal, Reply, UpstreamError, Usage
 from middleware.clock import SECOND, Clock
 from middleware.errors import Unserved
 from middleware.layers.admission import refuse_unpriced
 from middleware.limits.counters import Full
 from middleware.limits.reservation import Reservation
-from middleware.store.base import AdmissionMode, Store
+from middleware.store.base import AdmissionMode, Owners, Store
 
 
-class _TargetedAttempt(Attempt):
-    trial: Trial
-    quota: Reservation | None
-    adapter: Adapter
+class _DispatchedAttempt(Attempt):
+    """An attempt that also keeps its adapter, its target's breaker and its quota informed."""
+
+    def __init__(
+        self,
+        *,
+        call: ProxiedCall,
+        target: Target,
+        adapter: Adapter,
+        permit: Permit,
+        quota: Reservation | None,
+        owners: Owners,
+    ) -> None:
+        assert call.targets is not None
+        super().__init__(call, target, adapter.meter, adapter.sink, owners)
+        # Only an error that is raised can fail over, or be put into the caller's dialect.
+        self.raises_errors_in_a_200 = len(call.targets.all) > 1 or bool(target.translations)
+        self._adapter = adapter
+        self._permit = permit
+        self._quota = quota
 
     def on_head(self, status: int, headers: CIMultiDict[str]) -> None:
         super().on_head(status, headers)
-        self.adapter.label(headers)
+        self._adapter.label(headers)
 
     def on_start(self) -> None:
         super().on_start()
-        self.trial.answered()
+        self._permit.stream_started()
 
-    def _correct(self, prompt: Usage) -> None:
-        super()._correct(prompt)
-        if self.quota is not None:
-            self.quota.correct(prompt)
+    def _correct_reservation(self, prompt: Usage) -> None:
+        super()._correct_reservation(prompt)
+        if self._quota is not None:
+            self._quota.correct(prompt)
 
 
 class Dispatcher:
+    """The terminal's way with any call that is not plain."""
+
     def __init__(self, store: Store, clock: Clock) -> None:
         self._store = store
         self._now = clock.now
 
-    async def call(self, call: ProxiedCall, sealed: bool) -> Reply:
-        failure, call.last_failure = call.last_failure, None
-        if failure is None:
-            call.tried = ()
-        obstacles: list[Refusal] = []
-        hopeless: list[object] = []  # quotas and translations, which a provider's other keys share
-        for target in self._by_health(call):
-            call.tried += (target,)
-            if target.quotas in hopeless or target.translations in hopeless:
-                continue
-            trial = target.breaker.begin(self._now())
-            try:
-                try:
-                    adapter, quota = await self._prepare(call, target, sealed)
-                except (Unserved, Untranslatable) as obstacle:
-                    obstacles.append(obstacle.with_traceback(None))
-                    if obstacle.limit or isinstance(obstacle, Untranslatable):
-                        hopeless.append(target.quotas if obstacle.limit else target.translations)
-                    continue
-                return await self._attempt(call, target, adapter, trial, quota)
-            finally:
-                trial.end()
-        raise failure or _the_most_telling(obstacles, call)
+    async def call(self, call: ProxiedCall, has_envelopes: bool) -> Reply:
+        """Makes one attempt. `has_envelopes` is whether the request may hold reasoning envelopes.
 
-    def _by_health(self, call: ProxiedCall) -> Iterator[Target]:
-        """One that rests is a last resort. It is asked again for each, since a quota may be awaited."""
+        If no target can take the call, it raises the failure that the call was failing over from, or else
+        the most useful of the reasons for skipping them.
+        """
+        last_failure = call.last_failure
+        call.last_failure = None
+        if last_failure is None:
+            call.tried = ()  # a first attempt or a retry, for which every target is open again
+        refusals: list[Refusal] = []
+        # Full quotas and impossible translations, which rule out the provider's other accounts too.
+        ruled_out: list[object] = []
+        for target in self._healthiest_first(call):
+            call.tried += (target,)
+            if target.quotas in ruled_out or target.translations in ruled_out:
+                continue
+            permit = target.breaker.begin(self._now())
+            try:
+                adapter, quota = await self._prepare(call, target, has_envelopes)
+            except (Unserved, Untranslatable) as refusal:
+                refusals.append(refusal.with_traceback(None))  # the traceback refers to this frame
+                if refusal.limit:
+                    ruled_out.append(target.quotas)
+                elif isinstance(refusal, Untranslatable):
+                    ruled_out.append(target.translations)
+            else:
+                return await self._attempt(call, target, adapter, permit, quota)
+            finally:
+                permit.release()
+        raise last_failure or _most_useful(refusals, call)
+
+    def _healthiest_first(self, call: ProxiedCall) -> Iterator[Target]:
+        """Yields the untried targets in order, with those whose circuit is open as the last resort.
+
+        The breakers are asked again for each target, since time passes while a quota is awaited.
+        """
         targets = call.untried()
         while targets:
             now = self._now()
-            ready = next((target for target in targets if target.breaker.is_ready(now)), None)
-            targets.remove(target := ready or min(targets, key=lambda each: each.breaker.due or 0))
+            for target in targets:
+                if target.breaker.is_ready(now):
+                    break
+            else:
+                target = min(targets, key=_open_until)
+            targets.remove(target)
             yield target
 
     async def _prepare(
-        self, call: ProxiedCall, target: Target, sealed: bool
+        self, call: ProxiedCall, target: Target, has_envelopes: bool
     ) -> tuple[Adapter, Reservation | None]:
+        """Readies a target for the call. Raises `Unserved` or `Untranslatable` if it must be skipped."""
         self._require_usable(call, target)
-        quota = await self._take_quota(call, target) if target.quotas else None
+        quota = None
+        if target.quotas:
+            quota = await self._reserve_quota(call, target)
         try:
-            return adapter_for(target, call, sealed), quota
+            return adapter_for(target, call, has_envelopes), quota
         except BaseException:
             if quota is not None:
                 self._store.withdraw(quota)
             raise
 
     def _require_usable(self, call: ProxiedCall, target: Target) -> None:
+        """Raises `Unserved` if the provider has asked us to wait, or if a budget can't price the target."""
         assert call.targets is not None
-        # A sole target's hints go to the caller, as they came.
-        if (wait := target.breaker.hinted_until - self._now()) > 0 and len(call.targets.all) > 1:
-            message = f"The provider `{target.provider.name}` asked to wait, and no other can take this call."
-            raise Unserved(message, code="rate_limit_exceeded", retry_after=wait / SECOND)
+        wait_ns = target.breaker.retry_after_until - self._now()
+        # A model's only target is always asked, and its `retry-after` goes to the caller as it came.
+        if wait_ns > 0 and len(call.targets.all) > 1:
+            message = f"The provider `{target.account.name}` asked to wait, and no other can take this call."
+            raise Unserved(message, code="rate_limit_exceeded", retry_after=wait_ns / SECOND)
         if target.price(call.params.tier) is None:
             try:
                 refuse_unpriced(call)
             except Refusal as refusal:
                 raise Unserved(refusal.message, code=refusal.code) from None
 
-    async def _take_quota(self, call: ProxiedCall, target: Target) -> Reservation | None:
+    async def _reserve_quota(self, call: ProxiedCall, target: Target) -> Reservation | None:
+        """Reserves the call's estimate from the provider's rate limits, or raises `Unserved` at once."""
         estimate = call.estimate()
+        # The call already has a reservation for the caller's limits, so a stand-in makes this one.
         stand_in = ModelCall(
             input_tokens=estimate.input_tokens,
             output_cap=estimate.most_output_tokens if estimate.capped else None,
@@ -119,42 +165,55 @@ class Dispatcher:
             call.shadow_refusals += stand_in.shadow_refusals
 
     async def _attempt(
-        self, call: ProxiedCall, target: Target, adapter: Adapter, trial: Trial, quota: Reservation | None
+        self, call: ProxiedCall, target: Target, adapter: Adapter, permit: Permit, quota: Reservation | None
     ) -> Reply:
-        assert call.targets is not None
-        call.take(target, adapter.tier)
-        attempt = _TargetedAttempt(call, target, adapter.meter, adapter.sink, self._store.owners)
-        attempt.trial, attempt.quota, attempt.adapter = trial, quota, adapter
-        attempt.raises_errors_in_a_200 = len(call.targets.all) > 1 or bool(target.translations)
-        call.first_sent_at = call.first_sent_at or self._now()
+        """Sends the call to the target, and reports how it went to the breaker, the call and the quota."""
+        call.switch_to(target, adapter.tier)
+        attempt = _DispatchedAttempt(
+            call=call, target=target, adapter=adapter, permit=permit, quota=quota, owners=self._store.owners
+        )
+        if not call.first_sent_at:
+            call.first_sent_at = self._now()
         outcome = "ok"
         try:
-            reply = adapter.finish(await attempt.run(*adapter.request()), lambda: attempt.used("ok"))
-            trial.succeeded()
+            head, body = adapter.request()
+            reply = await attempt.run(head, body)
+            reply = adapter.finish(reply, lambda: attempt.total_usage("ok"))
+            permit.succeeded()
             return reply
         except BaseException as error:
             outcome = attempt.outcome_of(error)
-            if outcome == "timeout" or tells_of_its_health(error):
-                trial.failed(self._now(), getattr(error, "retry_after", None))
+            if outcome == "timeout" or counts_against_the_breaker(error):
+                permit.failed(self._now(), getattr(error, "retry_after", None))
             if isinstance(error, UpstreamError):
                 adapter.reword(error)
             raise
         finally:
-            attempt.account(outcome)
+            attempt.settle(outcome)
             call.upstream_ns = self._now() - call.first_sent_at
             if quota is not None:
-                quota.call.usage = attempt.used(outcome)
-                (self._store.let_go if attempt.sent else self._store.withdraw)(quota)
+                quota.call.usage = attempt.total_usage(outcome)
+                if attempt.sent:
+                    self._store.let_go(quota)
+                else:
+                    self._store.withdraw(quota)
 
 
-def _the_most_telling(obstacles: list[Refusal], call: ProxiedCall) -> Refusal:
-    """One that will pass, and the soonest, comes before one that won't."""
-    if obstacles:
-        return min(obstacles, key=lambda each: float("inf") if each.retry_after is None else each.retry_after)
+def _open_until(target: Target) -> int:
+    return target.breaker.open_until or 0
+
+
+def _seconds_to_wait(refusal: Refusal) -> float:
+    return math.inf if refusal.retry_after is None else refusal.retry_after
+
+
+def _most_useful(refusals: list[Refusal], call: ProxiedCall) -> Refusal:
+    """Returns the refusal that will pass soonest. With none, it says why the call had no target to try."""
+    if refusals:
+        return min(refusals, key=_seconds_to_wait)
     if call.bound_to:
-        return Unserved(
-            "This model doesn't lead to the provider that holds this request's objects.", code="not_found"
-        )
+        message = "This model doesn't lead to the provider that holds this request's objects."
+        return Unserved(message, code="not_found")
     return Untranslatable(
         f"`/v1{call.path}` can't be translated, and this model has no target in {call.dialect}."
     )

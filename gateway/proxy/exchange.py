@@ -1,4 +1,9 @@
-"""One request to a provider, and its reply: returned whole, or relayed into a sink as it comes."""
+"""One request to a provider, and its reply: returned whole, or relayed into a sink as it comes.
+
+Every request to a provider is sent by `Exchange.run`, so that is where credentials are applied. The reply
+is handled in the connection's read callback. The task in `run` sleeps until the reply has ended or the sink
+is full, so an event costs no task switch.
+"""
 
 import asyncio
 import re
@@ -7,86 +12,125 @@ import time
 from multidict import CIMultiDict
 
 from gateway.dialects.meter import Malformed, UsageMeter
-from gateway.providers.provider import Provider
-from gateway.proxy.failures import error_reply, opening_error
+from gateway.providers.accounts import ProviderAccount
+from gateway.proxy.failures import error_in_a_200, http_error
 from gateway.proxy.relay import Relay
-from gateway.transport.connection import BadReply, Connection
+from gateway.proxy.signing import signed_head
+from gateway.transport.connection import Connection
+from gateway.transport.errors import BadReply, Unreachable
 from gateway.transport.headers import NOT_FROM_PROVIDERS, drop
-from gateway.transport.pool import Unreachable
 from middleware import Reply, Sink, UpstreamError
 
 MAX_REPLY = 256 * 2**20
 _STALE_MARGIN_SECONDS = 0.25
-"""A kept connection that dies unheard within a round trip and this was closing before the request came."""
+"""Is added to a round trip, in judging whether an idle connection was closing before a request came."""
 _CLOSING_SECONDS = 0.25
 """How long after its last event a stream may take to end."""
-_IS_WHOLE = re.compile("json|html").search
+_is_unstreamed_type = re.compile("json|html").search
 
 
 class Exchange:
-    # Class defaults, since most are never set on most calls.
+    """Sends one request to an account, and receives the reply. It is used once, and charges nothing."""
+
+    # For speed these are class defaults, since most are never set on most calls.
     sent = False
+    """Whether the request may have reached the provider."""
     status = 0
+    """The reply's HTTP status, once its head has come."""
     started = False
+    """Whether a stream's first event has come."""
     connect_seconds = 10.0
+    """How long a signer may take, and then how long a new connection may."""
     raises_errors_in_a_200 = False
+    """Whether an unstreamed 200 that holds an error is raised. If not, it is passed on as it came."""
     _relay: Relay | None = None
     _result: Reply | Exception | None = None
     _waiter: asyncio.Future[None] | None = None
     _closing_timer: asyncio.TimerHandle | None = None
-    _blocked = False
+    _sink_is_full = False
     _size = 0
 
-    def __init__(self, provider: Provider, meter: UsageMeter, sink: Sink, stream: bool) -> None:
-        self.provider = provider
+    def __init__(self, account: ProviderAccount, meter: UsageMeter, sink: Sink, stream: bool) -> None:
+        """`stream` is whether the request asks for a stream. A provider may do otherwise."""
+        self.account = account
         self.meter = meter
         self._sink = sink
         self._wants_stream = stream
         self._parts: list[bytes] = []
 
     async def run(self, head: bytes, body: list[bytes | memoryview]) -> Reply:
-        """It empties `body` once a stream has begun."""
+        """Sends the request, and returns when the reply has ended. Raises `UpstreamError` if it failed.
+
+        A stream goes to the sink, and what is returned is only its head. Once a stream has begun, `body`
+        is emptied, to free its memory.
+        """
+        account = self.account
+        if account.signer is not None:
+            head = await signed_head(account, head, body, self.connect_seconds)
         self._body = body
-        loop, pool = asyncio.get_running_loop(), self.provider.pool
-        kept = pool.take_idle()
-        while True:
-            connection = self._connection = kept or await self._connect()
-            sent_at, self.sent = time.monotonic(), True
+        loop = asyncio.get_running_loop()
+        reused = account.pool.take_idle()
+        while True:  # twice at most: the second time is on a new connection
+            connection = reused or await self._connect()
+            self._connection = connection
+            self.sent = True
+            sent_at = time.monotonic()
             try:
                 connection.send(head, body, self)
                 while self._result is None:
-                    if self._blocked:
+                    if self._sink_is_full:
                         await self._sink.drain()
-                        self._blocked = False
+                        self._sink_is_full = False
                         connection.pause(self, False)
                     else:
                         self._waiter = loop.create_future()
                         await self._waiter
                 if isinstance(self._result, Reply):
                     return self._result
-                if not kept or connection.open or connection.heard or self.status:
+                if reused is None or not self._was_stale(connection, sent_at):
                     raise self._result
-                if time.monotonic() - sent_at > connection.handshake_seconds + _STALE_MARGIN_SECONDS:
-                    raise self._result
-                kept, self.sent = None, False
+                reused = None
+                self.sent = False
             finally:
                 connection.abandon(self)
                 if self._closing_timer is not None:
                     self._closing_timer.cancel()
-                self._result = self._relay = None  # both refer back to us
+                # Both refer back to us, and a cycle would have to wait for the garbage collector.
+                self._result = None
+                self._relay = None
+
+    async def _connect(self) -> Connection:
+        try:
+            connection = await self.account.pool.connect(self.connect_seconds)
+            if not connection.usable:
+                raise Unreachable("it closed the connection at once")
+        except Unreachable as cause:
+            raise UpstreamError(f"The provider `{self.account.name}` can't be reached: {cause}.") from None
+        return connection
+
+    def _was_stale(self, connection: Connection, sent_at: float) -> bool:
+        """Whether a reused connection closed so soon, and so silently, that the request was never read."""
+        if connection.open or connection.reply_began or self.status:
+            return False
+        return time.monotonic() - sent_at <= connection.handshake_seconds + _STALE_MARGIN_SECONDS
 
     def on_start(self) -> None:
-        """The first event has been read, and is about to be written."""
+        """Is called when a stream's first event has been read, and is about to be written."""
         self.started = True
         self._body.clear()
+
+    # The connection's callbacks.
 
     def on_head(self, status: int, headers: CIMultiDict[str]) -> None:
         self.status = status
         drop(headers, NOT_FROM_PROVIDERS)
         self._reply = Reply(status=status, headers=headers)
-        kind = headers.get("content-type", "").lower()
-        if status < 300 and ("event-stream" in kind or (self._wants_stream and not _IS_WHOLE(kind))):
-            self._relay = Relay(self.provider, self._reply, self.meter, self._sink, self.on_start)
+        if status >= 300:
+            return
+        content_type = headers.get("content-type", "").lower()
+        # Some servers don't label their streams.
+        if "event-stream" in content_type or (self._wants_stream and not _is_unstreamed_type(content_type)):
+            self._relay = Relay(self.account, self._reply, self.meter, self._sink, self.on_start)
 
     def on_body(self, data: bytes, ended: bool) -> None:
         relay = self._relay
@@ -95,16 +139,16 @@ class Exchange:
             return
         relay.feed(data)
         if ended:
-            self._resolve(relay.finish())
+            self._wake(relay.finish())
         elif relay.closing:
             if self._closing_timer is None:
                 late = BadReply("kept its stream open")
                 loop = asyncio.get_running_loop()
                 self._closing_timer = loop.call_later(_CLOSING_SECONDS, self.on_error, late)
         elif self._sink.blocked:
-            self._blocked = True
+            self._sink_is_full = True
             self._connection.pause(self, True)
-            self._resolve(None)
+            self._wake(None)
 
     def on_error(self, error: Exception) -> None:
         if self._result is not None:
@@ -113,51 +157,44 @@ class Exchange:
         if isinstance(error, Malformed):
             error = BadReply("sent an event that is not a JSON object")
         if not isinstance(error, BadReply):
-            self._resolve(error)
+            self._wake(error)
         elif self._relay is not None and self._relay.closing:
             # The reply is whole; it is only the connection that ended badly.
             try:
-                self._resolve(self._relay.finish())
-            except Exception as from_a_tap:
-                self._resolve(from_a_tap)
+                self._wake(self._relay.finish())
+            except Exception as error_of_a_tap:
+                self._wake(error_of_a_tap)
         else:
-            self._resolve(UpstreamError(f"The provider `{self.provider.name}` {error}."))
-
-    async def _connect(self) -> Connection:
-        try:
-            connection = await self.provider.pool.connect(self.connect_seconds)
-            if not connection.usable:
-                raise Unreachable("it closed the connection at once")
-        except Unreachable as cause:
-            raise UpstreamError(f"The provider `{self.provider.name}` can't be reached: {cause}.") from None
-        return connection
+            self._wake(UpstreamError(f"The provider `{self.account.name}` {error}."))
 
     def _collect(self, data: bytes, ended: bool) -> None:
+        """Gathers an unstreamed reply, and meters it when it has ended."""
         self._parts.append(data)
         self._size += len(data)
         if self._size > MAX_REPLY:
             raise BadReply(f"sent a reply of more than {MAX_REPLY >> 20} MiB")
-        if ended:
-            reply = self._reply
-            reply.body = b"".join(self._parts)
-            self._parts.clear()
-            if reply.status >= 300 and reply.status != 304:
-                raise error_reply(self.provider, reply.status, reply.headers, reply.body)
-            try:
-                self.meter.whole(reply.body)
-            except Malformed:
-                self.meter.error = {}  # no model wrote this, so there is nothing to charge
-                message = (
-                    f"The provider `{self.provider.name}` sent a reply that is not JSON; check its base_url."
-                )
-                raise UpstreamError(message, retryable=False) from None
-            if self.meter.error is not None:
-                if self._wants_stream or self.raises_errors_in_a_200:  # or it would pass for an empty reply
-                    raise opening_error(self.provider, reply.headers, self.meter.error)
-                reply.body = self.provider.scrub(reply.body)
-            self._resolve(reply)
+        if not ended:
+            return
+        reply = self._reply
+        reply.body = b"".join(self._parts)
+        self._parts.clear()
+        if reply.status >= 300 and reply.status != 304:
+            raise http_error(self.account, reply.status, reply.headers, reply.body)
+        try:
+            self.meter.whole(reply.body)
+        except Malformed:
+            self.meter.error = {}  # no model wrote this, so there is nothing to charge
+            message = f"The provider `{self.account.name}` sent a reply that is not JSON; check its base_url."
+            raise UpstreamError(message, retryable=False) from None
+        if self.meter.error is not None:
+            # A client that expects a stream would take the error for an empty reply.
+            if self._wants_stream or self.raises_errors_in_a_200:
+                raise error_in_a_200(self.account, reply.headers, self.meter.error)
+            reply.body = self.account.scrub(reply.body)
+        self._wake(reply)
 
-    def _resolve(self, result: Reply | Exception | None) -> None:
+    def _wake(self, result: Reply | Exception | None) -> None:
+        """Wakes `run` with the result, or with None to have it wait for the sink to drain."""
         self._result = result
         if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)

@@ -1,3 +1,5 @@
+"""The layer that sends a failed call on to its next target. It never does so once output has begun."""
+
 from gateway.proxy.call import ProxiedCall
 from gateway.proxy.failures import is_the_targets_fault
 from middleware import Layer, UpstreamError
@@ -5,7 +7,10 @@ from middleware.layer import Outcome
 
 
 class Failover(Layer):
-    """Sends a call on to its next route at once. Nobody lists it: it goes just outside of the deadline."""
+    """Repeats a call at once, if its target was at fault and another is untried.
+
+    No config lists it. The gateway puts it just outside `timeout`, so each target has a deadline of its own.
+    """
 
     name = "failover"
 
@@ -13,7 +18,7 @@ class Failover(Layer):
         error = outcome.error
         if error is None or not is_the_targets_fault(error) or ctx.sink.started:
             return None
-        # Each round must have tried one more, or a layer's own failure would be repeated for ever.
+        # Each attempt must have tried one more target, or a layer's own failure would be repeated for ever.
         if len(ctx.tried) < outcome.attempt or not ctx.untried():
             return None
         assert isinstance(error, UpstreamError)

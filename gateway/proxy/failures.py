@@ -1,4 +1,7 @@
-"""What the caller is told when a provider answers with an error."""
+"""Turns a provider's errors into what the caller is told, and says whose fault each one is.
+
+No secret is passed on, and no reply that would make a client doubt its own key or take it elsewhere.
+"""
 
 import math
 import re
@@ -10,40 +13,34 @@ import msgspec
 from multidict import CIMultiDict
 
 from gateway.dialects.messages import ERROR_TYPES
-from gateway.providers.provider import Provider
+from gateway.providers.accounts import ProviderAccount
+from gateway.transport.errors import StreamError as StreamError  # ALIAS: -> gateway.transport.errors
 from middleware import Reply, UpstreamError
 
-_ABOUT_CREDENTIALS = re.compile(rb"(?i)api.?key|credential|authenticat|security token")
-# At the start of a message, where no text of the caller's can be quoted. Gemini's, Anthropic's and OpenAI's.
+_mentions_credentials = re.compile(rb"(?i)api.?key|credential|authenticat|security token").search
+# These two match at the start of a message, where no text of the caller's can be quoted. The words are
+# Gemini's, Anthropic's and OpenAI's.
 _is_about_our_account = re.compile(
     rb'"message": ?"(?:API key (?:not valid|expired)|Your credit balance)'
 ).search
 _is_too_large_for_a_quota = re.compile(rb'"message": ?"Request too large').search
 _is_about_the_request = re.compile(r"^(?:invalid|unsupported)_|image|policy|content_filter").search
-_STATUS_OF_ERROR = {kind: status for status, kind in ERROR_TYPES.items()} | {
+_is_plain_code = re.compile(r"[a-z_]{1,64}").fullmatch
+
+_STATUS_OF_ERROR = {
+    **{error_type: status for status, error_type in ERROR_TYPES.items()},
     "rate_limit_exceeded": 429,
     "insufficient_quota": 429,
     "context_length_exceeded": 400,
     "invalid_prompt": 400,
     "invalid_api_key": 401,
 }
-
-
-class StreamError(UpstreamError):
-    """The provider's own error, after output had begun."""
-
-    def __init__(self, provider: Provider, error: dict[str, Any], delivered: bool) -> None:
-        message = str(error.get("message") or f"The provider `{provider.name}` failed in mid-stream.")
-        super().__init__(provider.scrub(message.encode()).decode(), retryable=False)
-        self.stands_for = _status_of(error)
-        self.delivered = delivered
-        """Whether the caller already has it, in a form on which every client raises."""
-        if isinstance(code := error.get("code"), str) and re.fullmatch(r"[a-z_]{1,64}", code):
-            self.code = code
+"""By an error's code or type."""
+_RETRY_AFTER_UNITS_PER_SECOND = {"retry-after-ms": 1000, "retry-after": 1}
 
 
 def is_the_targets_fault(error: BaseException | None) -> bool:
-    """As opposed to the request's, which any other target would refuse too."""
+    """Whether another target might do better. If not, the fault is the request's, and all would refuse it."""
     if not isinstance(error, UpstreamError):
         return False
     status = error.stands_for if isinstance(error, StreamError) else error.status
@@ -52,57 +49,101 @@ def is_the_targets_fault(error: BaseException | None) -> bool:
     return status >= 500 or status in (402, 408, 429)
 
 
-def tells_of_its_health(error: BaseException) -> bool:
-    reply = getattr(error, "reply", None)
-    return is_the_targets_fault(error) and not (reply and _is_too_large_for_a_quota(reply.body))
+def counts_against_the_breaker(error: BaseException) -> bool:
+    """Whether the error shows that the target is unwell, so that other calls would fail there too."""
+    if not isinstance(error, UpstreamError) or not is_the_targets_fault(error):
+        return False
+    return error.reply is None or not _is_too_large_for_a_quota(error.reply.body)
 
 
-def error_reply(provider: Provider, status: int, headers: CIMultiDict[str], body: bytes) -> UpstreamError:
-    name = f"The provider `{provider.name}`"
-    # Passed on, these would tell the caller that its own key is wrong. Other 403s are about the request.
-    if status in (401, 407) or (status == 403 and (not body or _ABOUT_CREDENTIALS.search(body))):
-        return UpstreamError(f"{name} refused the gateway's credential (HTTP {status}).", retryable=False)
+def http_error(
+    account: ProviderAccount, status: int, headers: CIMultiDict[str], body: bytes
+) -> UpstreamError:
+    """Returns the error for a reply whose status is 300 or more. It holds the reply, if that is passed on."""
+    subject = f"The provider `{account.name}`"
+    if _refuses_our_credential(status, body):
+        # Passed on, it would tell the caller that its own key is wrong.
+        return UpstreamError(f"{subject} refused the gateway's credential (HTTP {status}).", retryable=False)
     if status < 400:
         # A client would follow it, and take its key along.
-        return UpstreamError(
-            f"{name} answered with a redirect (HTTP {status}); check its base_url.", retryable=False
-        )
-    retryable = status in (408, 429) or (status >= 500 and status != 501)
-    retryable = {"true": True, "false": False}.get(headers.get("x-should-retry", ""), retryable)
-    for header, value in list(headers.items()):
-        if provider.scrub(raw := value.encode(errors="surrogateescape")) != raw:
-            headers.popall(header, None)
+        message = f"{subject} answered with a redirect (HTTP {status}); check its base_url."
+        return UpstreamError(message, retryable=False)
+    retryable = _is_retryable(status, headers, body)
+    _drop_headers_with_secrets(account, headers)
     return UpstreamError(
-        f"{name} answered HTTP {status}.",
+        f"{subject} answered HTTP {status}.",
         status=status,
-        retryable=retryable and b'"insufficient_quota"' not in body,
-        retry_after=_wait_hint(headers),
-        reply=Reply(status=status, headers=headers, body=provider.scrub(body)),
+        retryable=retryable,
+        retry_after=_retry_after(headers),
+        reply=Reply(status=status, headers=headers, body=account.scrub(body)),
     )
 
 
-def opening_error(provider: Provider, headers: CIMultiDict[str], error: dict[str, Any]) -> UpstreamError:
-    """A 200 whose first event is an error becomes the HTTP error that it stands for."""
+def error_in_a_200(
+    account: ProviderAccount, headers: CIMultiDict[str], error: dict[str, Any]
+) -> UpstreamError:
+    """Turns a 200 whose body or first event is an error into the HTTP error that it stands for."""
     headers["content-type"] = "application/json"
-    body = {"type": "error", "error": error | {"code": error.get("code") or "upstream_error"}}
-    return error_reply(provider, _status_of(error), headers, msgspec.json.encode(body))
+    code = error.get("code") or "upstream_error"
+    body = {"type": "error", "error": {**error, "code": code}}
+    return http_error(account, _status_of(error), headers, msgspec.json.encode(body))
+
+
+def stream_error(account: ProviderAccount, error: dict[str, Any], delivered: bool) -> StreamError:
+    """Returns the error for an error event that came after output had begun."""
+    message = str(error.get("message") or f"The provider `{account.name}` failed in mid-stream.")
+    code = error.get("code")
+    if not isinstance(code, str) or not _is_plain_code(code):
+        code = None
+    return StreamError(
+        account.scrub(message.encode()).decode(), code=code, stands_for=_status_of(error), delivered=delivered
+    )
+
+
+def _refuses_our_credential(status: int, body: bytes) -> bool:
+    if status == 403:  # which may also be about the request
+        return not body or _mentions_credentials(body) is not None
+    return status in (401, 407)
+
+
+def _is_retryable(status: int, headers: CIMultiDict[str], body: bytes) -> bool:
+    if b'"insufficient_quota"' in body:
+        return False
+    advice = headers.get("x-should-retry")
+    if advice in ("true", "false"):
+        return advice == "true"
+    return status in (408, 429) or (status >= 500 and status != 501)
+
+
+def _drop_headers_with_secrets(account: ProviderAccount, headers: CIMultiDict[str]) -> None:
+    for name, value in list(headers.items()):
+        raw = value.encode(errors="surrogateescape")
+        if account.scrub(raw) != raw:
+            headers.popall(name, None)
 
 
 def _status_of(error: dict[str, Any]) -> int:
-    if isinstance(code := error.get("code"), int) and 400 <= code < 600:
+    """Returns the HTTP status that an error object stands for."""
+    code = error.get("code")
+    if isinstance(code, int) and 400 <= code < 600:
         return code
-    known = _STATUS_OF_ERROR.get(str(code)) or _STATUS_OF_ERROR.get(str(error.get("type")))
-    return known or (400 if _is_about_the_request(str(code)) else 502)
+    for name in (str(code), str(error.get("type"))):
+        if name in _STATUS_OF_ERROR:
+            return _STATUS_OF_ERROR[name]
+    return 400 if _is_about_the_request(str(code)) else 502
 
 
-def _wait_hint(headers: CIMultiDict[str]) -> float | None:
-    for name, per_second in (("retry-after-ms", 1000), ("retry-after", 1)):
+def _retry_after(headers: CIMultiDict[str]) -> float | None:
+    """Returns the seconds that the provider asks us to wait, whether it gives a number or a date."""
+    for name, units_per_second in _RETRY_AFTER_UNITS_PER_SECOND.items():
         try:
-            if math.isfinite(seconds := float(headers.get(name, "")) / per_second):
-                return max(seconds, 0)
+            seconds = float(headers.get(name, "")) / units_per_second
         except ValueError:
             continue
+        if math.isfinite(seconds):
+            return max(seconds, 0)
     try:
-        return max(parsedate_to_datetime(headers.get("retry-after", "")).timestamp() - time.time(), 0)
+        until = parsedate_to_datetime(headers.get("retry-after", "")).timestamp()
     except (ValueError, OverflowError):
         return None
+    return max(until - time.time(), 0)

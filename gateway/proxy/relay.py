@@ -1,28 +1,32 @@
-"""Carries a provider's event stream into a sink, one whole event at a time."""
+"""Carries a provider's event stream into a sink, one whole event at a time.
+
+The head is held back until the first real event, because a 200 can open with an error, and until then the
+call can still fail over. The last event is held back until `finish`, because a client acts on it at once,
+and by then the call must be about to settle.
+"""
 
 from collections.abc import Callable
+from typing import NoReturn
 
 from gateway.dialects import sse
 from gateway.dialects.meter import Kind, UsageMeter
-from gateway.providers.provider import Provider
-from gateway.proxy.failures import StreamError, opening_error
-from gateway.transport.connection import BadReply
+from gateway.providers.accounts import ProviderAccount
+from gateway.proxy.failures import error_in_a_200, stream_error
+from gateway.transport.errors import BadReply
 from middleware import Reply, Sink
 
 MAX_EVENT = 64 * 2**20
 _MAX_HELD = 64 * 1024
-_CONTENT = Kind.CONTENT
+"""Bounds what is kept of the filler before the first event, and of whatever follows the last."""
+_BLANK_LINES = (b"\n\n", b"\r\r", b"\r\n\r\n")
+_CONTENT = Kind.CONTENT  # for speed: it is read for every event, and a global is quicker than a member
 
 
 class Relay:
-    """Holds the head back until the first real event, because a 200 can open with an error.
-
-    It holds the last event back until `finish`, because a client acts on it at once, and by then the
-    call must be about to settle.
-    """
+    """One streamed reply. Call `feed` with its bytes as they come, and then `finish`."""
 
     __slots__ = (
-        "_provider",
+        "_account",
         "_head",
         "_meter",
         "_sink",
@@ -35,9 +39,14 @@ class Relay:
     )
 
     def __init__(
-        self, provider: Provider, head: Reply, meter: UsageMeter, sink: Sink, on_start: Callable[[], None]
+        self,
+        account: ProviderAccount,
+        head: Reply,
+        meter: UsageMeter,
+        sink: Sink,
+        on_start: Callable[[], None],
     ) -> None:
-        self._provider = provider
+        self._account = account
         self._head = head
         self._meter = meter
         self._sink = sink
@@ -46,20 +55,22 @@ class Relay:
         self._held: list[bytes] = []
         self._held_size = 0
         self.started = False
+        """Whether the sink has been given the head."""
         self.closing = False
         """Whether the last event has been read."""
 
     def feed(self, data: bytes) -> None:
         for event in self._framer.feed(data):
-            self._take(event)
+            self._on_event(event)
         if len(self._framer.rest) > MAX_EVENT:
             raise BadReply(f"sent an event of more than {MAX_EVENT >> 20} MiB")
 
     def finish(self) -> Reply:
-        """The provider has no more to send."""
+        """Ends the sink's stream and returns its head. Raises `BadReply` if the reply was cut short."""
         if self._framer.rest:
-            self._take(bytes(self._framer.rest))
-        if not self.closing and not (self.started and self._meter.finished):
+            self._on_event(bytes(self._framer.rest))
+        is_complete = self.closing or (self.started and self._meter.finished)
+        if not is_complete:
             raise BadReply("ended its stream before the reply was complete")
         if not self.started:
             self._start()
@@ -68,7 +79,8 @@ class Relay:
         self._sink.end()
         return self._head
 
-    def _take(self, event: bytes) -> None:
+    def _on_event(self, event: bytes) -> None:
+        """Meters one event, and then writes it, holds it back, or drops it if the meter withholds it."""
         name, data = sse.parse(event)
         if self.closing:
             self._hold(event)
@@ -80,18 +92,26 @@ class Relay:
                 self._flush()
             self._sink.write(event)
         elif kind is Kind.FILLER:
-            (self._sink.write if self.started else self._hold)(event)
+            if self.started:
+                self._sink.write(event)
+            else:
+                self._hold(event)
         elif kind is Kind.LAST:
             self.closing = True
             self._held.append(event)
         elif kind is Kind.ERROR:
-            error = self._meter.error or {}
-            if not self.started:
-                raise opening_error(self._provider, self._head.headers, error)
-            if self._meter.error_is_readable:
-                whole = event if event.endswith((b"\n\n", b"\r\r", b"\r\n\r\n")) else event + b"\n\n"
-                self._sink.write(self._provider.scrub(whole))
-            raise StreamError(self._provider, error, delivered=self._meter.error_is_framed)
+            self._fail(event)
+
+    def _fail(self, event: bytes) -> NoReturn:
+        """Raises the error in `event`, after passing the event on if a client would read it as an error."""
+        error = self._meter.error or {}
+        if not self.started:
+            raise error_in_a_200(self._account, self._head.headers, error)
+        if self._meter.error_is_readable:
+            if not event.endswith(_BLANK_LINES):
+                event += b"\n\n"
+            self._sink.write(self._account.scrub(event))
+        raise stream_error(self._account, error, delivered=self._meter.error_is_framed)
 
     def _hold(self, event: bytes) -> None:
         self._held_size += len(event)

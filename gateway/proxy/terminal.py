@@ -1,4 +1,7 @@
-"""The centre of a model call's onion: one attempt, on the best route that has not been tried."""
+"""The handler inside all of a model call's layers. It makes one attempt, at the best untried target.
+
+Going round again is for the layers `failover` and `retry`.
+"""
 
 from gateway.dialects.translation.reasoning_envelope import MARK
 from gateway.proxy.attempt import Attempt
@@ -9,32 +12,37 @@ from middleware.clock import Clock
 from middleware.layers.admission import refuse_unpriced
 from middleware.store.base import Store
 
-_SEAL = MARK.encode()
+_ENVELOPE_MARK = MARK.encode()
 
 
 class ModelTerminal:
+    """Sends model calls to their providers. Every team's chain ends in its `call`."""
+
     def __init__(self, store: Store, clock: Clock) -> None:
         self._owners = store.owners
         self._now = clock.now
         self._dispatch = Dispatcher(store, clock).call
 
     async def call(self, call: ProxiedCall) -> Reply:
+        """Returns the provider's reply, or only its head if it was streamed into the call's sink."""
         call.follow_edits()
         if call.price is None:
             refuse_unpriced(call)  # a layer inside admission may have changed the model
         targets = call.targets
         assert targets is not None
-        sealed = targets.may_meet_envelopes and _SEAL in call.request.body
-        if sealed or not targets.is_plain:
-            return await self._dispatch(call, sealed)
+        has_envelopes = targets.may_meet_envelopes and _ENVELOPE_MARK in call.request.body
+        if has_envelopes or not targets.is_plain:
+            return await self._dispatch(call, has_envelopes)
+
+        # The usual call has one target, in its own dialect. For speed it is sent from here, with no
+        # breaker, quota or adapter.
         target = targets.first
         if call.attempts:
-            call.take(target, call.params.tier)
-        request, meter = call.wire.prepare(call.request, call.params)
-        head, body = call.outgoing(target, request)
-        del request  # which may be a copy
+            call.switch_to(target, call.params.tier)
+        head, body, meter = call.prepare(target, call.request)
         attempt = Attempt(call, target, meter, call.sink, self._owners)
-        call.first_sent_at = call.first_sent_at or self._now()
+        if not call.first_sent_at:
+            call.first_sent_at = self._now()
         outcome = "ok"
         try:
             return await attempt.run(head, body)
@@ -42,5 +50,5 @@ class ModelTerminal:
             outcome = attempt.outcome_of(error)
             raise
         finally:
-            attempt.account(outcome)
+            attempt.settle(outcome)
             call.upstream_ns = self._now() - call.first_sent_at

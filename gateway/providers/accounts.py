@@ -1,0 +1,179 @@
+"""A configured provider, and its accounts: one for each of its keys.
+
+The accounts of a provider share its connections and its quotas. Each has its own credentials, its own
+circuit breakers, and its own stored objects at the provider. Whatever is the same in every request's head
+is written out once, here.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from multidict import CIMultiDict
+
+from gateway.config import schema
+from gateway.config.presets import Preset, preset_of
+from gateway.config.rules import rules_in
+from gateway.providers.credentials.base import Credentials, Signer
+from gateway.providers.credentials.static_key import StaticKey
+from gateway.transport.headers import NOT_FROM_CLIENTS, Outbound, header_lines
+from gateway.transport.pool import Pool
+from middleware.limits.rules import Limit, rate_limits
+
+_HOSTS_THAT_REFUSE_MAX_TOKENS = ("api.openai.com", ".azure.com")
+
+
+def credentials_of(section: schema.Provider) -> list[Credentials]:
+    """Chooses how the gateway authenticates to a provider: one item for each account, and at least one."""
+    keys = dict.fromkeys(key for key in section.api_key if key)
+    if not keys:
+        return [StaticKey("")]
+    return [StaticKey(key) for key in keys]
+
+
+def quotas_of(name: str, section: schema.Provider) -> list[Limit]:
+    """Returns the rate limits that the config sets on a provider."""
+    quotas: list[Limit] = []
+    for rule in rules_in(section.limits):
+        quotas.extend(rate_limits(rule, name))
+    return quotas
+
+
+class Provider:
+    """One entry of the config's `providers`. Making it raises `OSError` if its `ca_file` can't be used."""
+
+    def __init__(
+        self,
+        *,
+        name: str,
+        section: schema.Provider,
+        folder: Path,
+        quotas: Sequence[Limit],
+        secrets: Sequence[str],
+    ) -> None:
+        """`folder` is the config's. `secrets` are redacted from the provider's errors."""
+        ca_file = None if section.ca_file is None else folder / section.ca_file
+        self.name = name
+        self.url = section.base_url.geturl()
+        self.dialects: Sequence[str] = section.dialects
+        self.preset = preset_of(section)
+        self.drop = (*self.preset.drop, *section.drop)
+        """The fields that are left out of a request that is translated for it."""
+        self.max_tokens_field = _max_tokens_field(section, self.preset)
+        self.quotas = quotas
+        self.pool = Pool(section.base_url, section.proxy, ca_file)
+        self.accounts = [
+            ProviderAccount(
+                name=name, section=section, pool=self.pool, credentials=credentials, secrets=secrets
+            )
+            for credentials in credentials_of(section)
+        ]
+
+    def dialects_for(self, model: str) -> Sequence[str]:
+        """Returns the dialects in which the provider serves `model`, in the config's order."""
+        if not self.preset.claude_path:
+            return self.dialects
+        if "claude" in model:
+            fitting = [dialect for dialect in self.dialects if dialect == "messages"]
+        else:
+            fitting = [dialect for dialect in self.dialects if dialect != "messages"]
+        return fitting or self.dialects
+
+
+class ProviderAccount:
+    """A provider with one of its credentials. It writes the heads of the requests that are made with them."""
+
+    def __init__(
+        self,
+        *,
+        name: str,
+        section: schema.Provider,
+        pool: Pool,
+        credentials: Credentials,
+        secrets: Sequence[str],
+    ) -> None:
+        url = section.base_url
+        preset = preset_of(section)
+        self.name = name
+        """The provider's name, which all its accounts share."""
+        self.id = f"{name}#{credentials.fingerprint}" if len(section.api_key) > 1 else name
+        """Is stored with each object that the provider keeps for this account."""
+        self.url = url.geturl()
+        self.origin = f"{url.scheme}://{url.netloc}"
+        self.dialects: Sequence[str] = section.dialects
+        self.pool = pool
+        self.signer = credentials if isinstance(credentials, Signer) else None
+        """None if the credentials are static, and so already in every head."""
+        self._query = url.query
+        self._secrets = secrets
+        self._not_from_clients = NOT_FROM_CLIENTS.union(section.headers)
+        self._has_own_headers = bool(section.headers)
+        self._base_paths = {dialect: _base_path(section, preset, dialect) for dialect in self.dialects}
+        self._own_lines = {
+            dialect: _own_lines(section, credentials, _key_header(preset, dialect))
+            for dialect in self.dialects
+        }
+
+    def client_lines(self, headers: CIMultiDict[str], received: Outbound | None) -> str:
+        """Returns the header lines that are passed on from the client.
+
+        `received` holds the client's headers as they came, whose lines are reused if no layer changed them.
+        """
+        if received is not None and not self._has_own_headers and headers == received.headers:
+            return received.lines
+        return header_lines(headers, self._not_from_clients)
+
+    def head(self, method: str, path: str, query: str, dialect: str, client_lines: str, size: int) -> bytes:
+        """Returns a request's line and headers. `path` is under the base URL, and `size` is the body's."""
+        if self._query:
+            query = f"{self._query}&{query}" if query else self._query
+        if query:
+            path = f"{path}?{query}"
+        length = f"content-length: {size}\r\n" if method == "POST" else ""
+        return (
+            f"{method} {self._base_paths[dialect]}{path} HTTP/1.1\r\n"
+            f"{self._own_lines[dialect]}{client_lines}{length}\r\n"
+        ).encode("utf-8", "surrogateescape")
+
+    def scrub(self, data: bytes) -> bytes:
+        """Redacts secrets, since an error may quote the request that it answers, credentials and all."""
+        secrets = list(self._secrets)
+        if self.signer is not None:
+            secrets.extend(token for token in self.signer.secrets() if token)
+        for secret in secrets:
+            data = data.replace(secret.encode(), b"[redacted]")
+        return data
+
+
+def _max_tokens_field(section: schema.Provider, preset: Preset) -> str:
+    """Returns the field in which a request that is translated to Chat gives its output cap."""
+    if section.max_tokens_field:
+        return section.max_tokens_field
+    host_refuses_it = str(section.base_url.hostname).endswith(_HOSTS_THAT_REFUSE_MAX_TOKENS)
+    preset_is_openais = preset.dialects[:1] == ("responses",)
+    if host_refuses_it or preset_is_openais:
+        return "max_completion_tokens"
+    return "max_tokens"
+
+
+def _base_path(section: schema.Provider, preset: Preset, dialect: str) -> str:
+    path = section.base_url.path.rstrip("/")
+    if dialect == "messages" and preset.claude_path:
+        return path.removesuffix(preset.path) + preset.claude_path
+    return path
+
+
+def _key_header(preset: Preset, dialect: str) -> str:
+    if dialect == "messages" and not preset.bearer_for_messages:
+        return "x-api-key"
+    return "authorization"
+
+
+def _own_lines(section: schema.Provider, credentials: Credentials, key_header: str) -> str:
+    """Returns the header lines that the gateway adds to every request."""
+    headers = {
+        "host": section.base_url.netloc,
+        "accept-encoding": "identity",
+        **credentials.static_headers(key_header),
+        **section.headers,
+    }
+    return header_lines(CIMultiDict(headers))
