@@ -1,4 +1,8 @@
-"""A gateway: what lasts, the generation that serves, and those that still have calls to finish."""
+"""A running gateway: its services, the snapshot that serves, and older snapshots with calls still in flight.
+
+A reload swaps the snapshot between two requests, and only once the new one is built and open. A config that
+is refused changes nothing. An old snapshot stays open, and follows the issued keys, until its last call ends.
+"""
 
 import asyncio
 import logging
@@ -9,18 +13,22 @@ from importlib.metadata import version
 from socket import socket
 from typing import Any, BinaryIO
 
+from prometheus_client import CollectorRegistry
+
 from gateway.config import ConfigError, Loaded
 from gateway.config.schema import Config
 from gateway.http.connection import ListenerLimits
 from gateway.http.listener import Listener
 from gateway.http.sockets import Sockets, bound, url_of
 from gateway.http.types import Handler
+from gateway.runtime.build.snapshot import build_snapshot
 from gateway.runtime.monitor import Monitor
-from gateway.runtime.services import Services
+from gateway.runtime.services import build_services
 from gateway.runtime.snapshot import ConfigSnapshot
 from gateway.telemetry.record import RecordReader
 from middleware.clock import SECOND, SYSTEM_CLOCK, Clock
 from middleware.limits.periods import date_of
+from middleware.limits.rules import Limit
 from middleware.store import StoreError
 
 _SYNC_SECONDS = 0.5
@@ -30,11 +38,15 @@ log = logging.getLogger("scallion")
 
 
 class Gateway:
-    """Making one checks all that can be checked, and opens nothing. It raises `ConfigError`."""
+    """Making one checks all that can be checked, and opens nothing. It raises `ConfigError`.
 
-    url: str
-    admin_url: str
-    _config_error: str | None
+        gateway = Gateway(load(path))
+        async with gateway.running():
+            print(gateway.url)
+
+    `log_to` takes the access log, and `record_readers` are given the record of every request and call.
+    Without `keep_spend`, the ledger is kept in memory whatever the config's `store` says.
+    """
 
     def __init__(
         self,
@@ -45,180 +57,227 @@ class Gateway:
         clock: Clock = SYSTEM_CLOCK,
         record_readers: Sequence[RecordReader] = (),
     ) -> None:
-        self.services = services = Services(loaded, log_to, keep_spend, clock, record_readers)
-        self.registry = services.registry
-        self.draining = self._closing = False
-        self.current = ConfigSnapshot(loaded, services, self, None)
+        self.url = ""
+        """The traffic listener's URL, once the gateway is running."""
+        self.admin_url = ""
+        self.draining = False
+        self._closing = False
         self._listeners: list[Listener] = []
-        self._monitor = Monitor(services, lambda: self.current, self._listeners)
-        self._open: dict[ConfigSnapshot, AsyncExitStack] = {}
+        """The traffic listener and then the admin listener, once the gateway is running."""
+        self._open_snapshots: dict[ConfigSnapshot, AsyncExitStack] = {}
         self._retiring: set[asyncio.Task[None]] = set()
-        self._reloading = asyncio.Lock()
-        self._take_over(self.current)
-        services.issued_keys.subscribe(self._follow_the_register)
+        self._reload_lock = asyncio.Lock()
+
+        self.services = build_services(
+            loaded, log_to=log_to, keep_spend=keep_spend, clock=clock, record_readers=record_readers
+        )
+        # The admin routes report on the whole process, so they keep this object, and ask it at each request.
+        self.current = build_snapshot(loaded, services=self.services, process=self, previous=None)
+        self.current.activate()
+        self._config_loaded_at = self._now()
+        self._config_error: str | None = None
+
+        self._monitor = Monitor(
+            services=self.services, current_snapshot=lambda: self.current, listeners=lambda: self._listeners
+        )
+        self.services.registry.register(self._monitor)
+        self.services.issued_keys.subscribe(self._sync_issued_keys)
 
     @property
     def config(self) -> Config:
+        """The config that is serving."""
         return self.current.loaded.config
+
+    @property
+    def registry(self) -> CollectorRegistry:
+        """All the metrics of the process."""
+        return self.services.registry
+
+    # Starting and stopping
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
-        """All but the listeners."""
-        services = self.services
+        """Opens the stores and the tools, and starts the background work. It listens on no port."""
         async with AsyncExitStack() as opened:
-            await services.stores.open(opened)
-            opened.push_async_callback(services.audit.close)
-            if services.access_log is not None:
-                opened.enter_context(services.access_log)
-            if services.stores.ledger.up:
-                await self._sync()
-            opened.push_async_callback(self._monitor.step_down)
+            await opened.enter_async_context(self.services.opened())
+            if self.services.stores.ledger.up:
+                await self._sync_with_store()
+            opened.push_async_callback(self._monitor.release_lease)
             opened.push_async_callback(self._close_snapshots)
             await self._open_snapshot(self.current)
-            for work in (self._keep_house(), self._keep_in_sync()):
-                opened.push_async_callback(_stop, asyncio.create_task(work))
+            opened.push_async_callback(_cancel, asyncio.create_task(self._housekeeping_loop()))
+            opened.push_async_callback(_cancel, asyncio.create_task(self._sync_loop()))
             yield
 
     @asynccontextmanager
     async def running(self, sockets: Sockets | None = None) -> AsyncIterator[None]:
-        """A worker is given its sockets."""
+        """Opens the gateway and serves on both listeners. It binds its own sockets, unless it is a worker."""
         async with self.opened(), AsyncExitStack() as opened:
-            traffic, admin = sockets or opened.enter_context(
-                bound(self.config.listen, self.config.admin.listen)
-            )
-            self.url, self.admin_url = url_of(traffic[0]), url_of(admin[0])
-            await self._listen(opened, lambda request: self.current.handle(request), traffic)
-            await self._listen(opened, lambda request: self.current.admin.handle(request), admin)
+            if sockets is None:
+                sockets = opened.enter_context(bound(self.config.listen, self.config.admin.listen))
+            traffic_sockets, admin_sockets = sockets
+            self.url = url_of(traffic_sockets[0])
+            self.admin_url = url_of(admin_sockets[0])
+            # Each request looks the snapshot up anew, which is how a reload takes effect.
+            await self._listen(lambda request: self.current.handle(request), traffic_sockets, opened)
+            await self._listen(lambda request: self.current.admin.handle(request), admin_sockets, opened)
             opened.push_async_callback(self.services.stores.sessions.interrupt)
             yield
 
-    async def reload(self) -> bool:
-        """Whether the file was taken. If not, the config before it goes on serving."""
-        async with self._reloading:
-            try:
-                new = await asyncio.to_thread(self._next_snapshot)
-                await self._open_snapshot(new)
-            except Exception as error:
-                self._config_error = (
-                    str(error) if isinstance(error, ConfigError | StoreError) else "see the log"
-                )
-                self._monitor.note_reload(False)
-                unforeseen = None if isinstance(error, ConfigError | StoreError) else error
-                log.error(
-                    "the config is refused, and the one before stays:\n%s",
-                    self._config_error,
-                    exc_info=unforeseen,
-                )
-                return False
-            old, self.current = self.current, new
-            self._take_over(new)
-            self._monitor.note_reload(True)
-            for warning in new.loaded.errors.warnings:
-                log.warning("%s", warning)
-            log.info("the config is reloaded")
-            self._retiring.add(task := asyncio.create_task(self._retire(old)))
-            task.add_done_callback(self._retiring.discard)
-            return True
-
     async def drain(self, delay: float = 0) -> None:
         """Fails readiness, stops accepting after `delay`, and returns when the calls in flight have ended."""
-        traffic = self._listeners[0]
+        traffic_listener = self._listeners[0]
         self.draining = True
-        traffic.start_draining()
+        traffic_listener.start_draining()
         if delay:
-            self.services.clock.call_later(delay, (noticed := asyncio.Event()).set)
-            await noticed.wait()
-        await traffic.stop_accepting()
+            delay_is_over = asyncio.Event()
+            self.services.clock.call_later(delay, delay_is_over.set)
+            await delay_is_over.wait()
+        await traffic_listener.stop_accepting()
         await asyncio.sleep(_POLL_SECONDS)  # for the requests of the last connections to be read
-        while traffic.busy():
+        while traffic_listener.busy():
             await asyncio.sleep(_POLL_SECONDS)
 
-    async def before_scrape(self) -> None:
-        await self._monitor.refresh()
-
-    async def status(self) -> dict[str, Any]:
-        ledger, guardrail_factory = self.services.stores.ledger, self.current.guardrail_factory
-        if ledger.up:
-            await guardrail_factory.refresh()
-        return {
-            "today": date_of(ledger.ledger.today()),
-            "approvals_pending": sum(guardrail_factory.pending.values()),
-            "version": version("scallion"),
-            "config": {"loaded": self._loaded_at, "error": self._config_error},
-            "store_up": ledger.up,
-            "providers": self.current.router.health(),
-        }
-
-    def _next_snapshot(self) -> ConfigSnapshot:
-        loaded, secrets = self.current.loaded.again(), self.services.secrets
-        secrets += [each for each in loaded.secrets() if each not in secrets]
-        return ConfigSnapshot(loaded, self.services, self, self.current)
-
-    def _take_over(self, snapshot: ConfigSnapshot) -> None:
-        snapshot.take_over()
-        self._tune_listeners()
-        self._loaded_at = datetime.fromtimestamp(self.services.clock.wall() // SECOND, UTC)
-        self._config_error = None
-
-    def _follow_the_register(self) -> None:
-        for snapshot in {self.current, *self._open}:
-            snapshot.follow_the_register()
-
-    def _tune_listeners(self) -> None:
-        for listener in self._listeners:
-            listener.set_limits(self._listener_limits())
-
-    def _listener_limits(self) -> ListenerLimits:
-        config = self.config
-        return ListenerLimits(
-            read_timeout=config.read_timeout,
-            write_timeout=config.write_timeout,
-            max_calls=config.max_calls,
-            max_buffered=config.max_buffered,
-        )
-
-    async def _open_snapshot(self, snapshot: ConfigSnapshot) -> None:
-        await (opened := AsyncExitStack()).enter_async_context(snapshot.opened())
-        self._open[snapshot] = opened
-
-    async def _retire(self, old: ConfigSnapshot) -> None:
-        while old.traffic.running and not self._closing:
-            await asyncio.sleep(_POLL_SECONDS)
-        await self._open.pop(old).aclose()
-        in_use = {limit for each in self._open for limit in each.kept.limits.values()}
-        ledger = self.services.stores.ledger.ledger
-        ledger.retire(limit for limit in old.kept.limits.values() if limit not in in_use)
-
-    async def _close_snapshots(self) -> None:
-        self._closing = True
-        await asyncio.gather(*self._retiring)
-        while self._open:
-            await self._open.popitem()[1].aclose()
-
-    async def _listen(self, opened: AsyncExitStack, handler: Handler, sockets: Sequence[socket]) -> None:
-        listener = Listener(handler, self.services.clock, self._listener_limits())
+    async def _listen(self, handler: Handler, sockets: Sequence[socket], opened: AsyncExitStack) -> None:
+        listener = Listener(handler, self.services.clock, _listener_limits(self.config))
         await listener.listen(sockets)
         opened.push_async_callback(listener.close)
         self._listeners.append(listener)
 
-    async def _keep_house(self) -> None:
+    # Reloading
+
+    async def reload(self) -> bool:
+        """Loads the config file again, and returns whether it was accepted. If not, the old one serves on."""
+        async with self._reload_lock:
+            try:
+                snapshot = await asyncio.to_thread(self._build_next_snapshot)
+                await self._open_snapshot(snapshot)
+            except Exception as error:
+                self._report_refused_config(error)
+                return False
+            self._switch_to(snapshot)
+            return True
+
+    def _build_next_snapshot(self) -> ConfigSnapshot:
+        loaded = self.current.loaded.reload()
+        self.services.add_secrets(loaded.secrets())  # first, since an error in building may quote them
+        return build_snapshot(loaded, services=self.services, process=self, previous=self.current)
+
+    def _report_refused_config(self, error: Exception) -> None:
+        if isinstance(error, ConfigError | StoreError):
+            self._config_error = str(error)
+            unforeseen = None
+        else:
+            self._config_error = "see the log"
+            unforeseen = error
+        self._monitor.note_reload(accepted=False)
+        log.error(
+            "the config is refused, and the one before stays:\n%s", self._config_error, exc_info=unforeseen
+        )
+
+    def _switch_to(self, snapshot: ConfigSnapshot) -> None:
+        """It has no await, so that no request sees a part of the change."""
+        previous = self.current
+        self.current = snapshot
+        snapshot.activate()
+        for listener in self._listeners:
+            listener.set_limits(_listener_limits(self.config))
+        self._config_loaded_at = self._now()
+        self._config_error = None
+
+        self._monitor.note_reload(accepted=True)
+        for warning in snapshot.loaded.errors.warnings:
+            log.warning("%s", warning)
+        log.info("the config is reloaded")
+
+        retiring = asyncio.create_task(self._retire(previous))
+        self._retiring.add(retiring)
+        retiring.add_done_callback(self._retiring.discard)
+
+    async def _open_snapshot(self, snapshot: ConfigSnapshot) -> None:
+        opened = AsyncExitStack()
+        await opened.enter_async_context(snapshot.opened())
+        self._open_snapshots[snapshot] = opened
+
+    async def _retire(self, snapshot: ConfigSnapshot) -> None:
+        """Closes a snapshot once its calls have ended, and drops the counters that no other one uses."""
+        while snapshot.traffic.running and not self._closing:
+            await asyncio.sleep(_POLL_SECONDS)
+        await self._open_snapshots.pop(snapshot).aclose()
+        still_used: set[Limit] = set()
+        for other in self._open_snapshots:
+            still_used.update(other.carryover.limits.values())
+        unused = [limit for limit in snapshot.carryover.limits.values() if limit not in still_used]
+        self.services.stores.ledger.ledger.retire(unused)
+
+    async def _close_snapshots(self) -> None:
+        self._closing = True
+        await asyncio.gather(*self._retiring)
+        while self._open_snapshots:
+            _, opened = self._open_snapshots.popitem()
+            await opened.aclose()
+
+    # What the admin routes ask
+
+    async def before_scrape(self) -> None:
+        """Reads those metrics that are kept in the store."""
+        await self._monitor.refresh()
+
+    async def status(self) -> dict[str, Any]:
+        """The process's part of `GET /admin/status`."""
+        store = self.services.stores.ledger
+        pending_approvals = self.current.pending_approvals
+        if store.up:
+            await pending_approvals.refresh()
+        return {
+            "today": date_of(store.ledger.today()),
+            "approvals_pending": pending_approvals.total(),
+            "version": version("scallion"),
+            "config": {"loaded": self._config_loaded_at, "error": self._config_error},
+            "store_up": store.up,
+            "providers": self.current.router.health(),
+        }
+
+    def _now(self) -> datetime:
+        return datetime.fromtimestamp(self.services.clock.wall() // SECOND, UTC)
+
+    # Background work
+
+    async def _housekeeping_loop(self) -> None:
         while True:
-            await self._monitor.tick()
+            await self._monitor.measure_loop_lag()  # its sleep sets the pace of this loop
             for provider in self.current.router.providers.values():
                 provider.pool.close_idle()
 
-    async def _keep_in_sync(self) -> None:
+    async def _sync_loop(self) -> None:
         while True:
             await asyncio.sleep(_SYNC_SECONDS)
-            await self._sync()
+            await self._sync_with_store()
 
-    async def _sync(self) -> None:
+    async def _sync_with_store(self) -> None:
+        """Picks up the keys and grants that other replicas have issued. After an error, the next try will."""
         with suppress(StoreError):
             await self.services.stores.oversight.check()
             await self.services.issued_keys.catch_up()
-            await self._monitor.keep_the_lead()
+            await self._monitor.renew_lease()
+
+    def _sync_issued_keys(self) -> None:
+        """Old snapshots follow too, so that a revocation reaches the turns that still run on them."""
+        for snapshot in {self.current, *self._open_snapshots}:
+            snapshot.admitted_keys.sync()
 
 
-async def _stop(task: asyncio.Task[None]) -> None:
-    while task.cancel():  # a Redis client that is reconnecting may swallow it
-        await asyncio.wait((task,), timeout=_POLL_SECONDS)
+def _listener_limits(config: Config) -> ListenerLimits:
+    return ListenerLimits(
+        read_timeout=config.read_timeout,
+        write_timeout=config.write_timeout,
+        max_calls=config.max_calls,
+        max_buffered=config.max_buffered,
+    )
+
+
+async def _cancel(task: asyncio.Task[None]) -> None:
+    """Cancels a task until it has ended. A Redis client that is reconnecting may swallow a cancellation."""
+    while not task.done():
+        task.cancel()
+        await asyncio.wait([task], timeout=_POLL_SECONDS)

@@ -1,6 +1,12 @@
-"""What a process has from its start to its end, whatever becomes of its config."""
+"""What a process has from its start to its end, whichever config it serves.
 
-from collections.abc import Sequence
+Anything that must survive a reload belongs here: stores, metrics, the audit log and the access log.
+Building it opens nothing.
+"""
+
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from typing import BinaryIO
 
@@ -8,8 +14,8 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 
 from gateway.auth.issued_keys import IssuedKeys
 from gateway.config import Loaded
-from gateway.config.load import scrub
-from gateway.runtime.stores import Stores
+from gateway.config.secrets import scrub
+from gateway.runtime.stores import Stores, build_stores
 from gateway.telemetry.access_log import AccessLog
 from gateway.telemetry.record import RecordReader
 from middleware.agents.layers.metrics import ToolMetrics, TurnMetrics
@@ -18,27 +24,79 @@ from middleware.governance.audit import Audit
 from middleware.layers import Metrics
 
 
+@dataclass(frozen=True, kw_only=True)
 class Services:
-    def __init__(
-        self,
-        loaded: Loaded,
-        log_to: BinaryIO | None,
-        keep_spend: bool,
-        clock: Clock,
-        record_readers: Sequence[RecordReader],
-    ) -> None:
-        config, self.clock = loaded.config, clock
-        self.secrets = loaded.secrets()
-        """Of every config so far."""
-        self.scrub = partial(scrub, self.secrets)
-        self.stores = Stores(loaded, keep_spend, clock)
-        self.audit = Audit(self.stores.oversight, clock, self.scrub)
-        self.issued_keys = IssuedKeys(self.stores.oversight, self.stores.ledger.ledger, self.audit)
-        self.access_log = AccessLog(log_to, config.workers > 1) if log_to and config.access_log else None
-        self.record_readers: list[RecordReader] = [self.access_log.add] if self.access_log else []
-        self.record_readers += record_readers
-        self.registry = CollectorRegistry()
-        self.metrics = Metrics(self.registry, clock=clock)
-        self.agent_metrics = TurnMetrics(self.registry), ToolMetrics(self.registry, clock)
-        self.registry.register(self.audit)
-        ProcessCollector(registry=self.registry)
+    """The parts that every `ConfigSnapshot` of a process shares."""
+
+    clock: Clock
+    secrets: list[str] = field(repr=False)
+    """The secrets of every config so far. Its holders see it grow, so it is never replaced."""
+    scrub: Callable[[str], str] = field(repr=False)
+    """Redacts the `secrets` in a text."""
+    stores: Stores
+    audit: Audit
+    issued_keys: IssuedKeys
+    access_log: AccessLog | None
+    record_readers: Sequence[RecordReader]
+    """Each is given the record of every request and call that has ended."""
+    registry: CollectorRegistry
+    metrics: Metrics
+    turn_metrics: TurnMetrics
+    tool_metrics: ToolMetrics
+
+    @asynccontextmanager
+    async def opened(self) -> AsyncIterator[None]:
+        async with AsyncExitStack() as opened:
+            await opened.enter_async_context(self.stores.opened())
+            opened.push_async_callback(self.audit.close)
+            if self.access_log is not None:
+                opened.enter_context(self.access_log)
+            yield
+
+    def add_secrets(self, secrets: Sequence[str]) -> None:
+        """Adds a new config's secrets. The old ones stay, since calls in flight may still quote them."""
+        self.secrets.extend([secret for secret in secrets if secret not in self.secrets])
+
+
+def build_services(
+    loaded: Loaded,
+    *,
+    log_to: BinaryIO | None,
+    keep_spend: bool,
+    clock: Clock,
+    record_readers: Sequence[RecordReader],
+) -> Services:
+    """`loaded` is the process's first config. Raises `ConfigError`."""
+    config = loaded.config
+    secrets = loaded.secrets()
+    scrub_secrets = partial(scrub, secrets)
+    stores = build_stores(loaded, keep_spend=keep_spend, clock=clock)
+    audit = Audit(stores.oversight, clock, scrub_secrets)
+
+    access_log = None
+    if log_to is not None and config.access_log:
+        shared_with_other_workers = config.workers > 1
+        access_log = AccessLog(log_to, shared_with_other_workers)
+        record_readers = [access_log.add, *record_readers]
+
+    registry = CollectorRegistry()
+    metrics = Metrics(registry, clock=clock)
+    turn_metrics = TurnMetrics(registry)
+    tool_metrics = ToolMetrics(registry, clock)
+    registry.register(audit)
+    ProcessCollector(registry=registry)  # it registers itself
+
+    return Services(
+        clock=clock,
+        secrets=secrets,
+        scrub=scrub_secrets,
+        stores=stores,
+        audit=audit,
+        issued_keys=IssuedKeys(stores.oversight, stores.ledger.ledger, audit),
+        access_log=access_log,
+        record_readers=list(record_readers),
+        registry=registry,
+        metrics=metrics,
+        turn_metrics=turn_metrics,
+        tool_metrics=tool_metrics,
+    )

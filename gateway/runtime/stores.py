@@ -1,10 +1,16 @@
-"""From a config's `store` to the ledger, the cache, and sessions with approvals and the audit log."""
+"""Builds the stores that a config's `store` names: the ledger, the sessions and the cache.
 
-from contextlib import AsyncExitStack
+They last as long as the process, since a change to `store` takes a restart. Building them opens nothing.
+"""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from gateway.config import Loaded
-from gateway.config.checks import has_layer
+from gateway.config.listings import all_listings
 from middleware.clock import Clock
 from middleware.store import EmbeddedStore, MemoryCache, RedisCache, RedisStore, StoreError
 from middleware.store.base import Store
@@ -17,72 +23,107 @@ from middleware.store.sqlite.oversight import SqliteOversight
 from middleware.store.sqlite.sessions import SqliteSessions
 
 
-class Stores:
-    _unopened: RedisCache | None = None
+class CacheStores:
+    """The stores of the `cache` layer. Redis is not contacted until some config lists that layer."""
 
-    def __init__(self, loaded: Loaded, keep: bool, clock: Clock) -> None:
-        """Without `keep`, the default store is in memory alone."""
-        try:
-            self.ledger = _store(loaded, clock) if keep else EmbeddedStore(clock=clock)
-            self._memory_cache = MemoryCache(loaded.config.cache_size)
-            self._redis_cache: RedisCache | None = None
-            self._sessions_file, self.sessions, self.oversight = _sessions(loaded, self.ledger, clock)
-        except StoreError as error:
-            loaded.errors.add(("store",), str(error))
-            loaded.errors.raise_any()
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._memory = MemoryCache(size)
+        self._redis: RedisCache | None = None
+        self._unopened: RedisCache | None = None
+        self._opened = AsyncExitStack()
 
-    def cache_for(self, loaded: Loaded) -> MemoryCache | RedisCache:
-        """Redis is asked only once a config has a cache."""
-        config, where = loaded.config, loaded.config.store.cache or loaded.config.store.ledger
-        stacks = [config.stack, config.tool_stack, *(team.stack for team in config.teams.values())]
-        stacks += [
-            stack for agent in config.agents.values() for stack in (agent.stack.model, agent.stack.tool)
-        ]
-        if isinstance(where, Path) or not any(has_layer(stack, "cache") for stack in stacks):
-            return self._memory_cache
-        if self._redis_cache is None:
-            self._redis_cache = self._unopened = RedisCache(
-                where.relative_to(loaded.folder), config.cache_size
-            )
-        return self._redis_cache
+    def for_config(self, loaded: Loaded) -> MemoryCache | RedisCache:
+        """The store for this config's caches. Call `open` before the config serves."""
+        config = loaded.config
+        location = config.store.cache or config.store.ledger
+        if isinstance(location, Path):
+            return self._memory
+        if not any(listing.name == "cache" for listing in all_listings(config)):
+            return self._memory
+        if self._redis is None:
+            self._redis = RedisCache(location.relative_to(loaded.folder), self._size)
+            self._unopened = self._redis
+        return self._redis
 
-    async def open_cache(self) -> None:
-        if (cache := self._unopened) is not None:
+    async def open(self) -> None:
+        """Connects to Redis, the first time that it is needed."""
+        cache = self._unopened
+        if cache is not None:
             self._unopened = None
-            await self._late.enter_async_context(cache)
+            await self._opened.enter_async_context(cache)
 
-    async def open(self, opened: AsyncExitStack) -> None:
-        await opened.enter_async_context(self.ledger)
-        self._late = await opened.enter_async_context(AsyncExitStack())
-        if self._sessions_file is not None:
-            opened.push_async_callback(self._sessions_file.close)
-        await opened.enter_async_context(self.sessions)
-        opened.push_async_callback(self.oversight.close)
+    async def close(self) -> None:
+        await self._opened.aclose()
 
 
-def _store(loaded: Loaded, clock: Clock) -> Store:
-    config, where = loaded.config, loaded.config.store.ledger
-    refuse = config.on_store_failure == "refuse"
-    if isinstance(where, Path):
-        return EmbeddedStore(loaded.folder / where, refuse_when_down=refuse, clock=clock)
-    return RedisStore(
-        where.relative_to(loaded.folder), lease=config.lease, refuse_when_down=refuse, clock=clock
+@dataclass(frozen=True, kw_only=True)
+class Stores:
+    """All the state that outlasts a call."""
+
+    ledger: Store
+    """Counters and spend."""
+    sessions: Sessions
+    oversight: OversightStore
+    """Approvals, the audit log, issued keys and grants. They are kept with the sessions."""
+    sessions_file: Database | None
+    """The sessions' SQLite file, unless they are in Redis or in the ledger's own file."""
+    caches: CacheStores
+
+    @asynccontextmanager
+    async def opened(self) -> AsyncIterator[None]:
+        async with AsyncExitStack() as opened:
+            await opened.enter_async_context(self.ledger)
+            opened.push_async_callback(self.caches.close)
+            if self.sessions_file is not None:
+                opened.push_async_callback(self.sessions_file.close)
+            await opened.enter_async_context(self.sessions)
+            opened.push_async_callback(self.oversight.close)
+            yield
+
+
+def build_stores(loaded: Loaded, *, keep_spend: bool, clock: Clock) -> Stores:
+    """Without `keep_spend`, the ledger is in memory, and so is whatever shares it. Raises `ConfigError`."""
+    try:
+        ledger = _build_ledger(loaded, clock) if keep_spend else EmbeddedStore(clock=clock)
+        session_stores = _build_session_stores(loaded, ledger, clock)
+    except StoreError as error:
+        loaded.errors.add(("store",), str(error))
+        loaded.errors.raise_any()
+    return Stores(
+        ledger=ledger,
+        sessions=session_stores.sessions,
+        oversight=session_stores.oversight,
+        sessions_file=session_stores.own_file,
+        caches=CacheStores(loaded.config.cache_size),
     )
 
 
-def _sessions(
-    loaded: Loaded, ledger: Store, clock: Clock
-) -> tuple[Database | None, Sessions, OversightStore]:
-    """With their file, if it is not the ledger's."""
+def _build_ledger(loaded: Loaded, clock: Clock) -> Store:
     config = loaded.config
-    where, retention = config.store.sessions or config.store.ledger, config.session_retention
-    if not isinstance(where, Path):
-        address = where.relative_to(loaded.folder)
-        return None, RedisSessions(address, retention, config.lease, clock), RedisOversight(address)
-    if isinstance(ledger, EmbeddedStore) and where == config.store.ledger:
-        return None, SqliteSessions(ledger.database, retention, clock), SqliteOversight(ledger.database)
-    return (
-        (file := Database(loaded.folder / where)),
-        SqliteSessions(file, retention, clock),
-        SqliteOversight(file),
-    )
+    location = config.store.ledger
+    refuse_when_down = config.on_store_failure == "refuse"
+    if isinstance(location, Path):
+        return EmbeddedStore(loaded.folder / location, refuse_when_down=refuse_when_down, clock=clock)
+    address = location.relative_to(loaded.folder)
+    return RedisStore(address, lease=config.lease, refuse_when_down=refuse_when_down, clock=clock)
+
+
+class _SessionStores(NamedTuple):
+    sessions: Sessions
+    oversight: OversightStore
+    own_file: Database | None = None
+
+
+def _build_session_stores(loaded: Loaded, ledger: Store, clock: Clock) -> _SessionStores:
+    config = loaded.config
+    location = config.store.sessions or config.store.ledger
+    retention = config.session_retention
+    if not isinstance(location, Path):
+        address = location.relative_to(loaded.folder)
+        return _SessionStores(RedisSessions(address, retention, config.lease, clock), RedisOversight(address))
+    if isinstance(ledger, EmbeddedStore) and location == config.store.ledger:
+        shared_file = ledger.database
+        return _SessionStores(SqliteSessions(shared_file, retention, clock), SqliteOversight(shared_file))
+    own_file = Database(loaded.folder / location)
+    return _SessionStores(SqliteSessions(own_file, retention, clock), SqliteOversight(own_file), own_file)

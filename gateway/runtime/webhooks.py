@@ -1,4 +1,7 @@
-"""The two webhooks: one that is asked for a verdict, and one that is told of each new approval."""
+"""The two webhooks: one that a guardrail asks for a verdict, and one that is told of each new approval.
+
+No message here names a webhook's URL, since that may hold a key. Redirects are not followed.
+"""
 
 import asyncio
 import logging
@@ -18,123 +21,172 @@ from middleware.guardrails import Subject, Verdict
 from middleware.guardrails.verdict import Check, CheckFailed, Finding, finding_of
 from middleware.messages import plain
 
-MAX_ANSWER = 64 * 2**20
-MAX_UNANNOUNCED = 1_000
-_ANNOUNCING_SECONDS = 10
-_ANNOUNCING_ATTEMPTS = 6
+_MAX_ANSWER_MIB = 64
+_KEEPALIVE_SECONDS = 1.5
+"""Shorter than the usual servers' idle timeouts, so that a request isn't sent on a closing connection."""
+_MAX_PENDING_ANNOUNCEMENTS = 1_000
+_ANNOUNCEMENT_TIMEOUT_SECONDS = 10
+_ANNOUNCEMENT_ATTEMPTS = 6
 _CLOSING_SECONDS = 2
 
 log = logging.getLogger("scallion.guardrails")
 
 
-class Poster:
-    def __init__(self) -> None:
-        self._client: aiohttp.ClientSession | None = None
+class WebhookClient:
+    """Posts JSON for all the webhooks of one config. It opens nothing until it is first used."""
 
-    async def post(self, url: str, headers: Mapping[str, str], value: Any) -> bytes:
-        """Raises `CheckFailed`, whose message lacks the URL: that may hold a key."""
-        self._client = self._client or aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=1.5),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=aiohttp.ClientTimeout(),
-        )
-        headers, body = {"content-type": "application/json", **headers}, bytearray()
+    def __init__(self) -> None:
+        self._session: aiohttp.ClientSession | None = None
+
+    async def post(self, url: str, headers: Mapping[str, str], payload: Any) -> bytes:
+        """Returns the body of the answer, or raises `CheckFailed`. The caller sets the deadline."""
+        if self._session is None:
+            self._session = aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE_SECONDS),
+                cookie_jar=aiohttp.DummyCookieJar(),
+                timeout=aiohttp.ClientTimeout(),
+            )
         try:
-            async with self._client.post(
-                url, data=msgspec.json.encode(value), headers=headers, allow_redirects=False
+            async with self._session.post(
+                url,
+                data=msgspec.json.encode(payload),
+                headers={"content-type": "application/json", **headers},
+                allow_redirects=False,
             ) as response:
-                if response.status >= 300:
-                    raise CheckFailed(f"its webhook answered HTTP {response.status}")
-                while part := await response.content.readany():
-                    body += part
-                    if len(body) > MAX_ANSWER:
-                        raise CheckFailed(f"its webhook's answer is longer than {MAX_ANSWER >> 20} MiB")
+                return await _read_answer(response)
         except aiohttp.ClientConnectorError:
             raise CheckFailed("its webhook can't be reached") from None
         except aiohttp.ClientError:
             raise CheckFailed("its webhook broke off its answer") from None
-        return bytes(body)
 
     async def close(self) -> None:
-        if self._client is not None:
-            await self._client.close()
+        if self._session is not None:
+            await self._session.close()
+
+
+async def _read_answer(response: aiohttp.ClientResponse) -> bytes:
+    if response.status >= 300:
+        raise CheckFailed(f"its webhook answered HTTP {response.status}")
+    body = bytearray()
+    async for chunk in response.content.iter_any():
+        body += chunk
+        if len(body) > _MAX_ANSWER_MIB * 2**20:
+            raise CheckFailed(f"its webhook's answer is longer than {_MAX_ANSWER_MIB} MiB")
+    return bytes(body)
 
 
 class _Answer(msgspec.Struct):
+    """What a guardrail's webhook replies."""
+
     action: Literal["allow", "block", "rewrite", "require_approval"]
     reason: str | None = None
     texts: list[str | dict[str, Any] | None] | None = None
+    """For a rewrite: each subject's new text, or None to leave it as it is."""
 
 
 class WebhookCheck(Check):
+    """A guardrail's check that sends all the subjects to a webhook in one request."""
+
     name = "webhook"
 
-    def __init__(self, poster: Poster, url: str, headers: Mapping[str, str]) -> None:
-        self._poster, self._url, self._headers = poster, url, headers
+    def __init__(self, client: WebhookClient, url: str, headers: Mapping[str, str]) -> None:
+        self._client = client
+        self._url = url
+        self._headers = headers
 
     async def inspect(
         self, ctx: Context, subjects: Sequence[Subject], redact: bool, seconds: float
     ) -> list[Finding]:
-        shown = [
-            {"text": plain(each.text), "role": each.role, "kind": each.kind, "tool": plain(each.tool)}
-            for each in subjects
-        ]
-        question = about(ctx) | {"point": subjects[0].point, "model": ctx.model, "subjects": shown}
+        answer = await self._ask(ctx, subjects)
+        if answer.action != "rewrite":
+            redact = False  # the answer doesn't say which text it means, so none can be picked out
+        findings = []
+        for index, verdict in enumerate(_verdicts_in(answer, len(subjects))):
+            finding = finding_of(verdict, index, subjects[index], redact)
+            if finding is not None:
+                findings.append(finding)
+        return findings
+
+    async def _ask(self, ctx: Context, subjects: Sequence[Subject]) -> _Answer:
+        question = {
+            **about(ctx),
+            "point": subjects[0].point,
+            "model": ctx.model,
+            "subjects": [_subject_as_json(subject) for subject in subjects],
+        }
         try:
-            answer = msgspec.json.decode(
-                await self._poster.post(self._url, self._headers, question), type=_Answer
-            )
+            body = await self._client.post(self._url, self._headers, question)
+            return msgspec.json.decode(body, type=_Answer)
         except (ValueError, RecursionError):
             raise CheckFailed("its webhook's answer is not JSON with a known `action`") from None
-        if answer.action != "rewrite":
-            # It doesn't say which text it means, so none can be picked out to redact.
-            verdicts, redact = [Verdict(answer.action, answer.reason or "")] * len(subjects), False
-        elif answer.texts is not None and len(answer.texts) == len(subjects):
-            verdicts = [Verdict.allow() if new is None else Verdict.rewrite(new) for new in answer.texts]
-        else:
-            raise CheckFailed("its webhook's rewrite lacks `texts`, one for each subject")
-        found = (
-            finding_of(verdict, place, subjects[place], redact) for place, verdict in enumerate(verdicts)
-        )
-        return [finding for finding in found if finding is not None]
 
 
-class Announcer:
-    """No turn waits for it. An approval that it fails to announce is still listed."""
+def _subject_as_json(subject: Subject) -> dict[str, str]:
+    return {
+        "text": plain(subject.text),
+        "role": subject.role,
+        "kind": subject.kind,
+        "tool": plain(subject.tool),
+    }
 
-    def __init__(self, poster: Poster, url: str, headers: Mapping[str, str], clock: Clock) -> None:
-        self._poster, self._url, self._headers = poster, url, headers
+
+def _verdicts_in(answer: _Answer, subject_count: int) -> list[Verdict]:
+    """One verdict for each subject."""
+    if answer.action != "rewrite":
+        return [Verdict(answer.action, answer.reason or "")] * subject_count
+    if answer.texts is None or len(answer.texts) != subject_count:
+        raise CheckFailed("its webhook's rewrite lacks `texts`, one for each subject")
+    return [Verdict.allow() if text is None else Verdict.rewrite(text) for text in answer.texts]
+
+
+class ApprovalAnnouncer:
+    """Tells a webhook of each new approval, in the background and with retries.
+
+    No turn waits for it. An approval that it fails to announce is still listed.
+    """
+
+    def __init__(self, client: WebhookClient, *, url: str, headers: Mapping[str, str], clock: Clock) -> None:
+        self._client = client
+        self._url = url
+        self._headers = headers
+        self._clock = clock
         self._tasks: set[asyncio.Task[None]] = set()
-        self._retrying = tenacity.AsyncRetrying(
-            sleep=lambda seconds: clock.sleep(seconds),
-            stop=tenacity.stop_after_attempt(_ANNOUNCING_ATTEMPTS),
+
+    def announce(self, approval: Approval) -> None:
+        if len(self._tasks) >= _MAX_PENDING_ANNOUNCEMENTS:
+            log.error("%s is not announced: too many others are still waiting to be", approval.id)
+            return
+        task = asyncio.create_task(self._post_with_retries(approval))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def close(self) -> None:
+        """Gives the announcements under way a moment to finish, and cancels the rest."""
+        tasks = list(self._tasks)
+        if not tasks:
+            return
+        await asyncio.wait(tasks, timeout=_CLOSING_SECONDS)
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+
+    async def _post_with_retries(self, approval: Approval) -> None:
+        attempts = tenacity.AsyncRetrying(
+            sleep=lambda seconds: self._clock.sleep(seconds),
+            stop=tenacity.stop_after_attempt(_ANNOUNCEMENT_ATTEMPTS),
             wait=tenacity.wait_exponential(),
             retry=tenacity.retry_if_exception_type((CheckFailed, TimeoutError)),
             reraise=True,
         )
-
-    def announce(self, approval: Approval) -> None:
-        if len(self._tasks) >= MAX_UNANNOUNCED:
-            log.error("%s is not announced: too many others are still waiting to be", approval.id)
-            return
-        self._tasks.add(task := asyncio.create_task(self._tell(approval)))
-        task.add_done_callback(self._tasks.discard)
-
-    async def close(self) -> None:
-        if tasks := list(self._tasks):
-            await asyncio.wait(tasks, timeout=_CLOSING_SECONDS)
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
-
-    async def _tell(self, approval: Approval) -> None:
-        headers = {"idempotency-key": approval.id, **self._headers}
         try:
-            async for attempt in self._retrying.copy():
+            async for attempt in attempts:
                 with attempt:
-                    async with asyncio.timeout(_ANNOUNCING_SECONDS):
-                        await self._poster.post(
-                            self._url, headers, {"event": "approval.requested", **view_of(approval)}
-                        )
+                    await self._post(approval)
         except (CheckFailed, TimeoutError) as error:
             log.error("%s is not announced: %s", approval.id, str(error) or "its webhook timed out")
+
+    async def _post(self, approval: Approval) -> None:
+        headers = {"idempotency-key": approval.id, **self._headers}
+        event = {"event": "approval.requested", **view_of(approval)}
+        async with asyncio.timeout(_ANNOUNCEMENT_TIMEOUT_SECONDS):
+            await self._client.post(self._url, headers, event)

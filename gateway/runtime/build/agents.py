@@ -1,80 +1,133 @@
-"""From a config's `agents` to agents."""
+"""Builds a config's agents, and the runner of their turns."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import asdict
 
 from gateway.config import Loaded, imports, schema
-from gateway.config.errors import ConfigPath
-from gateway.runtime.build.stacks import Stacks
+from gateway.config.fields import given_values
+from gateway.config.listings import agent_guardrails, agent_stacks
+from gateway.runtime.build.layers import LayerFactory
+from gateway.runtime.build.stacks import Stacks, guardrails_among
+from gateway.runtime.services import Services
 from gateway.tools.toolbox import Toolbox
 from middleware.agents import Agent, FolderIndex
-from middleware.agents.runner import Runner
+from middleware.agents.runner import Models, Runner
+from middleware.governance.oversight import Oversight
+from middleware.layer import Middleware
 
 _HOOKS = ("on_event", "before_step", "prepare_step", "after_step")
-_AS_THEY_ARE = ("model", "description", "settings", "memory", "questions")
-_IF_GIVEN = ("dialect", "max_steps", "max_parallel_tools", "max_depth")
+_OPTIONAL_SETTINGS = ("dialect", "max_steps", "max_parallel_tools", "max_depth")
+_UTF16_BOMS = (b"\xff\xfe", b"\xfe\xff")
+
+
+def build_runner(
+    *,
+    services: Services,
+    models: Models,
+    oversight: Oversight,
+    stacks: Stacks,
+    tracer: Middleware | None,
+    recorders: Sequence[Middleware],
+) -> Runner:
+    """The org's `otel` and `metrics` layers, where it lists them, also observe every turn and tool call."""
+    turn_observers: list[Middleware] = []
+    tool_observers = list(recorders)
+    if tracer is not None:
+        turn_observers.append(tracer)
+        tool_observers.insert(0, tracer)
+    if stacks.metrics is not None:
+        turn_observers.append(services.turn_metrics)
+        tool_observers.append(services.tool_metrics)
+    return Runner(
+        models,
+        services.stores.sessions,
+        oversight,
+        services.clock,
+        scrub=services.scrub,
+        turn_observers=turn_observers,
+        tool_observers=tool_observers,
+        tool_layers=stacks.tool_layers,
+    )
 
 
 def build_agents(
-    loaded: Loaded, stacks: Stacks, toolbox: Toolbox, runner: Runner, agents: dict[str, Agent]
-) -> None:
-    """Fills `agents`, where the toolbox looks sub-agents up. What can't be made is a fault of the config."""
+    loaded: Loaded, *, factory: LayerFactory, toolbox: Toolbox, runner: Runner
+) -> dict[str, Agent]:
+    """The agents, by name. Each is compiled now, so that a stack in a bad order is an error in the config."""
+    agents = {}
     for name, section in loaded.config.agents.items():
-        place: ConfigPath = ("agents", name)
-        fields = {key: getattr(section, key) for key in _AS_THEY_ARE} | schema.given(section, _IF_GIVEN)
-        for hook, reference in schema.given(section, _HOOKS).items():
-            with loaded.errors.caught((*place, hook)):
-                fields[hook] = imports.resolve_function(reference, loaded.folder)
-        with loaded.errors.caught((*place, "instructions")):
-            fields["instructions"] = _instructions(section.instructions, loaded)
-        with loaded.errors.caught((*place, "retrieval")):
-            fields["retrieval"] = section.retrieval and _retriever(section.retrieval, loaded)
-        fields["stack"] = {
-            scope: stacks.layers(entries, (*place, "stack", scope))
-            for scope, entries in asdict(section.stack).items()
+        from_user_files = _load_user_files(loaded, name, section)
+        stack = {
+            scope: factory.build(listings) for scope, listings in agent_stacks(loaded.config, name).items()
         }
-        fields["guardrails"] = [
-            layer
-            for index, each in enumerate(section.guardrails)
-            for layer in stacks.guardrail(each, (*place, "guardrails", index))
-        ]
-        with loaded.errors.caught(place):
+        guardrails = guardrails_among(factory.build(agent_guardrails(loaded.config, name)))
+        with loaded.errors.caught(("agents", name)):
             agents[name] = Agent(
                 name,
-                policy=[*map(schema.given, section.policy)],
+                model=section.model,
+                description=section.description,
+                settings=section.settings,
                 voice=asdict(section.voice),
                 tools=[toolbox.matching(section.tools)],
-                stop_when=_conditions(section.stop_when),
-                summarize=_switch(section.summarize),
-                compaction=_switch(section.compaction),
-                **fields,
+                memory=section.memory,
+                questions=section.questions,
+                stop_when=_stop_conditions(section.stop_when),
+                summarize=_options_or_false(section.summarize),
+                compaction=_options_or_false(section.compaction),
+                stack=stack,
+                guardrails=guardrails,
+                policy=[given_values(rule) for rule in section.policy],
+                **given_values(section, _OPTIONAL_SETTINGS),
+                **from_user_files,
             )
             runner.compile(agents[name])
+    return agents
 
 
-def _switch(section: schema.Switch) -> bool | Mapping[str, Any]:
-    options = schema.given(section)
-    return options if options.pop("enabled") else False
+def _load_user_files(loaded: Loaded, name: str, section: schema.Agent) -> dict[str, Any]:
+    """The arguments of `Agent` that come from the user's code and files. One that fails is left out."""
+    arguments: dict[str, Any] = {}
+    for hook, reference in given_values(section, _HOOKS).items():
+        with loaded.errors.caught(("agents", name, hook)):
+            arguments[hook] = imports.resolve_function(reference, loaded.folder)
+    with loaded.errors.caught(("agents", name, "instructions")):
+        arguments["instructions"] = _load_instructions(section.instructions, loaded)
+    if section.retrieval is not None:
+        with loaded.errors.caught(("agents", name, "retrieval")):
+            arguments["retrieval"] = _load_retriever(section.retrieval, loaded)
+    return arguments
 
 
-def _conditions(section: schema.Conditions) -> dict[str, Any]:
-    conditions = schema.given(section)
-    return conditions | ({"all": [*map(schema.given, conditions["all"])]} if "all" in conditions else {})
-
-
-def _instructions(section: schema.Instructions, loaded: Loaded) -> Any:
+def _load_instructions(section: schema.Instructions, loaded: Loaded) -> str | Callable[..., Any]:
     if section.python is not None:
         return imports.resolve_function(section.python, loaded.folder)
     if section.file is not None:
         data = (loaded.folder / section.file).read_bytes()
-        return data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig").strip()
+        encoding = "utf-16" if data.startswith(_UTF16_BOMS) else "utf-8-sig"
+        return data.decode(encoding).strip()
     return section.text or ""
 
 
-def _retriever(section: schema.Retrieval, loaded: Loaded) -> Any:
+def _load_retriever(section: schema.Retrieval, loaded: Loaded) -> Callable[..., Any]:
     if section.python is not None:
         return imports.resolve_function(section.python, loaded.folder)
     assert section.folder is not None
     return FolderIndex(loaded.folder / section.folder, passages=section.passages)
+
+
+def _options_or_false(section: schema.Switch) -> bool | Mapping[str, Any]:
+    """A feature as `Agent` takes it."""
+    if not section.enabled:
+        return False
+    options = given_values(section)
+    del options["enabled"]
+    return options
+
+
+def _stop_conditions(section: schema.Conditions) -> dict[str, Any]:
+    conditions = given_values(section)
+    if section.all is not None:
+        conditions["all"] = [given_values(condition) for condition in section.all]
+    return conditions

@@ -1,4 +1,4 @@
-"""`/mcp`: each team's tools as one MCP server. The SDK is imported only if a team has tools."""
+"""Builds `/mcp`: each team's tools as one MCP server. The SDK is imported only if a team has tools."""
 
 from typing import TYPE_CHECKING
 
@@ -10,13 +10,16 @@ if TYPE_CHECKING:
     from gateway.routes.mcp import McpEndpoint
 
 
-def mcp_endpoint(loaded: Loaded, toolbox: Toolbox, runner: Runner) -> "McpEndpoint | None":
-    teams = {name: toolbox.matching(team.tools) for name, team in loaded.config.teams.items() if team.tools}
-    if not teams:
+def build_mcp_endpoint(loaded: Loaded, *, toolbox: Toolbox, runner: Runner) -> "McpEndpoint | None":
+    """None if no team has tools. It is also None if the SDK is missing, which is an error in the config."""
+    config = loaded.config
+    tools_by_team = {name: toolbox.matching(team.tools) for name, team in config.teams.items() if team.tools}
+    if not tools_by_team:
         return None
     try:
         from gateway.routes.mcp import McpEndpoint
     except ImportError:
-        loaded.errors.add(("teams", next(iter(teams)), "tools"), NEEDS_THE_EXTRA)
+        first_team = next(iter(tools_by_team))
+        loaded.errors.add(("teams", first_team, "tools"), NEEDS_THE_EXTRA)
         return None
-    return McpEndpoint(teams, runner, loaded.config.max_body)
+    return McpEndpoint(tools_by_team, runner, config.max_body)

@@ -1,199 +1,198 @@
-"""From a config's rules and `stack` entries to compiled chains."""
+"""Arranges a config's layers into stacks, and compiles each team's chain.
 
-import inspect
-from functools import partial, update_wrapper
-from typing import TYPE_CHECKING, Any
+A team's stack is the org's layers up to the `team` marker, then the team's own, then the rest of the org's.
+The org's layers are built once and shared. Teams that add no layers also share one compiled chain.
+"""
 
-from gateway.config import Loaded, imports
-from gateway.config.errors import ConfigPath
-from gateway.config.layers import LayerEntry
-from gateway.config.layers.guardrail import GuardrailOptions
-from gateway.config.listings import has_layer
-from gateway.config.rules import rule_owners, rules_in
-from gateway.config.schema import given
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gateway.config import Loaded
+from gateway.config.errors import ConfigErrors, ConfigPath
+from gateway.config.listings import Listing, has_layer, org_stack, team_stack, tool_stack
+from gateway.config.schema import Config
 from gateway.proxy.failover import Failover
-from gateway.runtime.build.guardrails import GuardrailFactory
-from gateway.runtime.limit_carryover import LimitCarryover
-from gateway.runtime.services import Services
-from middleware import Layer, Stack, StackError
+from gateway.runtime.build.layers import LayerFactory
+from middleware import Stack, StackError
+from middleware.clock import Clock
 from middleware.guardrails import Guardrail
 from middleware.layer import Middleware, Next, name_of
-from middleware.layers import Budget, Cache, RateLimit, Retry, Timeout, Tracing
+from middleware.layers import Budget, Metrics, RateLimit, Retry, Timeout
 from middleware.layers.admission import LimitLayer, admission
 from middleware.layers.tool_limit import ToolLimit
-from middleware.limits.rules import LimitIndex
 from middleware.stack import stack_of
-from middleware.testing import Lint
+from middleware.store.base import Store
 
-if TYPE_CHECKING:
-    from gateway.telemetry.traces import Otel
+_SHARED = ""
+"""In place of a team's name, it stands for every team that adds no layers."""
 
 
+class NamedStack(NamedTuple):
+    """A stack as `scallion explain` shows it."""
+
+    layer_names: list[str]
+    stack: Stack
+
+
+class ModelLayers(NamedTuple):
+    """The layers around model calls."""
+
+    outer: Sequence[Middleware]
+    """The org's, outside the `team` marker."""
+    by_team: Mapping[str, Sequence[Middleware]]
+    inner: Sequence[Middleware]
+    """The org's, inside the `team` marker."""
+
+    def of_team(self, team: str) -> list[Middleware]:
+        """All the layers of a team's stack, outermost first."""
+        return [*self.outer, *self.by_team.get(team, ()), *self.inner]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Stacks:
-    """The org's layers are made once, and shared by every team's chain."""
+    """One config's compiled chains, and those of its layers that the gateway also uses outside them."""
 
-    def __init__(
-        self,
-        loaded: Loaded,
-        services: Services,
-        kept: LimitCarryover,
-        terminal: Next,
-        can_fail_over: bool,
-        guardrail_factory: GuardrailFactory,
-    ) -> None:
-        config, store = loaded.config, services.stores.ledger
-        self._loaded = loaded
-        self._clock = clock = services.clock
-        self._terminal, self._can_fail_over = terminal, can_fail_over
-        self._cache = services.stores.cache_for(loaded)
-        self._guardrail_factory, self._scrub = guardrail_factory, services.scrub
-        waiting = next((given(entry.options) for entry in config.stack if entry.name == "rate_limit"), {})
-        shares = {name: min(max(team.share, 1e-6), 1e9) for name, team in config.teams.items()}
-        owners = [(scope, team, key) for scope, _, team, key in rule_owners(config)]
-        rates = (rule for scope, team, key in owners for rule in rules_in(scope.limits, team, key))
-        self.rate_limit = RateLimit(store, rates, shares=shares, **waiting)
-        self.budget = Budget(
-            store, (rule for scope, team, key in owners for rule in rules_in(scope.budget, team, key))
-        )
-        kept.adopt_layer(self.rate_limit)
-        self.budget.limits = LimitIndex(kept.adopt(self.budget.limits.all))
-        self.metrics = services.metrics if has_layer(config.stack, "metrics") else None
-        self.tracer: Otel | None = None
+    chains: Mapping[str, Next]
+    """Each team's chain for model calls."""
+    stacks: Mapping[str, NamedStack]
+    """The shared stack under "", and that of each team that adds layers."""
+    model_layers: ModelLayers
+    tool_layers: Sequence[Middleware]
+    """The org's layers around every tool call, apart from its guardrails."""
 
-        self._outer: list[Middleware] = []
-        self._inner: list[Middleware] = []
-        if not has_layer(config.stack, "rate_limit") and not has_layer(config.stack, "budget"):
-            self._outer.append(admission(store))  # usage is booked with or without limits
-        side = self._outer
-        for index, entry in enumerate(config.stack):
-            if entry.name == "team":
-                side = self._inner
-            else:
-                side += self._make(entry, ("stack", index))
-        own = {name: self.layers(team.stack, ("teams", name, "stack")) for name, team in config.teams.items()}
-        # A key that is issued later may have such a limit.
-        self.tool_layers: list[Middleware] = (
-            [ToolLimit(self.rate_limit)] if has_layer(config.stack, "rate_limit") else []
-        )
-        around_tools = self.layers(config.tool_stack, ("tool_stack",))
-        self.tool_layers += [layer for layer in around_tools if not isinstance(layer, Guardrail)]
-        self.org_guardrails = _guardrails([*self._outer, *self._inner, *around_tools])
-        self.team_guardrails = {name: found for name, layers in own.items() if (found := _guardrails(layers))}
-        self._own = own
-        loaded.errors.raise_any()
-
-        self.stacks: dict[str, tuple[list[str], Stack]] = {}
-        """The layers' names and the stack: the org's under "", and that of each team that adds to it."""
-        shared = self._compile("", [], ("stack",))
-        loaded.errors.raise_any()
-        self.chains = {
-            name: self._compile(name, layers, ("teams", name, "stack")) if layers else shared
-            for name, layers in own.items()
-        }
-        org_layers = self._outer + self._inner
-        self.teams_that_keep_requests = {
-            name
-            for name, team in config.teams.items()
-            if any(map(_may_read_late, (*config.stack, *team.stack)))
-        }
-        self.timeout = next((each for each in org_layers if isinstance(each, Timeout)), Timeout(clock=clock))
-
-    def layers(self, entries: list[LayerEntry], place: ConfigPath) -> list[Middleware]:
-        """Of any stack but the org's, which alone brings metrics and limits."""
-        own = [
-            (index, entry)
-            for index, entry in enumerate(entries)
-            if entry.name not in ("metrics", "rate_limit")
-        ]
-        return [layer for index, entry in own for layer in self._make(entry, (*place, index))]
-
-    def guardrail(self, options: GuardrailOptions, place: ConfigPath) -> list[Guardrail]:
-        return _guardrails(self._make(LayerEntry(name="guardrail", options=options), place))
+    org_guardrails: Sequence[Guardrail]
+    team_guardrails: Mapping[str, Sequence[Guardrail]]
+    rate_limit: RateLimit
+    budget: Budget
+    metrics: Metrics | None
+    """None if the org's stack doesn't list it."""
+    timeout: Timeout
+    """The org's, or else one with the defaults. It is for calls to providers that pass through no chain."""
+    teams_that_keep_requests: set[str]
+    """The teams with a layer that may read a request after its reply has begun."""
 
     def model_guardrails(self, team: str) -> list[Guardrail]:
-        return _guardrails([*self._outer, *self._own[team], *self._inner])
-
-    def _compile(self, team: str, own: list[Middleware], place: ConfigPath) -> Next:
-        layers = [*self._outer, *own, *self._inner]
-        if self._can_fail_over:
-            layers.insert(_place_for_failover(layers), Failover())
-        stack = stack_of(layers)
-        self.stacks[team] = ([name_of(layer) for layer in layers], stack)
-        try:
-            return stack.run(self._terminal)
-        except (StackError, TypeError) as error:  # the latter for a `requires` that is not a list
-            self._loaded.errors.add(place, str(error))
-            return self._terminal
-
-    def _make(self, entry: LayerEntry, place: ConfigPath) -> list[Middleware]:
-        """The layer, or none after a fault."""
-        try:
-            layer = self._users_layer(entry) if ":" in entry.name else self._built_in(entry, place)
-            if isinstance(layer, Guardrail):
-                layer.reviewer.audit = self._guardrail_factory.audit
-            return [layer]
-        except (Exception, SystemExit) as error:  # a user's module can raise anything
-            ours = entry.name in ("guardrail", "otel") and type(error) is ValueError
-            cause = self._loaded.errors.without_values(
-                str(error) if ours else f"{type(error).__name__}: {error}"
-            )
-            self._loaded.errors.add(
-                place, f"`{self._loaded.errors.shown(entry.name)}` can't be made: {cause}"
-            )
-            return []
-
-    def _built_in(self, entry: LayerEntry, place: ConfigPath) -> Middleware:
-        options = given(entry.options)
-        if entry.name == "guardrail":
-            return self._guardrail_factory.guardrail(entry.options, place)
-        if entry.name == "cache":
-            return Cache(self._cache, **options, clock=self._clock)
-        if entry.name == "otel":
-            try:
-                from gateway.telemetry.traces import Otel
-            except ImportError:
-                raise ValueError(
-                    "it needs an extra: in a clone of Scallion, `pip install '.[otel]'`"
-                ) from None
-            self.tracer = Otel(entry.options, self._scrub)
-            return self.tracer
-        if entry.name == "tracing":
-            return Tracing(clock=self._clock)
-        if entry.name == "retry":
-            return Retry(**options, clock=self._clock)
-        if entry.name == "timeout":
-            return Timeout(**options, clock=self._clock)
-        made: dict[str, Any] = {"metrics": self.metrics, "rate_limit": self.rate_limit, "budget": self.budget}
-        layer: Middleware = made.get(entry.name) or Lint()
-        return layer
-
-    def _users_layer(self, entry: LayerEntry) -> Middleware:
-        found = imports.resolve(entry.name, self._loaded.folder)
-        layer: Middleware
-        if inspect.iscoroutinefunction(found):
-            layer = update_wrapper(partial(found, **entry.options), found) if entry.options else found
-        elif inspect.isclass(found) or inspect.isfunction(found) or entry.options:
-            layer = found(**entry.options)
-        else:
-            layer = found
-        if not isinstance(layer, Layer):
-            inspect.signature(layer, follow_wrapped=False).bind("ctx", "next")
-        return layer
+        """The guardrails in a team's chain, outermost first."""
+        return guardrails_among(self.model_layers.of_team(team))
 
 
-def _may_read_late(entry: LayerEntry) -> bool:
-    """Whether a layer might look at a request after its reply has begun."""
-    if entry.name == "guardrail":
-        return ":" in entry.options.check
-    return ":" in entry.name or entry.name == "lint" or (entry.name == "otel" and entry.options.content)
+def build_stacks(
+    loaded: Loaded, *, factory: LayerFactory, ledger: Store, terminal: Next, can_fail_over: bool
+) -> Stacks:
+    """Raises `ConfigError` if a layer can't be made, or if the org's layers are in an impossible order."""
+    config = loaded.config
+    context = factory.context
+    model_layers = _build_model_layers(config, factory, ledger)
+    around_tools = factory.build(tool_stack(config))
+    loaded.errors.raise_any()
+
+    stacks = {_SHARED: _arrange(model_layers.of_team(_SHARED), can_fail_over)}
+    team_guardrails = {}
+    for team, own_layers in model_layers.by_team.items():
+        if own_layers:
+            stacks[team] = _arrange(model_layers.of_team(team), can_fail_over)
+        guardrails = guardrails_among(own_layers)
+        if guardrails:
+            team_guardrails[team] = guardrails
+
+    org_layers = model_layers.of_team(_SHARED)
+    return Stacks(
+        chains=_compile_chains(loaded, stacks, terminal),
+        stacks=stacks,
+        model_layers=model_layers,
+        tool_layers=_tool_layers(config, around_tools, context.rate_limit),
+        org_guardrails=guardrails_among([*org_layers, *around_tools]),
+        team_guardrails=team_guardrails,
+        rate_limit=context.rate_limit,
+        budget=context.budget,
+        metrics=context.metrics if has_layer(config.stack, "metrics") else None,
+        timeout=_first_timeout(org_layers, context.clock),
+        teams_that_keep_requests=_teams_that_keep_requests(config),
+    )
 
 
-def _place_for_failover(layers: list[Middleware]) -> int:
-    """Inside admission and `retry`, which are for all the routes, and outside of each one's deadline."""
-    outer = max((at for at, layer in enumerate(layers) if isinstance(layer, LimitLayer | Retry)), default=0)
-    deadlines = (at for at, layer in enumerate(layers) if at >= outer and isinstance(layer, Timeout))
-    return next(deadlines, len(layers))
-
-
-def _guardrails(layers: list[Middleware]) -> list[Guardrail]:
+def guardrails_among(layers: Iterable[Middleware]) -> list[Guardrail]:
     return [layer for layer in layers if isinstance(layer, Guardrail)]
+
+
+def _build_model_layers(config: Config, factory: LayerFactory, ledger: Store) -> ModelLayers:
+    listings = org_stack(config)
+    names = [listing.name for listing in listings]
+    marker = names.index("team") if "team" in names else len(names)
+    outer = factory.build(listings[:marker])
+    inner = factory.build(listings[marker:])
+    if "rate_limit" not in names and "budget" not in names:
+        outer.insert(0, admission(ledger))  # usage is recorded with or without limits
+    by_team = {team: factory.build(team_stack(config, team)) for team in config.teams}
+    return ModelLayers(outer=outer, by_team=by_team, inner=inner)
+
+
+def _tool_layers(config: Config, listed: list[Middleware], rate_limit: RateLimit) -> list[Middleware]:
+    """Guardrails are left out, because the tool gate applies them where a turn can pause."""
+    layers: list[Middleware] = [layer for layer in listed if not isinstance(layer, Guardrail)]
+    if has_layer(config.stack, "rate_limit"):
+        # It is there even if the config limits no tool calls, since a key that is issued later may.
+        layers.insert(0, ToolLimit(rate_limit))
+    return layers
+
+
+def _arrange(layers: list[Middleware], can_fail_over: bool) -> NamedStack:
+    if can_fail_over:
+        index = _index_for_failover(layers)
+        layers = [*layers[:index], Failover(), *layers[index:]]
+    return NamedStack([name_of(layer) for layer in layers], stack_of(layers))
+
+
+def _index_for_failover(layers: list[Middleware]) -> int:
+    """Inside admission and `retry`, which cover all the targets, and outside `timeout`, which is for each."""
+    last_for_all_targets = 0
+    for index, layer in enumerate(layers):
+        if isinstance(layer, LimitLayer | Retry):
+            last_for_all_targets = index
+    for index in range(last_for_all_targets, len(layers)):
+        if isinstance(layers[index], Timeout):
+            return index
+    return len(layers)
+
+
+def _compile_chains(loaded: Loaded, stacks: Mapping[str, NamedStack], terminal: Next) -> dict[str, Next]:
+    errors = loaded.errors
+    shared_chain = _compile(stacks[_SHARED].stack, terminal, ("stack",), errors)
+    errors.raise_any()  # or an error in the org's stack would be repeated for each team
+    chains = {}
+    for team in loaded.config.teams:
+        if team in stacks:
+            chains[team] = _compile(stacks[team].stack, terminal, ("teams", team, "stack"), errors)
+        else:
+            chains[team] = shared_chain
+    return chains
+
+
+def _compile(stack: Stack, terminal: Next, path: ConfigPath, errors: ConfigErrors) -> Next:
+    """The chain. After an error, the terminal stands in for it so that the other errors can be found."""
+    try:
+        return stack.run(terminal)
+    except (StackError, TypeError) as error:  # the latter is for a `requires` that is not a list
+        errors.add(path, str(error))
+        return terminal
+
+
+def _first_timeout(layers: Iterable[Middleware], clock: Clock) -> Timeout:
+    for layer in layers:
+        if isinstance(layer, Timeout):
+            return layer
+    return Timeout(clock=clock)
+
+
+def _teams_that_keep_requests(config: Config) -> set[str]:
+    if _any_reads_request_late(org_stack(config)):
+        return set(config.teams)
+    return {team for team in config.teams if _any_reads_request_late(team_stack(config, team))}
+
+
+def _any_reads_request_late(listings: Iterable[Listing]) -> bool:
+    """Nothing is known of the user's own layers, so each is assumed to."""
+    return any(
+        listing.spec is None or listing.spec.reads_request_late(listing.options) for listing in listings
+    )

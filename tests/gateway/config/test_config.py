@@ -1,4 +1,4 @@
-"""A config as people save it loads, or is refused with the place and the cause, and never with a secret."""
+"""A config as people save it loads, or is refused with the position and cause, and never with a secret."""
 
 import hashlib
 import json
@@ -79,7 +79,7 @@ def test_text_stays_text():
 
 
 HASH = hashlib.sha256(FROM_ENV.encode()).hexdigest()
-FAULTS = [
+BAD_CONFIGS = [
     ("", "1:1: `providers` is required"),
     ("- a", "expected a mapping"),
     (f"```yaml\n{BASE}```", "1:1: .*Markdown fence"),
@@ -207,26 +207,26 @@ FAULTS = [
 ]
 
 
-@pytest.mark.parametrize(("text", "fault"), FAULTS, ids=[fault for _, fault in FAULTS])
-def test_a_fault_has_its_place_and_cause_and_no_secret(text, fault):
-    with pytest.raises(ConfigError, match=fault) as caught:
+@pytest.mark.parametrize(("text", "error"), BAD_CONFIGS, ids=[error for _, error in BAD_CONFIGS])
+def test_an_error_has_its_position_and_cause_and_no_secret(text, error):
+    with pytest.raises(ConfigError, match=error) as caught:
         build(text)
     assert all(line.startswith("c.yaml:") for line in str(caught.value).splitlines())
     assert SECRET not in str(caught.value)
     assert FROM_ENV not in str(caught.value)
 
 
-def test_every_fault_is_reported_once_in_order():
+def test_every_error_is_reported_once_in_order():
     text = edited("1000/min", "lots").replace("provider: p", "provider: q") + "colour: red\n"
     with pytest.raises(ConfigError) as caught:
         build(text)
-    places = [line.split(": ")[1] for line in str(caught.value).splitlines()]
-    assert places == ["models.m.targets[0].provider", "teams.a.limits.requests", "colour"]
+    paths = [line.split(": ")[1] for line in str(caught.value).splitlines()]
+    assert paths == ["models.m.targets[0].provider", "teams.a.limits.requests", "colour"]
 
 
 @settings(max_examples=600)
 @given(st.integers(0, len(BASE)), st.integers(0, 30), st.text("\n :-[]{},&*?!\"'#$~x0é", max_size=4))
-def test_no_slip_of_the_hand_gives_a_traceback_or_a_secret(at, length, typed):
+def test_no_typo_gives_a_traceback_or_a_secret(at, length, typed):
     try:
         build(BASE[:at] + typed + BASE[at + length :])
     except ConfigError as error:

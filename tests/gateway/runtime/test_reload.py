@@ -1,19 +1,15 @@
+"""A reload takes effect for the next call, carries counters over, and changes nothing if the file is bad."""
+
 import asyncio
 import gc
 import json
 import os
-import re
 import signal
 import weakref
-from pathlib import Path
 
-import jsonschema
 import psutil
 import pytest
-import yaml
 
-from gateway.config.json_schema import json_schema
-from gateway.config.starter import starter_config
 from tests.support import wire
 from tests.support.gateway import KEY, NO_RETRY, config_for, model, served, until
 from tests.support.mcp_client import SHOP, called, offering, text_of
@@ -23,7 +19,6 @@ from tests.support.servers import on_both_stores, on_redis
 
 pytestmark = pytest.mark.usefixtures("agent_setup")
 
-ROOT = Path(__file__).parents[3]
 NEWCOMER = {"teams": {"c": {"keys": {"k": {"secret": "newcomers-key"}}}}}
 
 
@@ -175,24 +170,3 @@ async def test_every_worker_reloads_and_a_replacement_has_the_last_good_config(w
             worker.kill()
         await gateway.process.stderr.readuntil(b"is being replaced")
         assert await admits(gateway, "newcomers-key", calls=8)
-
-
-def documented_configs():
-    for page in (*ROOT.glob("docs/*.md"), ROOT / "README.md"):
-        for text in re.findall(r"(?s)```yaml\n(.*?)```", page.read_text()) if page.stem != "deploy" else ():
-            yield {"providers": {}, "models": {}, "teams": {}} | yaml.safe_load(text)
-
-
-def test_the_json_schema_takes_every_config_that_we_show_and_no_slip():
-    jsonschema.Draft202012Validator.check_schema(schema := json_schema())
-    validator = jsonschema.Draft202012Validator(schema)
-    files = [starter_config(), *(each.read_text() for each in ROOT.glob("examples/**/*.yaml"))]
-    for config in (*map(yaml.safe_load, files), *documented_configs()):
-        validator.validate(config)
-    for slip in (
-        {"teems": {}},
-        {"stack": ["metrcs"]},
-        {"stack": [{"retry": {"tries": 2}}]},
-        {"on_store_failure": "x"},
-    ):
-        assert not validator.is_valid(config_for("http://p") | slip)

@@ -1,0 +1,160 @@
+"""Builds a `ConfigSnapshot`: every part of one config, each from the parts before it.
+
+The parts form two real circles, and `build_snapshot` closes both with a function that looks its answer up
+only when it is called. That happens while calls are served, and never while the snapshot is being built.
+
+- A guardrail's judge calls a model, through the very chains that hold the guardrail.
+- Agents call each other as tools, and an agent is built from its tools.
+"""
+
+from collections.abc import Awaitable
+from functools import partial
+
+from gateway.auth.admitted_keys import AdmittedKeys
+from gateway.auth.issued_keys import IssuedKeys
+from gateway.auth.keyring import Keyring
+from gateway.auth.permissions import Permissions
+from gateway.config import Loaded
+from gateway.config.checks.policy import check_policy_arguments
+from gateway.proxy.agent_models import TeamModels
+from gateway.proxy.terminal import ModelTerminal
+from gateway.routes.admin.incoming import AdminServices, Process
+from gateway.runtime.build.agents import build_agents, build_runner
+from gateway.runtime.build.approvals import build_approvals, build_oversight, build_pending_approvals
+from gateway.runtime.build.layers import build_layer_factory, build_tracer
+from gateway.runtime.build.mcp import build_mcp_endpoint
+from gateway.runtime.build.prices import check_prices
+from gateway.runtime.build.providers import build_model_router
+from gateway.runtime.build.routes import build_admin_routes, build_inference_routes
+from gateway.runtime.build.stacks import Stacks, build_stacks
+from gateway.runtime.limit_carryover import LimitCarryover
+from gateway.runtime.services import Services
+from gateway.runtime.snapshot import ConfigSnapshot
+from gateway.runtime.webhooks import WebhookClient
+from gateway.telemetry.recorder import Recorder
+from gateway.tools.toolbox import Toolbox
+from middleware import Context
+from middleware.agents import Agent
+from middleware.limits.rules import Limit, LimitIndex
+
+
+def build_snapshot(
+    loaded: Loaded, *, services: Services, process: Process, previous: ConfigSnapshot | None
+) -> ConfigSnapshot:
+    """Checks all that can be checked, and opens and changes nothing. Raises `ConfigError`.
+
+    `previous` is the snapshot that this one is to replace. Its counters and MCP servers are carried over.
+    """
+    config = loaded.config
+    clock = services.clock
+    ledger = services.stores.ledger
+
+    def ask_judge(ctx: Context, model: str, instructions: str, text: str) -> Awaitable[str]:
+        return models.judge(ctx, model, instructions, text)
+
+    # Model calls
+    carryover = LimitCarryover(previous.carryover if previous else None)
+    router = build_model_router(loaded, services=services, carryover=carryover)
+    tracer = build_tracer(loaded, services)
+    webhooks = WebhookClient()
+    layer_factory = build_layer_factory(
+        loaded, services=services, carryover=carryover, tracer=tracer, webhooks=webhooks, ask_judge=ask_judge
+    )
+    stacks = build_stacks(
+        loaded,
+        factory=layer_factory,
+        ledger=ledger,
+        terminal=ModelTerminal(ledger, clock).call,
+        can_fail_over=router.can_fail_over,
+    )
+
+    # Callers
+    keyring = Keyring(config.teams)
+    permissions = Permissions(config, keyring)
+    admitted_keys = AdmittedKeys(
+        config=config, issued=services.issued_keys, keyring=keyring, index_of=partial(_index_of, stacks)
+    )
+    callers = [permissions.access_of(identity) for identity in keyring.identities()]
+    check_prices(loaded, router=router, budgets=stacks.budget.limits, callers=callers)
+
+    # Tools and agents
+    agents: dict[str, Agent] = {}
+    toolbox = Toolbox(loaded, agents, services.scrub, previous.toolbox if previous else None)
+    check_policy_arguments(config, toolbox.fixed, loaded.errors)
+    approval_upkeep = build_approvals(config, services, webhooks)
+    approvals = approval_upkeep.approvals
+    recorders = [Recorder(services.record_readers, clock)] if services.record_readers else []
+    models = TeamModels(router, stacks.chains, permissions.model_filter, recorders)
+    runner = build_runner(
+        services=services,
+        models=models,
+        oversight=build_oversight(config, services=services, approvals=approvals, stacks=stacks),
+        stacks=stacks,
+        tracer=tracer,
+        recorders=recorders,
+    )
+    agents.update(build_agents(loaded, factory=layer_factory, toolbox=toolbox, runner=runner))
+    mcp = build_mcp_endpoint(loaded, toolbox=toolbox, runner=runner)
+
+    _check_issued_keys(loaded, services.issued_keys)
+    loaded.errors.raise_any()
+
+    # Routes
+    traffic = build_inference_routes(
+        config=config,
+        services=services,
+        keyring=keyring,
+        permissions=permissions,
+        router=router,
+        stacks=stacks,
+        agents=agents,
+        runner=runner,
+        mcp=mcp,
+    )
+    admin_services = AdminServices(
+        config=config,
+        store=ledger,
+        issued_keys=services.issued_keys,
+        budgets=stacks.budget.limits,
+        approvals=approvals,
+        audit=services.audit,
+        find_tool=toolbox.find,
+        process=process,
+        clock=clock,
+    )
+    return ConfigSnapshot(
+        loaded=loaded,
+        services=services,
+        carryover=carryover,
+        router=router,
+        stacks=stacks,
+        tracer=tracer,
+        admitted_keys=admitted_keys,
+        webhooks=webhooks,
+        approval_upkeep=approval_upkeep,
+        pending_approvals=build_pending_approvals(config, approvals),
+        toolbox=toolbox,
+        runner=runner,
+        agents=agents,
+        mcp=mcp,
+        traffic=traffic,
+        handle=traffic.handle if tracer is None else tracer.around(traffic.handle),
+        admin=build_admin_routes(admin_services),
+    )
+
+
+def _index_of(stacks: Stacks, limit: Limit) -> LimitIndex:
+    """The index that an issued key's limit belongs in."""
+    if limit.kind == "budget":
+        return stacks.budget.limits
+    if limit.unit == "tool_calls":
+        return stacks.rate_limit.tool_limits
+    return stacks.rate_limit.limits
+
+
+def _check_issued_keys(loaded: Loaded, issued_keys: IssuedKeys) -> None:
+    """A reload must not lock out a key that has been issued, or drop its limits."""
+    for key in issued_keys.keys.values():
+        clash = key.clash_with(loaded.config)
+        if clash:
+            loaded.errors.add(("teams", key.entry.team), f"the issued key `{key.entry.name}` {clash}")
