@@ -1,9 +1,12 @@
-"""An MCP server's tools, through the official SDK. It is imported only if the config has such a server."""
+"""An MCP server's tools, through the official SDK. It is imported only if the config has such a server.
+
+One task owns the connection, as the SDK requires, and makes it again when it is lost. A connection that is
+known to be lost is given to no other call, however long it then takes to close. The tools stay listed while
+the server is down, so that a model is told why a call failed. A call that may have run is never repeated.
+"""
 
 import asyncio
-import hashlib
 import logging
-import re
 import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
@@ -13,242 +16,275 @@ from typing import Any
 
 import httpx2
 import mcp
-import msgspec
 import pydantic
 from mcp.client.streamable_http import streamable_http_client
 
 from gateway.config import schema
-from gateway.tools.schemas import checker_of
+from gateway.tools.mcp_content import as_sent, name_for_models, result_text
+from gateway.tools.options import tool_options
+from gateway.tools.schemas import as_object_schema, checker_of
 from middleware import ToolCall, UpstreamError
 from middleware.messages import plain
-from middleware.tools import Tool, ToolError, Unanswered, is_tool_name
+from middleware.tools import Tool, ToolError, Unanswered
 
 MAX_TOOLS = 1_000
-_CONNECT_SECONDS = 30
+_ANSWER_SECONDS = 30
+"""How long a server may take to connect and list its tools, or to list them again."""
+_TCP_CONNECT_SECONDS = 10
 _RELIST_SECONDS = 30
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 30
-_INTERNAL_ERROR = -32603
+_MIN_BACKOFF_SECONDS = 0.25
+_MAX_BACKOFF_SECONDS = 30
+_JSON_RPC_INTERNAL_ERROR = -32603
 _MAX_EVENT = 16 * 2**20
 
 log = logging.getLogger("scallion.tools")
 
 
 class McpServer:
-    """One task owns the connection, as the SDK requires, and makes it again when it is lost.
+    """One MCP server of the config, over HTTP or stdio. Run `keep_connected` as a task of its own."""
 
-    The tools stay listed while it is down, so that a model is told why a call failed.
-    """
-
-    def __init__(
-        self,
-        name: str,
-        section: schema.Tool,
-        folder: Path,
-        options: Callable[[str], dict[str, Any]],
-        scrub: Callable[[str], str],
-        on_change: Callable[[], None],
-    ) -> None:
+    def __init__(self, *, name: str, section: schema.Tool, folder: Path, scrub: Callable[[str], str]) -> None:
+        """A command runs in `folder`. `scrub` redacts secrets from the server's errors."""
+        assert section.mcp
+        self.section = section
         self.tools: dict[str, Tool] = {}
-        self.tried = asyncio.Event()
-        self._name, self._section, self._folder = name, section, folder
-        self._options, self._scrub, self._on_change = options, scrub, on_change
-        self._client: mcp.Client | None = None
-        self._by_handshake = False
+        """By the names that models see."""
+        self.version = 0
+        """Goes up each time that `tools` changes."""
+        self.first_attempt_ended = asyncio.Event()
+        self._name = name
+        self._url_or_command = section.mcp[0]
+        self._arguments = section.mcp[1:]
+        self._is_http = schema.is_url(self._url_or_command)
+        self._folder = folder
+        self._scrub = scrub
         self._listed: dict[str, Any] = {}
-        self._stirred = asyncio.Event()
-        """To connect now, or to list the tools again."""
+        """The tools as the server last listed them, by its own names."""
+        self._client: mcp.Client | None = None
+        """The connection that calls may use, if there is one."""
+        self._connected = False
+        """Whether the latest attempt got as far as a working connection."""
+        self._lost_by: Exception | None = None
+        """The error by which a call found the connection to be dead."""
+        self._use_legacy_handshake = False
+        self._wake = asyncio.Event()
+        """Tells the task to connect now, or to list the tools again."""
         self._attempt_ended = asyncio.Event()
 
+    # The task that owns the connection.
+
     async def keep_connected(self) -> None:
-        pause, failing = _SHORTEST_PAUSE, False
+        """Connects, and connects again with a growing backoff, until it is cancelled."""
+        backoff = _MIN_BACKOFF_SECONDS
+        outage_logged = False
         while True:
             began = time.monotonic()
             try:
-                await self._serve()
+                await self._hold_a_connection()
             except Exception as error:
-                failing = failing and self._client is None
-                # Some older servers hang or exit at the newer opening, instead of refusing it.
-                self._by_handshake = self._client is None and not self._by_handshake
-                if not failing:
-                    log.error(
-                        "the MCP server `%s` is down, and will be tried again: %s", self._name, _cause(error)
-                    )
-                failing = True
+                if self._connected or not outage_logged:
+                    cause = _describe(error)
+                    log.error("the MCP server `%s` is down, and will be tried again: %s", self._name, cause)
+                    outage_logged = True
+                # Some older servers hang or exit at the newer handshake instead of refusing it, so
+                # attempts that fail take turns with the two.
+                self._use_legacy_handshake = not self._connected and not self._use_legacy_handshake
             finally:
-                self._client = None
                 self._end_attempt()
-            pause = (
-                _SHORTEST_PAUSE
-                if time.monotonic() - began > _LONGEST_PAUSE
-                else min(2 * pause, _LONGEST_PAUSE)
-            )
-            await asyncio.sleep(_SHORTEST_PAUSE)
-            await self._until_stirred(pause)
+            if time.monotonic() - began > _MAX_BACKOFF_SECONDS:
+                backoff = _MIN_BACKOFF_SECONDS
+            else:
+                backoff = min(2 * backoff, _MAX_BACKOFF_SECONDS)
+            await asyncio.sleep(_MIN_BACKOFF_SECONDS)  # which no call can cut short
+            await self._sleep_unless_woken(backoff)
 
-    def hurry(self) -> None:
+    def skip_backoff(self) -> None:
+        """Has the next attempt to connect begin soon, if the server is down."""
         if self._client is None:
-            self._stirred.set()
+            self._wake.set()
 
-    async def _serve(self) -> None:
+    async def _hold_a_connection(self) -> None:
+        """Connects and keeps the tools up to date. It returns if the server has forgotten the session."""
+        self._connected = False
+        self._lost_by = None
         async with AsyncExitStack() as opened:
-            async with asyncio.timeout(_CONNECT_SECONDS):
-                client = await opened.enter_async_context(await self._new_client(opened))
-                listed = await self._list(client)
-            await self._adopt(listed)
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                client = await self._open_client(opened)
+                listed = await _list_tools(client)
+            await self._update_tools(listed)
+            self._connected = True
             self._client = client
             self._end_attempt()
-            while True:
-                await self._until_stirred(_RELIST_SECONDS)
-                if self._client is None:
-                    return
-                async with asyncio.timeout(_CONNECT_SECONDS):
-                    listed = await self._list(client)
-                await self._adopt(listed)
+            try:
+                await self._relist_until_dropped(client)
+            finally:
+                self._client = None  # before `opened` is closed, which can take seconds
 
-    async def _new_client(self, opened: AsyncExitStack) -> mcp.Client:
-        first, *arguments = self._section.mcp or [""]
-        server: Any
-        if schema.is_url(first):
+    async def _relist_until_dropped(self, client: mcp.Client) -> None:
+        while True:
+            await self._sleep_unless_woken(_RELIST_SECONDS)
+            if self._lost_by is not None:
+                raise self._lost_by
+            if self._client is None:
+                return
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                listed = await _list_tools(client)
+            await self._update_tools(listed)
+
+    async def _open_client(self, opened: AsyncExitStack) -> mcp.Client:
+        """Connects to the server, or starts it. Closing `opened` undoes that."""
+        transport: Any
+        if self._is_http:
             http = httpx2.AsyncClient(
-                headers=self._section.headers,
-                timeout=httpx2.Timeout(None, connect=10),
+                headers=self.section.headers,
+                timeout=httpx2.Timeout(None, connect=_TCP_CONNECT_SECONDS),
                 limits=httpx2.Limits(max_connections=None),
                 trust_env=False,
             )
             await opened.enter_async_context(http)
-            # One request's failure must not end the others that are in flight.
-            server = streamable_http_client(
-                first, http_client=http, max_sse_event_size=_MAX_EVENT, keep_open_on_network_error=True
+            transport = streamable_http_client(
+                self._url_or_command,
+                http_client=http,
+                max_sse_event_size=_MAX_EVENT,
+                keep_open_on_network_error=True,  # one request's failure must not end the others in flight
             )
         else:
-            server = mcp.StdioServerParameters(
-                command=first, args=arguments, env=self._section.env, cwd=self._folder
+            transport = mcp.StdioServerParameters(
+                command=self._url_or_command, args=self._arguments, env=self.section.env, cwd=self._folder
             )
-        return mcp.Client(
-            server,
-            mode="legacy" if self._by_handshake else "auto",
+        client = mcp.Client(
+            transport,
+            mode="legacy" if self._use_legacy_handshake else "auto",
             cache=None,
             message_handler=self._on_message,
         )
+        return await opened.enter_async_context(client)
 
     async def _on_message(self, message: Any) -> None:
         if getattr(message, "method", "") == "notifications/tools/list_changed":
-            self._stirred.set()
+            self._wake.set()
 
-    async def _list(self, client: mcp.Client) -> dict[str, Any]:
-        listed: dict[str, Any] = {}
-        cursor: str | None = None
-        cursors: set[str | None] = set()
-        while cursor not in cursors and len(listed) < MAX_TOOLS and len(cursors) < MAX_TOOLS:
-            cursors.add(cursor)
-            page = await client.list_tools(cursor=cursor)
-            listed |= {tool.name: tool for tool in page.tools[: MAX_TOOLS - len(listed)]}
-            cursor = page.next_cursor or None
-        return listed
-
-    async def _adopt(self, listed: dict[str, Any]) -> None:
+    async def _update_tools(self, listed: dict[str, Any]) -> None:
+        """Replaces `tools` at one stroke. A tool that has not changed keeps its object."""
         if listed == self._listed:
             return
         tools = {}
-        for name, tool in sorted(listed.items()):
+        for server_name, listing in sorted(listed.items()):
             await asyncio.sleep(0)  # checking a schema takes milliseconds, and calls are in flight
-            ours = _name_for_models(f"{self._name}__{name}")
+            name = name_for_models(f"{self._name}__{server_name}")
+            if name in self.tools and self._listed.get(server_name) == listing:
+                tools[name] = self.tools[name]
+                continue
             try:
-                unchanged = self._listed.get(name) == tool and self.tools.get(ours)
-                tools[ours] = unchanged or self._tool(ours, tool)
+                tools[name] = self._make_tool(name, listing)
             except ValueError as error:
-                log.warning("the tool `%s` is left out: %s", ours, error)
-        self._listed, self.tools = listed, tools
-        self._on_change()
+                log.warning("the tool `%s` is left out: %s", name, error)
+        self._listed = listed
+        self.tools = tools
+        self.version += 1
 
-    def _tool(self, ours: str, tool: Any) -> Tool:
-        parameters = {"type": "object", "properties": {}} | tool.input_schema
-        run, check = partial(self._call, tool.name), checker_of(parameters)
-        made = Tool(ours, plain(tool.description or ""), parameters, run, check, **self._options(tool.name))
-        made.listing = _as_sent(tool)
-        return made
+    def _make_tool(self, name: str, listing: Any) -> Tool:
+        parameters = as_object_schema(listing.input_schema)
+        tool = Tool(
+            name=name,
+            description=plain(listing.description or ""),
+            parameters=parameters,
+            run=partial(self._call, listing.name),
+            check=checker_of(parameters),
+            **tool_options(self.section, listing.name),
+        )
+        tool.listing = as_sent(listing)
+        return tool
 
-    async def _call(self, name: str, call: ToolCall) -> Any:
+    def _end_attempt(self) -> None:
+        """Wakes the calls that are waiting for a connection, whether or not there now is one."""
+        self.first_attempt_ended.set()
+        self._attempt_ended.set()
+        self._attempt_ended = asyncio.Event()
+
+    async def _sleep_unless_woken(self, seconds: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._wake.wait()
+        self._wake.clear()
+
+    # Tool calls, each in its caller's task.
+
+    async def _call(self, server_name: str, call: ToolCall) -> Any:
+        """Returns text to a hosted turn, and the server's own content to a caller on /mcp."""
+        result = await self._send(server_name, call.arguments)
+        if result.is_error:
+            raise ToolError(self._scrub(result_text(result)) or "The tool failed.")
+        if call.turn is None:
+            return as_sent(result, only={"content", "structured_content"})
+        return result_text(result)
+
+    async def _send(self, server_name: str, arguments: dict[str, Any]) -> Any:
+        subject = f"The MCP server `{self._name}`"
         for _ in range(2):
-            client = await self._connected()
+            client = await self._wait_for_client()
             try:
-                result = await client.call_tool(name, call.arguments)
+                return await client.call_tool(server_name, arguments)
             except mcp.SessionNotFoundError:  # it has restarted, and turned the call away unread
                 self._drop(client)
-                continue
-            except mcp.ConnectionClosedError:
-                self._stirred.set()  # listing its tools shows whether it is still there
-                raise Unanswered(f"The MCP server `{self._name}` broke off its answer.") from None
+            except mcp.ConnectionClosedError as error:
+                if self._is_http:
+                    # Only this request may have failed. Listing the tools shows whether the server is there.
+                    self._wake.set()
+                else:
+                    self._drop(client, error)  # a pipe that has closed stays closed
+                raise Unanswered(f"{subject} broke off its answer.") from None
             except mcp.MCPError as error:
-                if error.code == _INTERNAL_ERROR:
-                    raise UpstreamError(
-                        f"The MCP server `{self._name}` failed: {self._scrub(str(error))}"
-                    ) from None
-                raise ToolError(f"The MCP server `{self._name}` refused: {self._scrub(str(error))}") from None
-            if result.is_error:
-                raise ToolError(self._scrub(_text(result)) or "The tool failed.")
-            return _text(result) if call.turn else _as_sent(result, "content", "structured_content")
+                said = self._scrub(str(error))
+                if error.code == _JSON_RPC_INTERNAL_ERROR:
+                    raise UpstreamError(f"{subject} failed: {said}") from None
+                raise ToolError(f"{subject} refused: {said}") from None
         raise UpstreamError(f"Not run: the MCP server `{self._name}` keeps forgetting its session.")
 
-    async def _connected(self) -> mcp.Client:
-        # An attempt that was under way may have begun before the server was back.
+    async def _wait_for_client(self) -> mcp.Client:
+        # It waits for two attempts, since one that was under way may have begun before the server was back.
         for _ in range(2):
             if self._client is None:
-                self._stirred.set()
+                self._wake.set()
                 await self._attempt_ended.wait()
         if self._client is None:
             raise UpstreamError(f"Not run: the MCP server `{self._name}` is down.")
         return self._client
 
-    def _drop(self, client: mcp.Client) -> None:
+    def _drop(self, client: mcp.Client, error: Exception | None = None) -> None:
+        """Takes a connection out of use, and has the task make another. An `error` is logged as an outage."""
         if self._client is client:
             self._client = None
-            self._stirred.set()
-
-    def _end_attempt(self) -> None:
-        self.tried.set()
-        self._attempt_ended.set()
-        self._attempt_ended = asyncio.Event()
-
-    async def _until_stirred(self, seconds: float) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self._stirred.wait()
-        self._stirred.clear()
+            self._lost_by = error
+            self._wake.set()
 
 
-def _name_for_models(name: str) -> str:
-    """MCP allows dots, slashes and longer names than providers do."""
-    if is_tool_name(name):
-        return name
-    mark = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:6]
-    return f"{re.sub(r'[^A-Za-z0-9_-]', '_', name)[:57]}_{mark}"
+async def _list_tools(client: mcp.Client) -> dict[str, Any]:
+    """Returns up to `MAX_TOOLS` of the server's tools by name, even if its pages never end."""
+    listed: dict[str, Any] = {}
+    cursor: str | None = None
+    seen_cursors: set[str | None] = set()
+    # After the last page the cursor is None again, which counts as seen.
+    while cursor not in seen_cursors and len(listed) < MAX_TOOLS and len(seen_cursors) < MAX_TOOLS:
+        seen_cursors.add(cursor)
+        page = await client.list_tools(cursor=cursor)
+        room = MAX_TOOLS - len(listed)
+        listed.update({tool.name: tool for tool in page.tools[:room]})
+        cursor = page.next_cursor or None
+    return listed
 
 
-def _as_sent(model: pydantic.BaseModel, *only: str) -> dict[str, Any]:
-    return model.model_dump(mode="json", by_alias=True, exclude_none=True, include=set(only) or None)
-
-
-def _text(result: Any) -> str:
-    parts = []
-    for block in result.content:
-        text = getattr(block, "text", None) or getattr(getattr(block, "resource", None), "text", None)
-        if block.type == "resource_link":
-            text = f"[A link: {block.uri}]"
-        parts.append(text or "" if text or block.type == "text" else f"[Left out: {block.type} content.]")
-    if not parts and result.structured_content is not None:
-        return msgspec.json.encode(result.structured_content).decode()
-    return "\n".join(parts)
-
-
-def _cause(error: BaseException) -> str:
-    """Only its kind, since the SDK's messages can have the URL."""
+def _describe(error: BaseException) -> str:
+    """Gives only the kind of an error, since the SDK's messages can have the URL."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     if isinstance(error, TimeoutError):
-        return f"it did not answer in {_CONNECT_SECONDS} s"
+        return f"it did not answer in {_ANSWER_SECONDS} s"
     if isinstance(error, pydantic.ValidationError):
-        return f"its answer is not valid at {'.'.join(map(str, error.errors()[0]['loc']))}"
+        location = ".".join(map(str, error.errors()[0]["loc"]))
+        return f"its answer is not valid at {location}"
     if isinstance(error, FileNotFoundError):
         return "its command was not found"
-    return getattr(error, "strerror", None) or type(error.__cause__ or error).__name__
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    return type(error.__cause__ or error).__name__

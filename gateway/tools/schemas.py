@@ -1,4 +1,7 @@
-"""Checks arguments against a JSON Schema."""
+"""Checks a tool's arguments against its JSON Schema. A `$ref` to another document is never fetched.
+
+jsonschema takes a tenth of a second to import, so it is imported only when a schema is first needed.
+"""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -6,26 +9,20 @@ from contextlib import suppress
 from typing import Any
 
 
+def as_object_schema(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """Fills in the `type` and `properties` that providers require of a tool's parameters."""
+    return {"type": "object", "properties": {}, **parameters}
+
+
 def checker_of(schema: Mapping[str, Any]) -> Callable[[dict[str, Any]], None]:
-    """It and its result both raise `ValueError`. A `$ref` to another document is never fetched."""
-    import jsonschema  # a tenth of a second, which a config without such tools shouldn't pay
-    from referencing import Registry
+    """Returns a function that raises `ValueError` for arguments that don't fit `schema`.
+
+    It raises `ValueError` itself if the schema is not a valid one of an object.
+    """
+    import jsonschema
     from referencing.exceptions import Unresolvable
 
-    if not isinstance(schema, Mapping) or schema.get("type", "object") != "object":
-        raise ValueError("the parameters must be a JSON Schema of `type: object`")
-    kind: Any = jsonschema.validators.validator_for(schema, default=jsonschema.Draft202012Validator)
-    try:
-        kind.check_schema(dict(schema), format_checker=None)
-    except jsonschema.SchemaError as error:
-        raise ValueError(f"the parameters are not a valid JSON Schema at {error.json_path}") from None
-
-    def pattern(validator: Any, pattern: str, *rest: Any) -> Iterator[Any]:
-        with suppress(re.error):  # JavaScript has forms that Python lacks, and the tool will check those
-            yield from kind.VALIDATORS["pattern"](validator, pattern, *rest)
-
-    extended = jsonschema.validators.extend(kind, {"pattern": pattern})  # type: ignore[no-untyped-call]
-    validator = extended(schema, registry=Registry())
+    validator = _validator_for(schema)
 
     def check(arguments: dict[str, Any]) -> None:
         try:
@@ -38,3 +35,23 @@ def checker_of(schema: Mapping[str, Any]) -> Callable[[dict[str, Any]], None]:
             raise ValueError(f"At {error.json_path}: {error.message}")
 
     return check
+
+
+def _validator_for(schema: Mapping[str, Any]) -> Any:
+    import jsonschema
+    from referencing import Registry
+
+    if not isinstance(schema, Mapping) or schema.get("type", "object") != "object":
+        raise ValueError("the parameters must be a JSON Schema of `type: object`")
+    draft: Any = jsonschema.validators.validator_for(schema, default=jsonschema.Draft202012Validator)
+    try:
+        draft.check_schema(dict(schema), format_checker=None)
+    except jsonschema.SchemaError as error:
+        raise ValueError(f"the parameters are not a valid JSON Schema at {error.json_path}") from None
+
+    def check_pattern(validator: Any, pattern: str, *rest: Any) -> Iterator[Any]:
+        with suppress(re.error):  # JavaScript has forms that Python lacks, and the tool will check those
+            yield from draft.VALIDATORS["pattern"](validator, pattern, *rest)
+
+    lenient = jsonschema.validators.extend(draft, {"pattern": check_pattern})  # type: ignore[no-untyped-call]
+    return lenient(schema, registry=Registry())  # an empty registry fetches nothing

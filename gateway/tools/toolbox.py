@@ -1,20 +1,24 @@
-"""All the tools of a config, by name."""
+"""All the tools of a config, by name.
+
+Making a toolbox connects to nothing; entering it does. An MCP server whose entry a reload leaves as it was
+keeps its connection, which closes when the last toolbox that uses it is left.
+"""
 
 import asyncio
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 from gateway.config import Loaded, imports, schema
 from gateway.tools.http import HttpTools
-from gateway.tools.schemas import checker_of
+from gateway.tools.options import tool_options
+from gateway.tools.schemas import as_object_schema, checker_of
 from middleware.agents import Agent, tool
 from middleware.agents.delegation import agent_tool
 from middleware.patterns import matches_any
 from middleware.tools import Tool, is_tool_name
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # the MCP SDK is an extra, and is slow to import
     from gateway.tools.mcp_server import McpServer
 
 NEEDS_THE_EXTRA = "MCP needs an extra: in a clone of Scallion, `pip install '.[mcp]'`"
@@ -24,32 +28,30 @@ _FIRST_LISTING_SECONDS = 10
 log = logging.getLogger("scallion.tools")
 
 
-class _Link:
-    """To an MCP server. It outlasts a reload that leaves the server's entry as it was."""
+class _SharedServer:
+    """Keeps an MCP server connected for as long as any toolbox uses it."""
 
-    server: "McpServer"
-    task: asyncio.Task[None]
+    def __init__(self, server: "McpServer") -> None:
+        self.server = server
+        self._users = 0
+        self._task: asyncio.Task[None] | None = None
 
-    def __init__(self, section: schema.Tool) -> None:
-        self.section = section
-        self.users = self.version = 0
+    def acquire(self) -> None:
+        self._users += 1
+        if self._users == 1:
+            self._task = asyncio.create_task(self.server.keep_connected())
 
-    def changed(self) -> None:
-        self.version += 1
-
-    def open(self) -> None:
-        self.users += 1
-        if self.users == 1:
-            self.task = asyncio.create_task(self.server.keep_connected())
-
-    async def close(self) -> None:
-        self.users -= 1
-        if not self.users:
-            self.task.cancel()
-            await asyncio.gather(self.task, return_exceptions=True)
+    async def release(self) -> None:
+        assert self._task is not None
+        self._users -= 1
+        if self._users == 0:
+            self._task.cancel()
+            await asyncio.gather(self._task, return_exceptions=True)
 
 
 class Toolbox:
+    """The config's `tools`. What can't be made is added to `loaded.errors`."""
+
     def __init__(
         self,
         loaded: Loaded,
@@ -57,60 +59,85 @@ class Toolbox:
         scrub: Callable[[str], str],
         before: "Toolbox | None",
     ) -> None:
-        """`agents` may be filled later."""
-        self._loaded, self._agents, self._scrub = loaded, agents, scrub
+        """`before` is the toolbox of the config that a reload replaces.
+
+        Agents have tools and are tools, so `agents` is not read until one is called as a tool.
+        """
+        self._loaded = loaded
+        self._agents = agents
+        self._scrub = scrub
         self._http = HttpTools(scrub)
         self.fixed: dict[str, Tool] = {}
-        self._links: dict[str, _Link] = {}
+        """The tools that the config defines itself. An MCP server's can change at any time."""
+        self._shared: dict[str, _SharedServer] = {}
+        shared_before = {} if before is None else before._shared
         for name, section in loaded.config.tools.items():
             with loaded.errors.caught(("tools", name)):
                 if section.mcp is None:
-                    self.fixed[name] = self._tool(name, section)
-                elif before and (link := before._links.get(name)) and link.section == section:
-                    self._links[name] = link
+                    self.fixed[name] = self._make_tool(name, section)
+                elif name in shared_before and shared_before[name].server.section == section:
+                    self._shared[name] = shared_before[name]
                 else:
-                    self._links[name] = self._link(name, section)
-        self.servers = {name: link.server for name, link in self._links.items()}
+                    self._shared[name] = _SharedServer(self._make_server(name, section))
+        self.servers = {name: shared.server for name, shared in self._shared.items()}
 
     @property
     def version(self) -> int:
-        return sum([link.version for link in self._links.values()])
+        """Goes up whenever an MCP server's tools change."""
+        return sum([server.version for server in self.servers.values()])
 
     async def __aenter__(self) -> Self:
-        for link in self._links.values():
-            link.open()
+        for shared in self._shared.values():
+            shared.acquire()
         try:
-            async with asyncio.timeout(_FIRST_LISTING_SECONDS):
-                for server in self.servers.values():
-                    await server.tried.wait()
-        except TimeoutError:
-            pass
+            await self._wait_for_servers()
         except BaseException:
             await self.__aexit__()
             raise
-        for name in (name for name, server in self.servers.items() if not server.tried.is_set()):
-            log.warning("the MCP server `%s` has not answered yet; agents lack its tools until it does", name)
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await asyncio.gather(*(link.close() for link in self._links.values()))
+        await asyncio.gather(*(shared.release() for shared in self._shared.values()))
         await self._http.close()
 
     def find(self, name: str) -> Tool | None:
-        sources = (self.fixed, *(server.tools for server in self.servers.values()))
-        return next((tools[name] for tools in sources if name in tools), None)
+        if name in self.fixed:
+            return self.fixed[name]
+        for server in self.servers.values():
+            if name in server.tools:
+                return server.tools[name]
+        return None
 
     def matching(self, patterns: Sequence[str]) -> "Selection":
-        """An agent's name, spelled out, is a tool too."""
-        config = self._loaded.config
-        named = [name for name in patterns if name in config.agents and name not in config.tools]
-        agents = {name: self._tool(name, schema.Tool(agent=name)) for name in named if is_tool_name(name)}
-        whole_servers = [f"{name}__*" for name in patterns if name in self.servers]
-        return Selection(self, [*patterns, *whole_servers], agents)
+        """Selects tools by name or wildcard.
 
-    def _tool(self, name: str, section: schema.Tool) -> Tool:
-        options = _options(section, name)
-        if (agent := section.agent) is not None:
+        An MCP server's name stands for all its tools, and an agent's name, spelled out, is a tool too.
+        """
+        config = self._loaded.config
+        agent_tools = {}
+        for name in patterns:
+            if name in config.agents and name not in config.tools and is_tool_name(name):
+                agent_tools[name] = self._make_tool(name, schema.Tool(agent=name))
+        whole_servers = [f"{name}__*" for name in patterns if name in self.servers]
+        return Selection(self, [*patterns, *whole_servers], agent_tools)
+
+    async def _wait_for_servers(self) -> None:
+        """Waits a while for each MCP server to list its tools or to fail."""
+        try:
+            async with asyncio.timeout(_FIRST_LISTING_SECONDS):
+                for server in self.servers.values():
+                    await server.first_attempt_ended.wait()
+        except TimeoutError:
+            for name, server in self.servers.items():
+                if not server.first_attempt_ended.is_set():
+                    log.warning(
+                        "the MCP server `%s` has not answered yet; agents lack its tools until it does", name
+                    )
+
+    def _make_tool(self, name: str, section: schema.Tool) -> Tool:
+        options = tool_options(section, name)
+        if section.agent is not None:
+            agent = section.agent
             description = section.description or self._loaded.config.agents[agent].description
             return agent_tool(name, description, lambda: self._agents[agent], **options)
         if section.python is not None:
@@ -118,51 +145,49 @@ class Toolbox:
             return tool(function, name=name, description=section.description, **options)
         assert section.http is not None
         parameters = section.parameters or {}
-        check, run = checker_of(parameters), self._http.runner(section.http.geturl(), section.headers)
-        shown = {"type": "object", "properties": {}} | parameters
-        return Tool(name, section.description or "", shown, run, check, **options)
+        check = checker_of(parameters)
+        return Tool(
+            name=name,
+            description=section.description or "",
+            parameters=as_object_schema(parameters),
+            run=self._http.runner(section.http.geturl(), section.headers),
+            check=check,
+            **options,
+        )
 
-    def _link(self, name: str, section: schema.Tool) -> _Link:
+    def _make_server(self, name: str, section: schema.Tool) -> "McpServer":
         try:
             from gateway.tools.mcp_server import McpServer
         except ImportError:
             raise ValueError(NEEDS_THE_EXTRA) from None
-        link, options = _Link(section), partial(_options, section)
-        link.server = McpServer(name, section, self._loaded.folder, options, self._scrub, link.changed)
-        return link
+        return McpServer(name=name, section=section, folder=self._loaded.folder, scrub=self._scrub)
 
 
 class Selection:
-    def __init__(self, toolbox: Toolbox, patterns: Sequence[str], agents: dict[str, Tool]) -> None:
-        self._toolbox, self._patterns, self._agents = toolbox, patterns, agents
+    """The tools that an agent or a team may use, as a `ToolSource` that follows the MCP servers' changes."""
+
+    def __init__(self, toolbox: Toolbox, patterns: Sequence[str], agent_tools: dict[str, Tool]) -> None:
+        self._toolbox = toolbox
+        self._patterns = patterns
+        self._agent_tools = agent_tools
         self._tools: dict[str, Tool] = {}
-        self._version = -1
+        self._version: int | None = None
 
     def tools(self) -> Mapping[str, Tool]:
-        toolbox = self._toolbox
-        for server in toolbox.servers.values():
-            server.hurry()
-        if self._version != toolbox.version:
-            sources = (*(server.tools for server in toolbox.servers.values()), toolbox.fixed)
-            found = {
-                name: each
-                for tools in sources
-                for name, each in tools.items()
-                if matches_any(self._patterns, name)
-            }
-            self._tools, self._version = dict(sorted((found | self._agents).items())), toolbox.version
+        """Returns the tools in the order of their names: the same object for as long as none has changed."""
+        for server in self._toolbox.servers.values():
+            server.skip_backoff()  # its tools are about to be wanted
+        version = self._toolbox.version
+        if version != self._version:
+            self._tools = self._select()
+            self._version = version
         return self._tools
 
-
-def _options(section: schema.Tool, name: str) -> dict[str, Any]:
-    """`name` is an MCP server's own for the tool."""
-    bounds = {
-        "timeout": section.timeout,
-        "concurrency": section.concurrency,
-        "max_output": section.max_output,
-    }
-    flags = {
-        "idempotent": matches_any(section.idempotent, name),
-        "cacheable": matches_any(section.cacheable, name),
-    }
-    return {option: value for option, value in bounds.items() if value is not None} | flags
+    def _select(self) -> dict[str, Tool]:
+        available: dict[str, Tool] = {}
+        for server in self._toolbox.servers.values():
+            available.update(server.tools)
+        available.update(self._toolbox.fixed)
+        selected = {name: available[name] for name in available if matches_any(self._patterns, name)}
+        selected.update(self._agent_tools)
+        return dict(sorted(selected.items()))

@@ -37,7 +37,10 @@ class Connection(asyncio.Protocol):
     """
 
     def __init__(self, on_idle: Callable[["Connection"], None], connecting_since: float = 0) -> None:
-        """`on_idle` is called each time that the connection is ready for another request."""
+        """`on_idle` is called each time that the connection is ready for another request.
+
+        `connecting_since` is when, by `time.monotonic`, the first packet was sent.
+        """
         self.open = True
         self.opened_at = time.monotonic()
         self.idle_since = self.opened_at

@@ -126,7 +126,7 @@ async def test_connecting_has_a_deadline(start, two):
             writer.close()
 
 
-async def test_a_breaker_rests_a_target_and_trusts_it_after_one_probe(start, two, provider, clock):
+async def test_a_circuit_opens_and_closes_again_after_one_probe(start, two, provider, clock):
     gateway = await start(**two())
     provider.will(*[reply({}, 500)] * 4)
     assert (await servers(gateway, 6), len(provider.seen)) == ("qqqqqq", 3)
@@ -175,7 +175,7 @@ async def test_a_wait_hint_is_honoured_whatever_an_older_call_proves(start, two,
     assert (len(provider.seen), len(spare.seen), await servers(gateway)) == (2, 3, "p")
 
 
-async def test_when_all_rest_they_are_still_tried_and_retry_goes_round_again(start, two, provider, spare):
+async def test_open_circuits_are_still_tried_and_retry_goes_round_again(start, two, provider, spare):
     gateway = await start(**two(breaker={"failures": 1}, stack=[{"retry": {"attempts": 2, "backoff": 0}}]))
     provider.will(reply({}, 500), reply({}, 500))
     spare.will(reply({}, 500))
@@ -215,7 +215,7 @@ async def test_a_target_of_the_clients_dialect_comes_first_and_gets_its_bytes(st
     assert (await servers(gateway), (await gateway.call(n=2)).message) == ("p", "Down.")
 
 
-async def test_a_fallback_is_priced_as_itself_and_its_hold_covers_that(start, two, provider, spare):
+async def test_a_fallback_is_priced_as_itself_and_its_reservation_covers_that(start, two, provider, spare):
     gateway = await start(**two("fallback", team={"budget": {"usd": "0.005/day", "enforce": "strict"}}))
     provider.otherwise = reply({}, 503)
     spare.otherwise = answer(after=(go_on := asyncio.Event()))
@@ -327,7 +327,7 @@ async def test_a_quota_covers_every_name_for_its_model_and_its_refusal_takes_not
     )
 
 
-async def test_a_hold_on_a_quota_is_nobodys_spend_after_a_crash(write_config, provider):
+async def test_a_reservation_on_a_quota_is_nobodys_spend_after_a_crash(write_config, provider):
     path = write_config(provider={"limits": {"tokens": "1M/min"}})
     provider.will(hang)
     async with served("serve", "--config", path) as gateway:
@@ -380,7 +380,7 @@ async def test_under_load_with_one_of_two_targets_killed_no_call_fails_that_had_
     assert await gateway.metric("gateway_upstream_attempts_total", provider="p") > tally[200, "p", False]
 
 
-async def test_what_one_caller_sends_rests_no_target_for_the_others(start, two, provider):
+async def test_what_one_caller_sends_opens_no_circuit_for_the_others(start, two, provider):
     gateway = await start(**two(breaker={"failures": 1}))
     refused = wire.event({"type": "response.failed", "response": {"error": {"code": "invalid_image_url"}}})
     provider.will(stream(refused), reply({"error": {"message": "Request too large for this model."}}, 429))
@@ -400,7 +400,7 @@ async def test_encrypted_reasoning_returns_to_its_maker_or_is_left_out(start, tw
     assert (moved.headers["x-gateway-dropped"], provider.seen[1].json["input"]) == ("reasoning", history[::2])
 
 
-async def test_json_that_cannot_be_read_for_seals_is_a_clear_error(start, two):
+async def test_json_that_cannot_be_read_for_reasoning_envelopes_is_a_clear_error(start, two):
     gateway = await start(**two(p={"dialects": ["messages"]}))
     got = await gateway.send(
         "/v1/chat/completions", b'{"model": "m", "messages": ["SCALLION_SEALED_REASONING_VERSION_1.", 1e999]}'

@@ -1,3 +1,5 @@
+"""What a preset fills in for a provider: its address, its paths and the header for its key."""
+
 import json
 
 import pytest

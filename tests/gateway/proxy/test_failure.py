@@ -1,4 +1,4 @@
-"""Providers that fail and clients that leave: each is told truly, charged fairly, and holds nothing."""
+"""Providers that fail and clients that leave: what is said, what is charged, and what stays reserved."""
 
 import asyncio
 import json
@@ -211,7 +211,7 @@ async def test_every_attempt_that_was_begun_is_charged(gateway, provider):
     ("action", "streamed"),
     [(hang, False), (stream(HANG), True), (stream(wire.events("chat")[0], HANG), True)],
 )
-async def test_a_hang_up_closes_the_providers_socket_and_holds_nothing(start, provider, action, streamed):
+async def test_a_hang_up_closes_the_providers_socket_and_reserves_nothing(start, provider, action, streamed):
     gateway = await start(team=ONE_AT_A_TIME)
     provider.will(action)
     call = asyncio.create_task(gateway.call(stream=streamed))
@@ -285,7 +285,7 @@ async def test_a_slow_reader_gets_everything(gateway, provider):
         assert await response.read() == b"".join(events)
 
 
-async def test_a_502_or_an_unknown_model_holds_nothing(start, provider):
+async def test_a_502_or_an_unknown_model_reserves_nothing(start, provider):
     gateway = await start(team=ONE_AT_A_TIME, stack=NO_RETRY)
     provider.will(reply(status=502))
     statuses = [(await gateway.call(model=name)).status for name in ("m", "m", "unknown", "m")]
