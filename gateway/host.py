@@ -1,4 +1,8 @@
-"""Agents in your own program, without the server."""
+"""Runs agents in your own program, without the server.
+
+A turn goes through the same stacks, limits and store as it would in a gateway. A `Host` listens on no port,
+and leaves the process's signals and log handlers alone.
+"""
 
 import logging
 import os
@@ -25,19 +29,24 @@ log = logging.getLogger("scallion.agents")
 
 
 class Host:
-    """Use it as `async with Host(config) as host`. It listens on no port.
+    """Runs the agents of a config, and agents that you define in Python.
 
-    `config` is a file's path, or a mapping. A mapping needs no `teams`, and keeps nothing unless it names
-    a `store`. A bad one raises `ConfigError`.
+        async with Host("scallion.yaml") as host:
+            result = await host.run("support", "Where is order A-100?", team="search")
+            print(result.output)
+
+    `config` is the path of a config file, or a mapping with the same keys. A mapping needs only `providers`
+    and `models`. Without `teams` it has one team, `default`, and without a `store` it keeps sessions and
+    spend in memory only. The config is read once, and a bad one raises `ConfigError`.
+
+    `async with` opens the store and closes it again. An SQLite store has one owner, so a `Host` can't share
+    one with a running gateway.
     """
 
     def __init__(self, config: str | PathLike[str] | Mapping[str, Any]) -> None:
-        if isinstance(config, Mapping):
-            data = msgspec.json.encode({"teams": {"default": {}}, **config}, enc_hook=os.fspath)
-            self._gateway = Gateway(loads(data, Path("config"), os.environ), keep_spend="store" in config)
-        else:
-            self._gateway = Gateway(load(Path(config)))
+        self._gateway = _build_gateway(config)
         self._agents = dict(self._gateway.current.agents)
+        """The config's agents, and each of the program's own that has been run, by name."""
         self._opened: AsyncExitStack | None = None
 
     async def __aenter__(self) -> Self:
@@ -47,7 +56,8 @@ class Host:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        if (opened := self._opened) is not None:
+        opened = self._opened
+        if opened is not None:
             self._opened = None
             await opened.aclose()
 
@@ -61,15 +71,33 @@ class Host:
         user: str = "",
         on_event: Callable[[Event], object] | None = None,
     ) -> TurnResult:
-        """One turn of an agent of the config's, or of your own. `team` defaults to the config's only one."""
+        """Runs one turn of an agent, and returns its result.
+
+        Check the result's `status`: a turn that fails or is blocked returns too. One that is `paused` waits
+        for what is in `pending`, and goes on with `resume`.
+
+        Args:
+            agent: The name of an agent in the config, or an `Agent` of your own.
+            input: What the user says.
+            team: The team whose stack, limits and budget apply. It may be left out if the config has one.
+            session: The session to continue, such as an earlier result's `session`. By default, a new one.
+            user: The end user, for an agent that has a memory of each.
+            on_event: A sync function that is called with each event of the turn as it happens. If it
+                raises, the error is logged and the turn goes on.
+
+        Raises:
+            ValueError: There is no such agent or team.
+            RuntimeError: The host is used outside of `async with`.
+            Refusal: The turn can't begin, as when the session is busy or is with another agent.
+        """
         if isinstance(agent, Agent):
             self._agents[agent.name] = agent
-        elif agent not in self._agents:
+        elif agent in self._agents:
+            agent = self._agents[agent]
+        else:
             raise ValueError(f"there is no agent `{agent}`")
-        chosen = agent if isinstance(agent, Agent) else self._agents[agent]
-        return await self._gateway.current.runner.run(
-            chosen, input, self._caller(team, on_event), session, user
-        )
+        request = self._run_request(team, on_event)
+        return await self._gateway.current.runner.run(agent, input, request, session, user)
 
     async def resume(
         self,
@@ -80,24 +108,61 @@ class Host:
         team: str = "",
         on_event: Callable[[Event], object] | None = None,
     ) -> TurnResult:
-        """`agent` is for one of your own that this host has not run yet."""
-        agents = self._agents | ({agent.name: agent} if agent else {})
-        return await self._gateway.current.runner.resume(
-            agents, session, self._caller(team, on_event), answers
-        )
+        """Goes on with a session's turn that has paused, failed or been cut off, and returns its result.
 
-    def _caller(self, team: str, on_event: Callable[[Event], object] | None) -> RunRequest:
-        teams = list(self._gateway.config.teams)
+            if result.status == "paused":
+                result = await host.resume(result.session, "The blue one.")
+
+        If nothing that the turn waits for has been answered or decided, it returns the same result again.
+
+        Args:
+            session: The `session` of the turn's result.
+            answers: Answers to the agent's questions, by their ids in the result's `pending`. A bare string
+                answers the only question.
+            agent: The session's agent, if it is one of your own that this host has not run yet.
+            team: The session's team. It may be left out if the config has one.
+            on_event: A sync function that is called with each event, as for `run`.
+
+        Raises:
+            ValueError: There is no such team.
+            RuntimeError: The host is used outside of `async with`.
+            Refusal: There is no such session, it is busy, or it has no turn to resume.
+        """
+        agents = dict(self._agents)
+        if agent is not None:
+            agents[agent.name] = agent
+        request = self._run_request(team, on_event)
+        return await self._gateway.current.runner.resume(agents, session, request, answers)
+
+    def _run_request(self, team: str, on_event: Callable[[Event], object] | None) -> RunRequest:
         if self._opened is None:
             raise RuntimeError("use a Host in `async with`")
-        if team not in teams and (team or len(teams) > 1):
+        identity = Identity(team=self._resolve_team(team))
+        sink = _CallbackSink(on_event) if on_event else None
+        return RunRequest(identity=identity, request_id=new_request_id(), sink=sink)
+
+    def _resolve_team(self, team: str) -> str:
+        """Returns `team` if the config has it, or for "" the config's only team."""
+        teams = list(self._gateway.config.teams)
+        if team in teams:
+            return team
+        if team or len(teams) > 1:
             raise ValueError(f"`team` is one of: {', '.join(teams)}")
-        return RunRequest(
-            Identity(team=team or teams[0]), new_request_id(), _Calling(on_event) if on_event else None
-        )
+        return teams[0]
 
 
-class _Calling(Sink):
+def _build_gateway(config: str | PathLike[str] | Mapping[str, Any]) -> Gateway:
+    if not isinstance(config, Mapping):
+        return Gateway(load(Path(config)))
+    # JSON is YAML, so a mapping goes through the same loader and checks as a file.
+    source = msgspec.json.encode({"teams": {"default": {}}, **config}, enc_hook=os.fspath)
+    loaded = loads(source, Path("config"), os.environ)
+    return Gateway(loaded, keep_spend="store" in config)
+
+
+class _CallbackSink(Sink):
+    """Hands each event of a turn to the program's `on_event`."""
+
     def __init__(self, on_event: Callable[[Event], object]) -> None:
         self._on_event = on_event
 

@@ -1,46 +1,45 @@
-"""`scallion chat`: talks to an agent of a running gateway."""
+"""`scallion chat`: talks to a hosted agent of a running gateway.
+
+What the agent says goes to stdout, and notes about the turn go to stderr. Control characters are removed from
+both, since a model's text could otherwise command the terminal.
+"""
 
 import argparse
 import asyncio
 import os
 import re
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator
 from typing import Any
 from urllib.parse import quote
 
-import aiohttp
 import msgspec
 
-from gateway.cli.client import Client, CommandError, url_of
+from gateway.cli.client import Client, url_of
+from gateway.cli.command import CONFIG, Argument, Command, CommandError
 from gateway.config import ConfigError, load
-from gateway.dialects import sse
+from gateway.config.schema import Config
 from middleware.patterns import matches_any
 
-KEY_VARIABLE = "SCALLION_KEY"
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_SHOWN_OF_A_TOOL = 200
+_KEY_VARIABLE = "SCALLION_KEY"
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+"""All of them but the tab and the newline."""
+_TOOL_PREVIEW_LENGTH = 200
 _APPROVAL_WAIT = "30s"
-"""Less than the client waits for a silent gateway."""
+"""How long one request waits for an approver. It must be less than the client's read timeout."""
+
+_Event = dict[str, Any]
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("agent", nargs="?", help="default: the only one that the key may use")
-    parser.add_argument("--url", help=f"of the gateway; the key is then ${KEY_VARIABLE}, if set")
-    parser.add_argument("--team", metavar="NAME", help="whose key to take from the config")
-    parser.add_argument("--session", metavar="ID", help="go on with this session")
-    parser.add_argument("--user", metavar="NAME", help="the end user, whom an agent's memory is of")
-
-
-def run(arguments: argparse.Namespace) -> None:
-    client = Client(*_address_and_key(arguments), KEY_VARIABLE)
-    chat = _Chat(
-        client, arguments.agent or asyncio.run(_only_agent(client)), arguments.session, arguments.user
-    )
-    _note(f"Talking to {chat.agent}. Ctrl-C ends a turn, and Ctrl-D leaves.")
+def _chat(arguments: argparse.Namespace) -> None:
+    client = _team_client(arguments)
+    agent = arguments.agent or asyncio.run(_only_agent(client))
+    chat = _Chat(client=client, agent=agent, session=arguments.session, user=arguments.user)
+    _note(f"Talking to {agent}. Ctrl-C ends a turn, and Ctrl-D leaves.")
     try:
         while True:
-            if not (text := _read("> ")).strip():
+            text = _read_line("> ")
+            if not text.strip():
                 continue
             try:
                 chat.take_turn(text)
@@ -52,96 +51,170 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 class _Chat:
-    def __init__(self, client: Client, agent: str, session: str | None, user: str | None) -> None:
-        self._client, self.agent, self.session, self._user = client, agent, session, user
+    """One session with an agent. Unless `session` is given, it is None until the gateway has named it."""
+
+    def __init__(self, *, client: Client, agent: str, session: str | None, user: str | None) -> None:
+        self.session = session
+        self._client = client
+        self._agent = agent
+        self._user = user
 
     def take_turn(self, text: str) -> None:
-        asked: dict[str, Any] = {"input": text, "session": self.session, "user": self._user}
-        result = asyncio.run(self._show(f"/v1/agents/{quote(self.agent, safe='')}/turns", asked))
-        announced = set()
-        while pending := result["pending"]:
-            for each in (
-                each for each in pending if each["kind"] == "approval" and each["id"] not in announced
-            ):
-                _note(f"[waiting for an approver: scallion approvals approve {each['id']}]")
-                announced.add(each["id"])
-            answers = {each["id"]: _ask(each["arguments"]) for each in pending if each["kind"] == "question"}
-            asked = {"answers": answers} if answers else {"wait": _APPROVAL_WAIT}
-            result = asyncio.run(self._show(f"/v1/sessions/{self.session}/resume", asked))
+        """Runs one turn to its end, and resumes it each time that it pauses for an answer or an approval."""
+        path = f"/v1/agents/{quote(self._agent, safe='')}/turns"
+        result = asyncio.run(self._stream(path, {"input": text, "session": self.session, "user": self._user}))
+        announced: set[str] = set()
+        while result["pending"]:
+            _announce_approvals(result["pending"], announced)
+            answers = _ask_questions(result["pending"])
+            body: dict[str, Any] = {"answers": answers} if answers else {"wait": _APPROVAL_WAIT}
+            result = asyncio.run(self._stream(f"/v1/sessions/{self.session}/resume", body))
         if result["status"] != "completed":
-            _note(f"[{result['status']}: {result.get('error', {}).get('message') or result['stop_reason']}]")
+            cause = result.get("error", {}).get("message") or result["stop_reason"]
+            _note(f"[{result['status']}: {cause}]")
 
-    async def _show(self, path: str, asked: dict[str, Any]) -> Any:
-        spoke = mid_line = False
-        async with self._client.request("POST", path, json=asked | {"stream": True}) as response:
-            async for event in _events(response):
+    async def _stream(self, path: str, body: dict[str, Any]) -> _Event:
+        """Posts `body`, prints the turn's events as they come, and returns its `result` event."""
+        printer = _EventPrinter()
+        async with self._client.request("POST", path, json=body | {"stream": True}) as response:
+            async for event in _decode_events(response.content.iter_any()):
                 self.session = event.get("session") or self.session
-                if event["type"] == "text":
-                    print(_CONTROLS.sub("", event["text"]), end="", flush=True)
-                    spoke = mid_line = True
-                elif mid_line:
-                    print(flush=True)
-                    mid_line = False
-                if event["type"] == "tool_call":
-                    arguments = msgspec.json.encode(event["arguments"]).decode()
-                    _note(f"[{event['tool']} {arguments[:_SHOWN_OF_A_TOOL]}]")
-                elif event["type"] == "tool_result" and event["is_error"]:
-                    _note(f"[{event['tool']} failed: {event['content'][:_SHOWN_OF_A_TOOL]}]")
-                elif event["type"] == "result":
-                    if event["output"] and not spoke and event["status"] == "completed":
-                        print(_CONTROLS.sub("", event["output"]), flush=True)
+                printer.show(event)
+                if event["type"] == "result":
                     return event
         raise CommandError("the gateway broke off its answer")
 
 
-async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[Any]:
+class _EventPrinter:
+    """Prints the events of one response."""
+
+    def __init__(self) -> None:
+        self._printed_text = False
+        self._line_is_open = False
+
+    def show(self, event: _Event) -> None:
+        if event["type"] == "text":
+            _say(event["text"], end="")
+            self._printed_text = True
+            self._line_is_open = True
+            return
+        if self._line_is_open:
+            print(flush=True)
+            self._line_is_open = False
+
+        match event["type"]:
+            case "tool_call":
+                arguments = msgspec.json.encode(event["arguments"]).decode()
+                _note(f"[{event['tool']} {arguments[:_TOOL_PREVIEW_LENGTH]}]")
+            case "tool_result" if event["is_error"]:
+                _note(f"[{event['tool']} failed: {event['content'][:_TOOL_PREVIEW_LENGTH]}]")
+            case "result" if event["status"] == "completed":
+                if event["output"] and not self._printed_text:
+                    _say(event["output"])
+
+
+async def _decode_events(chunks: AsyncIterable[bytes]) -> AsyncIterator[_Event]:
+    from gateway.dialects import sse  # This loads every dialect, which most commands don't need.
+
     framer = sse.Framer()
-    async for part in response.content.iter_any():
-        for event in framer.feed(part):
-            if data := sse.parse(event)[1]:
+    async for chunk in chunks:
+        for frame in framer.feed(chunk):
+            _, data = sse.parse(frame)
+            if data:
                 yield msgspec.json.decode(data)
 
 
-async def _only_agent(client: Client) -> str:
-    async with client.request("GET", "/v1/agents") as response:
-        names: list[str] = [agent["name"] for agent in (await response.json())["agents"]]
-    if len(names) != 1:
-        raise ConfigError(
-            f"name an agent: {', '.join(names)}" if names else "this key's team has no `agents`"
-        )
-    return names[0]
+def _announce_approvals(pending: list[dict[str, Any]], announced: set[str]) -> None:
+    """Says how to decide each approval whose id is not yet in `announced`, and adds the id to it."""
+    for item in pending:
+        if item["kind"] == "approval" and item["id"] not in announced:
+            _note(f"[waiting for an approver: scallion approvals approve {item['id']}]")
+            announced.add(item["id"])
 
 
-def _ask(arguments: dict[str, Any]) -> str:
-    options = f" ({' / '.join(arguments['options'])})" if arguments.get("options") else ""
-    print(_CONTROLS.sub("", f"{arguments['question']}{options}"), flush=True)
-    return _read("? ")
+def _ask_questions(pending: list[dict[str, Any]]) -> dict[str, str]:
+    """Puts the agent's questions to the user, and returns the answers by the questions' ids."""
+    answers = {}
+    for item in pending:
+        if item["kind"] != "question":
+            continue
+        question = item["arguments"]["question"]
+        options = item["arguments"].get("options")
+        if options:
+            _say(f"{question} ({' / '.join(options)})")
+        else:
+            _say(f"{question}")
+        answers[item["id"]] = _read_line("? ")
+    return answers
 
 
-def _read(prompt: str) -> str:
+def _read_line(prompt: str) -> str:
     return input(prompt if sys.stdin.isatty() else "")
 
 
+def _say(text: str, end: str = "\n") -> None:
+    print(_CONTROL_CHARACTERS.sub("", text), end=end, flush=True)
+
+
 def _note(text: str) -> None:
-    """A model's text could otherwise command the terminal."""
-    print(_CONTROLS.sub("", text), file=sys.stderr, flush=True)
+    print(_CONTROL_CHARACTERS.sub("", text), file=sys.stderr, flush=True)
 
 
-def _address_and_key(arguments: argparse.Namespace) -> tuple[str, str]:
-    url, key = arguments.url, os.environ.get(KEY_VARIABLE, "") if arguments.url else ""
-    if not key and (not url or arguments.config.exists()):
+def _team_client(arguments: argparse.Namespace) -> Client:
+    """Returns a client with a team's key. The environment's key wins with `--url`, and else the config's."""
+    url = arguments.url
+    environment_key = os.environ.get(_KEY_VARIABLE, "")
+    key = environment_key if url else ""
+
+    wants_config_key = not key and arguments.config.exists()
+    if not url or wants_config_key:
         config = load(arguments.config).config
-        secrets = (
-            secret
-            for name, team in config.teams.items()
-            if arguments.team in (None, name) and team.agents
-            if arguments.agent is None or matches_any(team.agents, arguments.agent)
-            for each in team.keys.values()
-            for secret in each.secret
-        )
-        key, url = next(secrets, os.environ.get(KEY_VARIABLE, "")), url or url_of(config.listen)
+        key = _key_in_config(config, team_name=arguments.team, agent=arguments.agent) or environment_key
+        url = url or url_of(config.listen)
     if not key:
-        raise ConfigError(
-            f"no key of a team that has this agent: set {KEY_VARIABLE}, or give a --config with one"
-        )
-    return url, key
+        message = f"no key of a team that has this agent: set {_KEY_VARIABLE}, or give a --config with one"
+        raise ConfigError(message)
+    return Client(url=url, key=key, key_variable=_KEY_VARIABLE)
+
+
+def _key_in_config(config: Config, *, team_name: str | None, agent: str | None) -> str:
+    """Returns the first secret of a team that may use the agent, or "". None matches any team or agent."""
+    for name, team in config.teams.items():
+        if team_name is not None and name != team_name:
+            continue
+        if not team.agents:
+            continue
+        if agent is not None and not matches_any(team.agents, agent):
+            continue
+        for key in team.keys.values():
+            if key.secret:
+                return key.secret[0]
+    return ""
+
+
+async def _only_agent(client: Client) -> str:
+    """Returns the name of the one agent that the key may use. None or several is a `ConfigError`."""
+    answer = await client.request_json("GET", "/v1/agents")
+    names: list[str] = [agent["name"] for agent in answer["agents"]]
+    if not names:
+        raise ConfigError("this key's team has no `agents`")
+    if len(names) > 1:
+        raise ConfigError(f"name an agent: {', '.join(names)}")
+    return names[0]
+
+
+COMMANDS = (
+    Command(
+        name="chat",
+        help="talk to an agent of a running gateway",
+        arguments=(
+            CONFIG,
+            Argument("agent", nargs="?", help="default: the only one that the key may use"),
+            Argument("--url", help=f"of the gateway; the key is then ${_KEY_VARIABLE}, if set"),
+            Argument("--team", metavar="NAME", help="whose key to take from the config"),
+            Argument("--session", metavar="ID", help="go on with this session"),
+            Argument("--user", metavar="NAME", help="the end user, whom an agent's memory is of"),
+        ),
+        run=_chat,
+    ),
+)

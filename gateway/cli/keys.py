@@ -1,114 +1,153 @@
-"""`scallion keys` and `scallion grant`: clients of a running gateway's admin listener."""
+"""`scallion keys`: lists, issues, dates and revokes the keys of a running gateway.
+
+A new key's secret is all that `issue` prints to stdout, so that a script can capture it.
+"""
 
 import argparse
-import asyncio
 import json
 import sys
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
 
 import yaml
 
-from gateway.cli.client import ADMIN_KEY_VARIABLE, admin_client
-from gateway.cli.tables import print_table
+from gateway.cli.admin import ADMIN_URL, call_admin
+from gateway.cli.command import CONFIG, Argument, Command
+from gateway.cli.output import print_table
 from gateway.config import ConfigError
 
 _COLUMNS = ("id", "team", "name", "status", "expires", "created", "by")
+_ACTION_ARGUMENTS = ("id", "team", "name", "expires", "limits", "budget", "models")
+"""The arguments that only some of the actions take."""
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "action", nargs="?", default="list", choices=("list", "issue", "create", "expire", "revoke")
-    )
-    parser.add_argument("id", nargs="?", help="of the key to expire or revoke")
-    parser.add_argument("--name", help="of the key to issue")
-    parser.add_argument("--expires", metavar="WHEN", help="such as 30d, 2030-01-31 or never")
-    parser.add_argument("--limits", metavar="YAML", help="such as 'requests: 60/min'")
-    parser.add_argument("--budget", metavar="YAML", help="such as 'usd: 50/month'")
-    parser.add_argument("--models", nargs="+", metavar="NAME")
-    _add_common(parser)
+@dataclass(frozen=True, kw_only=True)
+class _Action:
+    """One action of `scallion keys`: the arguments that it takes, its request, and how its answer prints."""
+
+    required: tuple[str, ...] = ()
+    optional: tuple[str, ...] = ()
+    send: Callable[[argparse.Namespace], Any]
+    show: Callable[[Any], None]
 
 
-def add_grant_arguments(parser: argparse.ArgumentParser) -> None:
-    amount = parser.add_mutually_exclusive_group(required=True)
-    amount.add_argument("--usd", metavar="AMOUNT")
-    amount.add_argument("--tokens", metavar="AMOUNT")
-    parser.add_argument("--reason", required=True, metavar="TEXT", help="for the audit log")
-    parser.add_argument("--key", metavar="NAME", help="top up this key's budget, and not its team's")
-    parser.add_argument("--limit", metavar="LABEL", help="only this budget, such as team:search:usd/day")
-    _add_common(parser)
-
-
-def _add_common(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--url", help=f"of the admin listener; the key is ${ADMIN_KEY_VARIABLE}, if set")
-    parser.add_argument("--team", metavar="NAME")
-    parser.add_argument("--json", action="store_true", help="print the answer as JSON")
-
-
-def run(arguments: argparse.Namespace) -> None:
-    action = "issue" if arguments.action == "create" else arguments.action
-    needed = {"list": (), "issue": ("team", "name"), "expire": ("id", "expires"), "revoke": ("id",)}[action]
-    allowed = {"list": ("team",), "issue": ("expires", "limits", "budget", "models")}.get(action, ())
-    for name in ("id", "team", "name", "expires", "limits", "budget", "models"):
-        if (given := getattr(arguments, name) is not None) != (name in needed) and name not in allowed:
-            shown = "a key's id" if name == "id" else f"--{name}"
-            raise ConfigError(f"`{arguments.action}` {'does not take' if given else 'needs'} {shown}")
-    expires = {"expires": None if arguments.expires == "never" else arguments.expires}
-    path = f"/admin/keys/{quote(arguments.id or '', safe='')}"
-    if action == "list":
-        answer = _ask(
-            arguments, "GET", "/admin/keys", params={"team": arguments.team} if arguments.team else {}
-        )
-    elif action == "issue":
-        terms = {name: _yaml(getattr(arguments, name), name) for name in ("limits", "budget")}
-        body = {
-            "team": arguments.team,
-            "name": arguments.name,
-            "models": arguments.models,
-            **terms,
-            **expires,
-        }
-        answer = _ask(arguments, "POST", "/admin/keys", json=body)
-    else:
-        answer = (
-            _ask(arguments, "PATCH", path, json=expires)
-            if action == "expire"
-            else _ask(arguments, "DELETE", path)
-        )
-    if arguments.json:
-        print(json.dumps(answer))
-    elif action == "issue":
-        print(f"Issued {answer['id']}. Its secret is shown this once:", file=sys.stderr)
-        print(answer["secret"])
-    elif action == "revoke":
-        print(f"Revoked {answer['id']}.")
-    else:
-        print_table(
-            _COLUMNS, [[key[name] or "-" for name in _COLUMNS] for key in answer.get("keys", [answer])]
-        )
-
-
-def run_grant(arguments: argparse.Namespace) -> None:
-    body = {name: getattr(arguments, name) for name in ("team", "key", "usd", "tokens", "limit", "reason")}
-    answer = _ask(arguments, "POST", "/admin/budgets/grants", json=body)
+def _keys(arguments: argparse.Namespace) -> None:
+    action = _ACTIONS[arguments.action]
+    _check_arguments(arguments, action)
+    answer = action.send(arguments)
     if arguments.json:
         print(json.dumps(answer))
     else:
-        columns = ("limit", "amount", "remaining", "resets")
-        print_table(columns, [[each[name] for name in columns] for each in answer["budgets"]])
+        action.show(answer)
 
 
-def _ask(arguments: argparse.Namespace, method: str, path: str, **options: Any) -> Any:
-    async def ask() -> Any:
-        async with admin.request(method, path, **options) as response:
-            return await response.json()
+def _check_arguments(arguments: argparse.Namespace, action: _Action) -> None:
+    for name in _ACTION_ARGUMENTS:
+        label = "a key's id" if name == "id" else f"--{name}"
+        given = getattr(arguments, name) is not None
+        if not given and name in action.required:
+            raise ConfigError(f"`{arguments.action}` needs {label}")
+        if given and name not in action.required + action.optional:
+            raise ConfigError(f"`{arguments.action}` does not take {label}")
 
-    admin = admin_client(arguments, own_key_first=True)
-    return asyncio.run(ask())
+
+def _list(arguments: argparse.Namespace) -> Any:
+    query = {"team": arguments.team} if arguments.team else {}
+    return call_admin(arguments, "GET", "/admin/keys", params=query)
 
 
-def _yaml(text: str | None, name: str) -> Any:
+def _issue(arguments: argparse.Namespace) -> Any:
+    body = {
+        "team": arguments.team,
+        "name": arguments.name,
+        "models": arguments.models,
+        "limits": _parse_yaml(arguments.limits, flag="--limits"),
+        "budget": _parse_yaml(arguments.budget, flag="--budget"),
+        "expires": _expiry(arguments),
+    }
+    return call_admin(arguments, "POST", "/admin/keys", json=body)
+
+
+def _expire(arguments: argparse.Namespace) -> Any:
+    return call_admin(arguments, "PATCH", _key_path(arguments.id), json={"expires": _expiry(arguments)})
+
+
+def _revoke(arguments: argparse.Namespace) -> Any:
+    return call_admin(arguments, "DELETE", _key_path(arguments.id))
+
+
+def _key_path(key_id: str) -> str:
+    return f"/admin/keys/{quote(key_id, safe='')}"
+
+
+def _expiry(arguments: argparse.Namespace) -> str | None:
+    return None if arguments.expires == "never" else arguments.expires
+
+
+def _parse_yaml(text: str | None, *, flag: str) -> Any:
+    """Every scalar stays a string, for the gateway to parse as it does a config's."""
+    if text is None:
+        return None
     try:
-        return None if text is None else yaml.load(text, yaml.BaseLoader)
+        return yaml.load(text, yaml.BaseLoader)
     except yaml.YAMLError:
-        raise ConfigError(f"--{name}: expected YAML or JSON, as in a config") from None
+        raise ConfigError(f"{flag}: expected YAML or JSON, as in a config") from None
+
+
+def _show_list(answer: dict[str, Any]) -> None:
+    print_table(_COLUMNS, [_row(key) for key in answer["keys"]])
+
+
+def _show_key(key: dict[str, Any]) -> None:
+    print_table(_COLUMNS, [_row(key)])
+
+
+def _show_issued(key: dict[str, Any]) -> None:
+    print(f"Issued {key['id']}. Its secret is shown this once:", file=sys.stderr)
+    print(key["secret"])
+
+
+def _show_revoked(key: dict[str, Any]) -> None:
+    print(f"Revoked {key['id']}.")
+
+
+def _row(key: dict[str, Any]) -> list[Any]:
+    return [key[column] or "-" for column in _COLUMNS]
+
+
+_ISSUE = _Action(
+    required=("team", "name"),
+    optional=("expires", "limits", "budget", "models"),
+    send=_issue,
+    show=_show_issued,
+)
+_ACTIONS = {
+    "list": _Action(optional=("team",), send=_list, show=_show_list),
+    "issue": _ISSUE,
+    "create": _ISSUE,
+    "expire": _Action(required=("id", "expires"), send=_expire, show=_show_key),
+    "revoke": _Action(required=("id",), send=_revoke, show=_show_revoked),
+}
+
+COMMANDS = (
+    Command(
+        name="keys",
+        help="list, issue, date and revoke a running gateway's keys",
+        arguments=(
+            CONFIG,
+            Argument("action", nargs="?", default="list", choices=tuple(_ACTIONS)),
+            Argument("id", nargs="?", help="of the key to expire or revoke"),
+            Argument("--name", help="of the key to issue"),
+            Argument("--expires", metavar="WHEN", help="such as 30d, 2030-01-31 or never"),
+            Argument("--limits", metavar="YAML", help="such as 'requests: 60/min'"),
+            Argument("--budget", metavar="YAML", help="such as 'usd: 50/month'"),
+            Argument("--models", nargs="+", metavar="NAME"),
+            ADMIN_URL,
+            Argument("--team", metavar="NAME"),
+            Argument("--json", action="store_true", help="print the answer as JSON"),
+        ),
+        run=_keys,
+    ),
+)

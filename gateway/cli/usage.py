@@ -1,4 +1,8 @@
-"""`scallion usage`: a client of a running gateway's admin listener."""
+"""`scallion usage`: shows a running gateway's usage, and exports or imports its ledger.
+
+An export replaces a file only once the new one is whole and valid. An import sends nothing until all of its
+input has proved valid.
+"""
 
 import argparse
 import asyncio
@@ -12,126 +16,190 @@ from itertools import islice
 from pathlib import Path
 from typing import IO
 
-from gateway.cli.client import ADMIN_KEY_VARIABLE, Client, CommandError, admin_client
-from gateway.cli.tables import print_csv, print_table
+from gateway.cli.admin import ADMIN_KEY_VARIABLE, admin_client
+from gateway.cli.client import Client
+from gateway.cli.command import CONFIG, Argument, Command, CommandError, MutuallyExclusive
+from gateway.cli.output import print_csv, print_table, rows_of
 from gateway.config import ConfigError
 from middleware.store import transfer
 
-_RECORDS_A_REQUEST = 1_000
-_COLUMNS = ("requests", "input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
+_RECORDS_PER_REQUEST = 1_000
+_STANDARD_STREAM = Path("-")
+_COLUMNS = ("requests", "input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens", "usd")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--url", help=f"of the admin listener; the key is then ${ADMIN_KEY_VARIABLE}, if set")
-    parser.add_argument("--team", metavar="NAME", help="only this team")
-    parser.add_argument("--from", metavar="DATE", help="the first day, in UTC; default: the month's")
-    parser.add_argument("--to", metavar="DATE", help="the last day; default: today")
-    parser.add_argument("--by", metavar="GROUPS", help="any of day, team, key and model, with commas between")
-    action = parser.add_mutually_exclusive_group()
-    action.add_argument("--format", choices=("table", "csv", "json"))
-    for form in ("csv", "json"):
-        action.add_argument(
-            f"--{form}", dest="format", action="store_const", const=form, help=f"--format {form}"
-        )
-    action.add_argument(
-        "--export", type=Path, metavar="FILE", help="write the ledger to FILE, or - for stdout"
-    )
-    action.add_argument(
-        "--import", type=Path, metavar="FILE", dest="source", help="add an exported ledger; safe to repeat"
-    )
-
-
-def run(arguments: argparse.Namespace) -> None:
-    query = {name: value for name in ("from", "to", "by") if (value := getattr(arguments, name)) is not None}
-    if query and (arguments.export or arguments.source):
+def _usage(arguments: argparse.Namespace) -> None:
+    query = _report_query(arguments)
+    ledger_path = arguments.export or arguments.source
+    if query and ledger_path:
         raise ConfigError("--from, --to and --by are for a report; a ledger is exported and imported whole")
-    admin = admin_client(arguments)
-    try:
-        if query or arguments.format in ("csv", "json"):
-            asyncio.run(
-                _report(admin, query | ({"team": arguments.team} if arguments.team else {}), arguments.format)
-            )
-        elif arguments.export:
-            asyncio.run(_export(admin, arguments.export, arguments.team))
-        elif arguments.source:
-            asyncio.run(_import(admin, arguments.source, arguments.team))
-        else:
-            asyncio.run(_show(admin, arguments.team))
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise CommandError(f"{arguments.export or arguments.source}: {error.strerror}") from None
 
-
-async def _show(admin: Client, team: str | None) -> None:
-    async with admin.request("GET", "/admin/usage") as response:
-        report = await response.json()
-    if team is not None and team not in report["teams"]:
-        raise CommandError("the gateway has no such team")
-    shown = {**report["teams"], "(all)": report["org"]} if team is None else {team: report["teams"][team]}
-    head = ("this month", *_COLUMNS, "usd")
-    print_table(head, [[name, *(usage[column] for column in head[1:])] for name, usage in shown.items()])
-
-
-async def _report(admin: Client, query: dict[str, str], form: str | None) -> None:
-    async with admin.request("GET", "/admin/usage/report", params=query) as response:
-        report = await response.json()
-    if form == "json":
-        print(json.dumps(report))
+    admin = admin_client(arguments, prefer_config_key=True)
+    if query or arguments.format in ("csv", "json"):
+        work = _print_report(admin, query, arguments.team, arguments.format)
+    elif arguments.export:
+        work = _export(admin, arguments.export, arguments.team)
+    elif arguments.source:
+        work = _import(admin, arguments.source, arguments.team)
     else:
-        head = (*report["by"], *_COLUMNS, "usd", "estimated_usd")
-        (print_csv if form == "csv" else print_table)(
-            head, [[row[name] for name in head] for row in report["rows"]]
-        )
+        work = _print_month(admin, arguments.team)
+
+    try:
+        asyncio.run(work)
+    except BrokenPipeError:
+        raise  # The reader of stdout has left, which `main` takes for no error.
+    except OSError as error:
+        raise CommandError(f"{ledger_path}: {error.strerror}") from None
+
+
+def _report_query(arguments: argparse.Namespace) -> dict[str, str]:
+    query = {}
+    for name in ("from", "to", "by"):
+        value = getattr(arguments, name)
+        if value is not None:
+            query[name] = value
+    return query
+
+
+async def _print_month(admin: Client, team: str | None) -> None:
+    """Prints the month to date: of one team, or of each team and their total."""
+    month = await admin.request_json("GET", "/admin/usage")
+    if team is None:
+        usage_by_name = month["teams"] | {"(all)": month["org"]}
+    elif team in month["teams"]:
+        usage_by_name = {team: month["teams"][team]}
+    else:
+        raise CommandError("the gateway has no such team")
+    header = ("this month", *_COLUMNS)
+    records = [usage | {"this month": name} for name, usage in usage_by_name.items()]
+    print_table(header, rows_of(records, header))
+
+
+async def _print_report(
+    admin: Client, query: dict[str, str], team: str | None, output_format: str | None
+) -> None:
+    if team:
+        query = query | {"team": team}
+    report = await admin.request_json("GET", "/admin/usage/report", params=query)
+    if output_format == "json":
+        print(json.dumps(report))
+        return
+    header = (*report["by"], *_COLUMNS, "estimated_usd")
+    rows = rows_of(report["rows"], header)
+    if output_format == "csv":
+        print_csv(header, rows)
+    else:
+        print_table(header, rows)
 
 
 async def _export(admin: Client, path: Path, team: str | None) -> None:
-    async def fetch(output: IO[bytes]) -> None:
-        async with admin.request("GET", "/admin/ledger", params={"team": team} if team else {}) as response:
-            async for part in response.content.iter_any():
-                output.write(part)
-        output.flush()
-
-    if str(path) == "-":
-        await fetch(sys.stdout.buffer)
+    if path == _STANDARD_STREAM:
+        await _download(admin, team, sys.stdout.buffer)
     elif path.exists() and not path.is_file():
+        # A pipe or a device must be written to, and not replaced.
         with path.open("wb") as device:
-            await fetch(device)
+            await _download(admin, team, device)
     else:
-        # Yesterday's backup stays whole until today's is.
-        with tempfile.TemporaryDirectory(dir=(target := path.resolve()).parent) as folder:
-            with Path(folder, "ledger").open("w+b") as file:
-                await fetch(file)
-                os.fsync(file.fileno())
-                if not (count := _count(file, path, None)) and team is not None:
-                    raise CommandError(f"the ledger has no record of that team, so {path} was left as it is")
-            os.replace(file.name, target)
-        print(f"Exported {count:,} records to {path}.")
+        await _export_to_file(admin, path, team)
+
+
+async def _export_to_file(admin: Client, path: Path, team: str | None) -> None:
+    """Writes beside the file and then renames, so that yesterday's backup stays whole until today's is."""
+    destination = path.resolve()
+    with tempfile.TemporaryDirectory(dir=destination.parent) as folder:
+        with Path(folder, "ledger").open("w+b") as file:
+            await _download(admin, team, file)
+            os.fsync(file.fileno())
+            count = _validate_and_count(file, path, team=None)
+            if count == 0 and team is not None:
+                raise CommandError(f"the ledger has no record of that team, so {path} was left as it is")
+        os.replace(file.name, destination)
+    print(f"Exported {count:,} records to {path}.")
+
+
+async def _download(admin: Client, team: str | None, output: IO[bytes]) -> None:
+    query = {"team": team} if team else {}
+    async with admin.request("GET", "/admin/ledger", params=query) as response:
+        async for chunk in response.content.iter_any():
+            output.write(chunk)
+    output.flush()
 
 
 async def _import(admin: Client, path: Path, team: str | None) -> None:
-    with tempfile.TemporaryFile() as file:
-        # A copy can be read twice, which a pipe can't: nothing is sent until all of it has proved valid.
-        with sys.stdin.buffer if str(path) == "-" else path.open("rb") as source:
-            shutil.copyfileobj(source, file)
-        if not (count := _count(file, path, team)) and team is not None:
+    # The input is read twice, to validate it and to send it. It may be a pipe, so a copy is read instead.
+    with tempfile.TemporaryFile() as copy:
+        with _open_input(path) as source:
+            shutil.copyfileobj(source, copy)
+        count = _validate_and_count(copy, path, team)
+        if count == 0 and team is not None:
             raise CommandError(f"{path} has no record of that team")
-        header, records = _read(file, team)
-        while part := list(islice(records, _RECORDS_A_REQUEST)):
-            body = transfer.encode_lines([header, *part, transfer.End(len(part))])
-            async with admin.request("POST", "/admin/ledger", data=body):
-                pass
+        await _upload(admin, copy, team)
     print(f"Imported {count:,} records from {path}. What the ledger had of them already was not added again.")
 
 
-def _read(file: IO[bytes], team: str | None) -> tuple[transfer.Header, Iterator[transfer.Record]]:
+def _open_input(path: Path) -> IO[bytes]:
+    if path == _STANDARD_STREAM:
+        return sys.stdin.buffer
+    return path.open("rb")
+
+
+async def _upload(admin: Client, file: IO[bytes], team: str | None) -> None:
+    """Sends the records in batches, each of which is a whole export with its own header and end."""
+    header, records = _read_export(file, team)
+    while True:
+        batch = list(islice(records, _RECORDS_PER_REQUEST))
+        if not batch:
+            return
+        body = transfer.encode_lines([header, *batch, transfer.End(len(batch))])
+        async with admin.request("POST", "/admin/ledger", data=body):
+            pass
+
+
+def _read_export(file: IO[bytes], team: str | None) -> tuple[transfer.Header, Iterator[transfer.Record]]:
+    """Reads an export from its start. With a `team`, it leaves out the records of all others."""
     file.seek(0)
     header, records = transfer.read(file)
-    return header, (record for record in records if team is None or transfer.belongs_to(record, team))
+    if team is None:
+        return header, records
+    return header, (record for record in records if transfer.belongs_to(record, team))
 
 
-def _count(file: IO[bytes], path: Path, team: str | None) -> int:
+def _validate_and_count(file: IO[bytes], path: Path, team: str | None) -> int:
+    """Reads an export to its end, and counts its records. `path` is its name in an error's message."""
     try:
-        return sum(1 for _ in _read(file, team)[1])
+        _, records = _read_export(file, team)
+        return sum(1 for _ in records)
     except ValueError as error:
         raise CommandError(f"{path} can't be used: {error}") from None
+
+
+COMMANDS = (
+    Command(
+        name="usage",
+        help="show a running gateway's usage, or export or import its ledger",
+        arguments=(
+            CONFIG,
+            Argument("--url", help=f"of the admin listener; the key is then ${ADMIN_KEY_VARIABLE}, if set"),
+            Argument("--team", metavar="NAME", help="only this team"),
+            Argument("--from", metavar="DATE", help="the first day, in UTC; default: the month's"),
+            Argument("--to", metavar="DATE", help="the last day; default: today"),
+            Argument("--by", metavar="GROUPS", help="any of day, team, key and model, with commas between"),
+            MutuallyExclusive(
+                Argument("--format", choices=("table", "csv", "json")),
+                Argument("--csv", dest="format", action="store_const", const="csv", help="--format csv"),
+                Argument("--json", dest="format", action="store_const", const="json", help="--format json"),
+                Argument(
+                    "--export", type=Path, metavar="FILE", help="write the ledger to FILE, or - for stdout"
+                ),
+                Argument(
+                    "--import",
+                    type=Path,
+                    metavar="FILE",
+                    dest="source",
+                    help="add an exported ledger; safe to repeat",
+                ),
+            ),
+        ),
+        run=_usage,
+    ),
+)

@@ -1,135 +1,114 @@
-"""The gateway as a process: its signals, its log and its limits."""
+"""Runs a gateway as the main job of a process: it serves, reloads on request, drains and returns.
+
+This module changes what belongs to the whole process: the log handlers, the garbage collector and the limit
+on open files. So only a command or a worker uses it, and `Host` never does.
+"""
 
 import asyncio
 import gc
 import logging
 import resource
-import signal
 import sys
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from typing import BinaryIO
 
-from gateway.config import ConfigError, Loaded
-from gateway.config.load import read, scrub
+from gateway.config import Loaded
 from gateway.http.sockets import Sockets
+from gateway.runtime.config_watcher import watch_config_file
 from gateway.runtime.gateway import Gateway
-from middleware.guardrails import Secrets
+from gateway.runtime.process_log import log_to_stderr
+from gateway.runtime.signals import Signals
 
-_WATCH_SECONDS = 0.5
+_GC_THRESHOLD = 20_000
+_MALLOC_WARM_UP_BYTES = 16 * 2**20
+_OPEN_FILES_IF_UNLIMITED = 65_536
 
 log = logging.getLogger("scallion")
 
 
-class _Scrubbing(logging.Formatter):
-    """A layer's, a check's or a tool's exception can say anything."""
+def build_gateway(loaded: Loaded, *, log_to: BinaryIO | None = None, print_warnings: bool = True) -> Gateway:
+    """Builds a gateway, and sends the process's log to stderr with that gateway's secrets redacted.
 
-    def __init__(self, secrets: Sequence[str]) -> None:
-        super().__init__("%(asctime)s %(levelname)s %(message)s")
-        self._secrets, self._scanner = secrets, Secrets()
-
-    def format(self, record: logging.LogRecord) -> str:
-        return self._scanner.redacted(scrub(self._secrets, super().format(record)))
-
-
-def log_to_stderr(secrets: Sequence[str]) -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Scrubbing(secrets))
-    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
-    log.setLevel(logging.INFO)
-    logging.getLogger("mcp").setLevel(logging.CRITICAL)  # its tracebacks quote URLs and what servers sent
-
-
-class Signals:
-    """To stop once the calls in flight have ended, to stop waiting for them, and to reload."""
-
-    def __init__(self) -> None:
-        self.drain, self.hurry, self.reload = asyncio.Event(), asyncio.Event(), asyncio.Event()
-        self.lingers = True
-        """Whether to go on accepting while load balancers notice."""
-
-    def stop(self, lingers: bool) -> None:
-        self.lingers &= lingers
-        self.drain.set()
-
-    @classmethod
-    def from_signals(cls) -> "Signals":
-        """SIGTERM or SIGINT gives the first, and a second signal the second."""
-        loop, signals = asyncio.get_running_loop(), cls()
-
-        def on_signal(number: int) -> None:
-            if signals.drain.is_set():
-                signals.hurry.set()
-            signals.stop(lingers=number == signal.SIGTERM)
-
-        for number in (signal.SIGTERM, signal.SIGINT):
-            loop.add_signal_handler(number, on_signal, number)
-        loop.add_signal_handler(signal.SIGHUP, signals.reload.set)
-        return signals
-
-    async def reload_with(self, reload: Callable[[], Awaitable[object]]) -> None:
-        while await self.reload.wait():
-            self.reload.clear()
-            await reload()
-
-    async def watch(self, loaded: Loaded) -> None:
-        """By content, which also sees a symlink swapped. A file must hold still: it may be half written."""
-        taken = seen = loaded.source
-        while True:
-            await asyncio.sleep(_WATCH_SECONDS)
-            try:
-                now = await asyncio.to_thread(read, loaded.path)
-            except ConfigError:
-                now = b""
-            if now == seen != taken:
-                taken = now
-                self.reload.set()
-            seen = now
-
-
-def raw_stdout() -> BinaryIO:
-    """Without a buffer, whose lock a blocked writer would hold while the interpreter exits."""
-    return open(sys.stdout.fileno(), "wb", buffering=0, closefd=False)
+    `log_to` is for the access log. It opens nothing, and raises `ConfigError` for a bad config.
+    """
+    # Building imports the user's layers and tools, which may log already.
+    log_to_stderr(loaded.secrets())
+    gateway = Gateway(loaded, log_to=log_to)
+    # From here on the log uses the gateway's own list, to which each reload adds.
+    log_to_stderr(gateway.services.secrets)
+    if print_warnings:
+        for warning in loaded.errors.warnings:
+            print(f"warning: {warning}", file=sys.stderr)
+    return gateway
 
 
 async def serve(
     gateway: Gateway,
-    on_ready: Callable[[], None],
+    *,
+    on_ready: Callable[[], None] | None = None,
     signals: Signals | None = None,
     sockets: Sockets | None = None,
-    watch: bool = False,
+    watch_config: bool = False,
 ) -> None:
-    _allow_more_sockets()
-    signals = signals or Signals.from_signals()
+    """Serves until it is asked to stop, and then drains. It calls `on_ready` once it accepts connections.
+
+    A worker passes the `signals` and `sockets` that it has from its supervisor. Without them, the process
+    handles its own signals and binds the config's addresses. With `watch_config`, an edit causes a reload.
+    """
+    _raise_open_file_limit()
+    if signals is None:
+        signals = Signals.install()
     async with gateway.running(sockets):
-        # What exists now lasts, and a call frees its objects without the collector's help.
-        gc.freeze()
-        gc.set_threshold(20_000)
-        # Once glibc has freed a block this large, it keeps bodies' memory instead of faulting it in anew.
-        bytes(16 * 2**20)
-        chores = [asyncio.create_task(signals.reload_with(lambda: _reload(gateway)))]
-        if watch and gateway.current.loaded.path.is_file():  # and not a pipe
-            chores.append(asyncio.create_task(signals.watch(gateway.current.loaded)))
-        on_ready()
+        _tune_memory()
+        background = [asyncio.create_task(signals.handle_reloads(lambda: _reload(gateway)))]
+        if watch_config:
+            watcher = watch_config_file(gateway.current.loaded, on_change=signals.reload.set)
+            background.append(asyncio.create_task(watcher))
+        if on_ready is not None:
+            on_ready()
+
         await signals.drain.wait()
         log.info("stopping once the calls in flight have ended")
-        config = gateway.config
-        draining = gateway.drain(min(config.drain_delay, config.drain / 2) if signals.lingers else 0)
-        waits = [asyncio.create_task(draining), asyncio.create_task(signals.hurry.wait())]
-        await asyncio.wait(waits, timeout=config.drain, return_when=asyncio.FIRST_COMPLETED)
-        for task in (*waits, *chores):
+        await _drain(gateway, signals)
+        for task in background:
             task.cancel()
-        await asyncio.wait(chores)
+        await asyncio.wait(background)
+
+
+async def _drain(gateway: Gateway, signals: Signals) -> None:
+    """Waits until the calls in flight have ended, the config's `drain` has passed, or the stop is forced."""
+    config = gateway.config
+    delay = 0.0
+    if signals.use_drain_delay:
+        delay = min(config.drain_delay, config.drain / 2)
+    drained = asyncio.create_task(gateway.drain(delay))
+    forced = asyncio.create_task(signals.force_stop.wait())
+    await asyncio.wait((drained, forced), timeout=config.drain, return_when=asyncio.FIRST_COMPLETED)
+    drained.cancel()
+    forced.cancel()
 
 
 async def _reload(gateway: Gateway) -> None:
-    gc.unfreeze()  # or the first generation would never be freed
+    # The first config snapshot was frozen at the start, and would otherwise never be freed.
+    gc.unfreeze()
     gc.collect()
     await gateway.reload()
 
 
-def _allow_more_sockets() -> None:
-    """Each call takes two, and the usual soft limit is 1,024."""
+def _tune_memory() -> None:
+    """Makes memory cheaper for each call. It runs once all that lasts has been built."""
+    # What exists now lasts, and a call frees its objects without the collector's help.
+    gc.freeze()
+    gc.set_threshold(_GC_THRESHOLD)
+    # Once glibc has freed a block this large, it keeps bodies' memory instead of faulting it in anew.
+    bytes(_MALLOC_WARM_UP_BYTES)
+
+
+def _raise_open_file_limit() -> None:
+    """Each call takes two sockets, and the usual soft limit is 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    is_unlimited = hard < 0
+    wanted = _OPEN_FILES_IF_UNLIMITED if is_unlimited else hard
     with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 65_536 if hard < 0 else hard), hard))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

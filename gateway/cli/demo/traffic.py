@@ -1,8 +1,14 @@
-"""Made-up teams at work, so that the console has something to show. Their calls are real ones."""
+"""Made-up teams at work, so that the demo's console has something to show.
+
+Their past usage is invented, and is the same at every start. Their calls today really go through the gateway.
+The teams, keys, models and prices here must match the config in `server.py`.
+"""
 
 import asyncio
+import calendar
 import random
 from contextlib import suppress
+from typing import NamedTuple
 
 import aiohttp
 
@@ -11,46 +17,71 @@ from middleware.limits.periods import date_of
 from middleware.store.base import Store
 from middleware.store.transfer import UsageRecord
 
-_HABITS = (
-    ("research", "demo-large", 3.0),
-    ("research", "demo-small", 1.0),
-    ("support", "demo-small", 2.0),
-    ("support", "demo", 1.5),
-    ("billing", "demo", 1.0),
+
+class _Workload(NamedTuple):
+    """A team's use of a model. `weight` is how much it calls, compared with the other workloads."""
+
+    team: str
+    model: str
+    weight: float
+
+
+_WORKLOADS = (
+    _Workload("research", "demo-large", 3.0),
+    _Workload("research", "demo-small", 1.0),
+    _Workload("support", "demo-small", 2.0),
+    _Workload("support", "demo", 1.5),
+    _Workload("billing", "demo", 1.0),
 )
-"""A team, a model and how much it is used."""
-_NANO_A_TOKEN = {"demo-small": 1_000, "demo": 3_000, "demo-large": 10_000}
-_DAYS = 29
+_CALLS_PER_SECOND = 3
+
+_PAST_DAYS = 29
+_WEEKEND_SHARE = 0.35
+_INPUT_TOKENS_PER_CALL = 2_000
+_OUTPUT_TOKENS_PER_CALL = 200
+_NANODOLLARS_PER_INPUT_TOKEN = {"demo-small": 1_000, "demo": 3_000, "demo-large": 10_000}
+_OUTPUT_PRICE_MULTIPLE = 5
 
 
-async def invent_a_past(store: Store) -> None:
-    chance, today, records = random.Random(1), store.ledger.today(), []
-    for day in range(today - _DAYS, today):
-        for team, model, weight in _HABITS:
-            calls = round(weight * chance.uniform(150, 300) * (0.35 if date_of(day).weekday() > 4 else 1))
-            cost = calls * (2_000 + 5 * 200) * _NANO_A_TOKEN[model]
-            records.append(
-                UsageRecord.of(
-                    (day, team, "agents", model), Totals(calls, calls * 2_000, calls * 200, cost=cost), {}
-                )
-            )
+async def invent_past_usage(store: Store) -> None:
+    """Adds a month of usage, up to yesterday, to the ledger."""
+    rng = random.Random(1)
+    today = store.ledger.today()
+    records = []
+    for day in range(today - _PAST_DAYS, today):
+        is_weekend = date_of(day).weekday() >= calendar.SATURDAY
+        share = _WEEKEND_SHARE if is_weekend else 1
+        for workload in _WORKLOADS:
+            calls = round(workload.weight * rng.uniform(150, 300) * share)
+            records.append(_usage_record(day, workload, calls))
     await store.take_in("demo", records)
 
 
+def _usage_record(day: int, workload: _Workload, calls: int) -> UsageRecord:
+    input_tokens = calls * _INPUT_TOKENS_PER_CALL
+    output_tokens = calls * _OUTPUT_TOKENS_PER_CALL
+    input_price = _NANODOLLARS_PER_INPUT_TOKEN[workload.model]
+    output_price = input_price * _OUTPUT_PRICE_MULTIPLE
+    cost = input_tokens * input_price + output_tokens * output_price
+    totals = Totals(calls, input_tokens, output_tokens, cost=cost)
+    return UsageRecord.of((day, workload.team, "agents", workload.model), totals, {})
+
+
 async def keep_calling(url: str) -> None:
+    """Starts one turn that waits for approval, and then makes model calls until it is cancelled."""
+
     async def post(team: str, path: str, body: object) -> None:
+        headers = {"x-api-key": f"demo-{team}-key"}
         with suppress(aiohttp.ClientError):
-            async with http.post(
-                url + path, json=body, headers={"x-api-key": f"demo-{team}-key"}
-            ) as response:
+            async with http.post(url + path, json=body, headers=headers) as response:
                 await response.read()
 
+    weights = [workload.weight for workload in _WORKLOADS]
     async with aiohttp.ClientSession() as http, asyncio.TaskGroup() as calls:
         calls.create_task(post("support", "/v1/agents/refunds/turns", {"input": "Refund my order."}))
         while True:
-            team, model, _ = random.choices(_HABITS, [weight for *_, weight in _HABITS])[0]
-            messages = [{"role": "user", "content": "Hello. " * random.randrange(50, 1_500)}]
-            calls.create_task(
-                post(team, "/v1/chat/completions", {"model": model, "messages": messages, "stream": True})
-            )
-            await asyncio.sleep(random.expovariate(3))
+            workload = random.choices(_WORKLOADS, weights)[0]
+            message = {"role": "user", "content": "Hello. " * random.randrange(50, 1_500)}
+            body = {"model": workload.model, "messages": [message], "stream": True}
+            calls.create_task(post(workload.team, "/v1/chat/completions", body))
+            await asyncio.sleep(random.expovariate(_CALLS_PER_SECOND))

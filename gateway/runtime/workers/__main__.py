@@ -1,4 +1,8 @@
-"""A worker. Its supervisor writes the config to its standard input, so that a replacement has the same."""
+"""The entry point of a worker process, which only a supervisor starts.
+
+A worker binds no port and watches no file. Its sockets, its config and its commands come from the supervisor,
+as `protocol.py` describes, and it never outlives the supervisor by more than a drain.
+"""
 
 import asyncio
 import os
@@ -14,44 +18,51 @@ from gateway.config import ConfigError
 from gateway.config.load import loads
 from gateway.runtime import process
 from gateway.runtime.gateway import Gateway
-from gateway.runtime.workers.child import HURRY, RELOAD, Assignment
+from gateway.runtime.process_log import unbuffered_stdout
+from gateway.runtime.signals import Signals
+from gateway.runtime.workers.protocol import FORCE_STOP, RELOAD, WorkerSetup
 from middleware.store import StoreError
 
 
-async def _serve(gateway: Gateway, assignment: Assignment) -> None:
-    loop, signals = asyncio.get_running_loop(), process.Signals()
-
-    def on_input() -> None:
-        if (order := os.read(sys.stdin.fileno(), 1)) == RELOAD:
-            signals.reload.set()
-            return
-        signals.stop(lingers=False)
-        if order == HURRY:
-            signals.hurry.set()
-        elif not order:  # the supervisor has died
-            loop.remove_reader(sys.stdin)
-
-    loop.add_signal_handler(signal.SIGTERM, signals.drain.set)
-    loop.add_reader(sys.stdin, on_input)
-    sockets = [[socket.socket(fileno=number) for number in numbers] for numbers in assignment.descriptors]
-    await process.serve(gateway, lambda: None, signals, sockets)
-
-
 def main() -> int:
-    # A terminal sends these to the whole group, and it is for the supervisor to act on them.
-    for number in (signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)
-    assignment = msgspec.json.decode(sys.stdin.buffer.readline(), type=Assignment)
+    """Serves until told to stop, and returns the exit status."""
+    # A terminal sends these to the whole process group, and it is for the supervisor to act on them.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    setup = msgspec.json.decode(sys.stdin.buffer.readline(), type=WorkerSetup)
     try:
-        loaded = loads(assignment.config, Path(os.fsdecode(assignment.path)), os.environ)
-        process.log_to_stderr(loaded.secrets())
-        gateway = Gateway(loaded, log_to=process.raw_stdout())
-        process.log_to_stderr(gateway.services.secrets)
-        uvloop.run(_serve(gateway, assignment))
+        loaded = loads(setup.config_source, Path(os.fsdecode(setup.config_path)), os.environ)
+        # The supervisor has printed the config's warnings already.
+        gateway = process.build_gateway(loaded, log_to=unbuffered_stdout(), print_warnings=False)
+        uvloop.run(_serve(gateway, setup))
     except (ConfigError, StoreError) as error:
         print(f"scallion: {error}", file=sys.stderr)
         return 1
     return 0
+
+
+async def _serve(gateway: Gateway, setup: WorkerSetup) -> None:
+    signals = Signals()
+    loop = asyncio.get_running_loop()
+    # A second SIGTERM forces nothing here: systemd sends one to each process, and so does the supervisor.
+    loop.add_signal_handler(signal.SIGTERM, signals.drain.set)
+    loop.add_reader(sys.stdin, _read_command, signals)
+    traffic_sockets = [socket.socket(fileno=descriptor) for descriptor in setup.traffic_descriptors]
+    admin_sockets = [socket.socket(fileno=descriptor) for descriptor in setup.admin_descriptors]
+    await process.serve(gateway, signals=signals, sockets=[traffic_sockets, admin_sockets])
+
+
+def _read_command(signals: Signals) -> None:
+    command = os.read(sys.stdin.fileno(), 1)
+    if command == RELOAD:
+        signals.reload.set()
+        return
+    # Every other command begins a drain, and so does the end of the input.
+    signals.drain_without_delay()
+    if command == FORCE_STOP:
+        signals.force_stop.set()
+    elif not command:
+        asyncio.get_running_loop().remove_reader(sys.stdin)
 
 
 sys.exit(main())

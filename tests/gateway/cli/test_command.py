@@ -76,6 +76,25 @@ def test_explain_prints_each_stack_and_its_source(write_config):
     compile(said, "explained", "exec")
 
 
+@pytest.mark.parametrize(
+    ("command", "unneeded"),
+    [
+        ("schema", ["aiohttp", "uvloop", "gateway.runtime"]),
+        ("keys", ["uvloop", "gateway.runtime"]),
+        ("check", ["gateway.cli.demo.server", "gateway.runtime.workers"]),
+    ],
+)
+def test_a_command_imports_only_what_it_needs(write_config, command, unneeded):
+    script = "import sys; from gateway.cli import main; main(sys.argv[1:]); print(*sys.modules)"
+    flags = [] if command == "schema" else ["--config", write_config()]
+    ran = subprocess.run(
+        [sys.executable, "-c", script, command, *flags], capture_output=True, text=True, env={}, check=True
+    )
+    imported = ran.stdout.splitlines()[-1].split()
+    assert "gateway.cli" in imported
+    assert [module for module in unneeded if module in imported] == []
+
+
 async def test_a_store_or_a_port_in_use_is_refused(write_config):
     async with served("serve", "--config", write_config()) as first:
         ran = scallion("serve", "--config", write_config())

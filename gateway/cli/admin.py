@@ -1,0 +1,60 @@
+"""How a command finds the admin listener and a key for it, from `--url`, the environment and the config.
+
+Only the config's `admin` section is read, so these commands work while the rest of the file has errors.
+"""
+
+import argparse
+import asyncio
+import os
+from typing import Any
+
+from gateway.cli.client import Client, url_of
+from gateway.cli.command import Argument
+from gateway.config import ConfigError
+from gateway.config.load import load_admin
+from gateway.config.schema import Admin
+
+ADMIN_KEY_VARIABLE = "SCALLION_ADMIN_KEY"
+ADMIN_URL = Argument("--url", help=f"of the admin listener; the key is ${ADMIN_KEY_VARIABLE}, if set")
+
+
+def call_admin(arguments: argparse.Namespace, method: str, path: str, **options: Any) -> Any:
+    """Calls one admin route, and returns its decoded answer. The command must take `CONFIG` and `ADMIN_URL`.
+
+    `options` are aiohttp's, such as `params` and `json`. Any status but 200 raises `CommandError`.
+    """
+    admin = admin_client(arguments)
+    return asyncio.run(admin.request_json(method, path, **options))
+
+
+def admin_client(arguments: argparse.Namespace, *, prefer_config_key: bool = False) -> Client:
+    """Returns a client of the admin listener at `--url`, or else at the config's address.
+
+    The environment's key wins over the config's, so that the audit log names the person who holds it. With
+    `prefer_config_key`, it wins only if `--url` is given.
+    """
+    url = arguments.url
+    environment_key = os.environ.get(ADMIN_KEY_VARIABLE, "")
+    key = environment_key
+    if prefer_config_key and not url:
+        key = ""
+
+    wants_config_key = not key and arguments.config.exists()
+    if not url or wants_config_key:
+        admin = load_admin(arguments.config)
+        key = key or _most_privileged_key(admin) or environment_key
+        url = url or url_of(admin.listen)
+    if not key:
+        raise ConfigError(f"no admin key: set {ADMIN_KEY_VARIABLE}, or give a --config that has one")
+    return Client(url=url, key=key, key_variable=ADMIN_KEY_VARIABLE)
+
+
+def _most_privileged_key(admin: Admin) -> str:
+    """Returns a secret from the config, or "" if it has none in the clear."""
+    if admin.key:
+        return admin.key
+    # The roles sort by name in their order of privilege: admin, approver, viewer.
+    for key in sorted(admin.keys.values(), key=lambda key: key.role):
+        if key.secret:
+            return key.secret[0]
+    return ""

@@ -1,0 +1,170 @@
+"""Runs the demo: the real gateway in front of a stand-in for a model, and prints a tour of it.
+
+Both listen on loopback only, since the keys are public. Nothing is written to disk.
+"""
+
+import asyncio
+import io
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any, BinaryIO, cast
+
+from aiohttp import web
+
+from gateway.cli.demo import stand_in, traffic
+from gateway.config.load import loads
+from gateway.runtime import process
+from gateway.runtime.gateway import Gateway
+
+_DEFAULT_PORT = 8080
+_DEFAULT_ADMIN_PORT = 8081
+_MADE_UP_TEAMS = (b'"team":"research"', b'"team":"support"', b'"team":"billing"')
+"""The teams that `traffic.py` calls as, as they appear in a line of the access log."""
+
+_CONFIG = """
+listen: 127.0.0.1:{port}
+admin: {{listen: "127.0.0.1:{admin_port}", key: demo-admin-key}}
+drain: 2s
+drain_delay: 0s
+providers:
+  demo: {{base_url: "http://127.0.0.1:{model_port}", dialects: [chat, responses, messages]}}
+  flaky: {{base_url: "http://127.0.0.1:{model_port}/flaky", dialects: [chat]}}
+models:
+  demo: &demo
+    targets: [{{provider: demo}}]
+    price: {{input: 3, output: 15}}
+  demo-small: {{targets: [{{provider: flaky}}, {{provider: demo}}], price: {{input: 1, output: 5}}}}
+  demo-large: {{targets: [{{provider: demo}}], price: {{input: 10, output: 50}}}}
+  "*": *demo
+tools:
+  refund: {{python: "gateway.cli.demo.stand_in:refund"}}
+policy:
+  - {{tool: refund, arguments: {{usd: {{gt: 50}}}}, effect: require_approval, reason: More than $50}}
+agents:
+  refunds: {{model: demo, tools: [refund]}}
+org:
+  limits: {{requests: 6000/min, tokens: 20M/min, concurrency: 100}}
+  budget: {{usd: 1500/month}}
+teams:
+  search:
+    limits: {{requests: 600/min}}
+    budget: {{usd: 100/month}}
+    keys:
+      agents: {{secret: demo-search-key}}
+      slow: {{secret: demo-slow-key, limits: {{requests: 3/min}}}}
+  interns:
+    budget: {{usd: 0.001/day}}
+    keys:
+      agents: {{secret: demo-interns-key}}
+  research:
+    budget: {{usd: 650/month}}
+    keys: {{agents: {{secret: demo-research-key}}}}
+  support:
+    agents: [refunds]
+    budget: {{usd: 250/month}}
+    keys: {{agents: {{secret: demo-support-key}}}}
+  billing:
+    limits: {{requests: 6/min}}
+    budget: {{usd: 100/month}}
+    keys: {{agents: {{secret: demo-billing-key}}}}
+"""
+
+_TOUR = """\
+Scallion's demo is at {url}, and its admin listener at {admin_url}.
+The model is a stand-in that always says the same, under any name. Nothing is saved. Ctrl-C stops it.
+
+The console is at {admin_url}/ and its key is demo-admin-key.{about_traffic}
+
+In another terminal:
+
+  ask() {{ curl -s {url}/v1/chat/completions -H "Authorization: Bearer $1" \\
+    -d '{{"model": "demo", "messages": [{{"role": "user", "content": "Hello"}}]}}'; echo; }}
+
+  ask demo-search-key                                # a call
+  for i in 1 2 3 4; do ask demo-slow-key; done       # 3 a minute: the fourth is refused
+  for i in 1 2 3 4; do ask demo-interns-key; done    # $0.001 a day: the budget runs out
+
+  curl -s {url}/v1/usage -H "Authorization: Bearer demo-search-key"
+  curl -s {admin_url}/admin/usage -H "Authorization: Bearer demo-admin-key"
+  curl -s {admin_url}/metrics | grep ^gateway_
+
+Or point an agent at it:
+
+  export OPENAI_BASE_URL={url}/v1 OPENAI_API_KEY=demo-search-key
+  export ANTHROPIC_BASE_URL={url} ANTHROPIC_API_KEY=demo-search-key
+
+The access log of your own calls follows.
+"""
+_ABOUT_TRAFFIC = "\nThree made-up teams keep calling, and their past days' spend is invented."
+
+
+async def serve_demo(
+    *, port: int | None, admin_port: int | None, with_traffic: bool, log_to: BinaryIO
+) -> None:
+    """Serves until a signal stops it. A port of None is the usual one, or any free one if that is taken."""
+    background: list[asyncio.Task[None]] = []
+
+    def on_ready() -> None:
+        about_traffic = _ABOUT_TRAFFIC if with_traffic else ""
+        tour = _TOUR.format(url=gateway.url, admin_url=gateway.admin_url, about_traffic=about_traffic)
+        print(tour, flush=True)
+        if with_traffic:
+            background.append(asyncio.create_task(_make_traffic(gateway)))
+
+    async with _stand_in_model() as model_port:
+        if port is None:
+            port = _port_if_free(_DEFAULT_PORT)
+        if admin_port is None:
+            admin_port = _port_if_free(_DEFAULT_ADMIN_PORT)
+        config = _CONFIG.format(port=port, admin_port=admin_port, model_port=model_port)
+        loaded = loads(config.encode(), Path("demo"), {})
+        access_log = cast(BinaryIO, _OwnCallsOnly(log_to))
+        gateway = Gateway(loaded, log_to=access_log, keep_spend=False)
+        try:
+            await process.serve(gateway, on_ready=on_ready)
+        finally:
+            for task in background:
+                task.cancel()
+            await asyncio.gather(*background, return_exceptions=True)
+
+
+@asynccontextmanager
+async def _stand_in_model() -> AsyncIterator[int]:
+    """Serves the stand-in for a model, and yields its port."""
+    runner = web.ServerRunner(web.Server(stand_in.answer, handler_cancellation=True, access_log=None))
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, "127.0.0.1", 0).start()
+        _, port = runner.addresses[0]
+        yield port
+    finally:
+        await runner.cleanup()
+
+
+async def _make_traffic(gateway: Gateway) -> None:
+    await traffic.invent_past_usage(gateway.services.stores.ledger)
+    await traffic.keep_calling(gateway.url)
+
+
+def _port_if_free(port: int) -> int:
+    """Returns `port`, or if it is taken 0, which asks the system for any free port."""
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError:
+        return 0
+    return port
+
+
+class _OwnCallsOnly(io.RawIOBase):
+    """Passes the access log on without the made-up teams' lines, which would bury the user's own."""
+
+    def __init__(self, output: BinaryIO) -> None:
+        self._output = output
+
+    def write(self, data: Any) -> int:
+        for line in bytes(data).splitlines(keepends=True):
+            if not any(team in line for team in _MADE_UP_TEAMS):
+                self._output.write(line)
+        return len(data)
