@@ -1,4 +1,8 @@
-"""The same turn in another framework, with no tracing and nothing stored. A line of input is a round."""
+"""The turn of `turns.py` in another framework, with no tracing and nothing stored.
+
+It runs as a script, with the framework's name and the provider's URL as its arguments. Each line of input
+asks for a round, as the number of callers and the number of turns that each takes. It then prints `done`.
+"""
 
 import asyncio
 import sys
@@ -12,15 +16,14 @@ def agents_sdk(base_url):
     import openai
 
     agents.set_tracing_disabled(True)
-    model = agents.OpenAIChatCompletionsModel(
-        "model-1", openai.AsyncOpenAI(base_url=base_url, api_key="made-up")
-    )
-    agent = agents.Agent(
-        "cities", instructions=INSTRUCTIONS, model=model, tools=[*map(agents.function_tool, TOOLS)]
-    )
+    client = openai.AsyncOpenAI(base_url=base_url, api_key="made-up")
+    model = agents.OpenAIChatCompletionsModel("model-1", client)
+    tools = [agents.function_tool(tool) for tool in TOOLS]
+    agent = agents.Agent("cities", instructions=INSTRUCTIONS, model=model, tools=tools)
 
     async def turn():
-        return (await agents.Runner.run(agent, QUESTION)).final_output
+        result = await agents.Runner.run(agent, QUESTION)
+        return result.final_output
 
     return turn
 
@@ -33,22 +36,29 @@ def langchain(base_url):
     agent = create_agent(model, list(TOOLS), system_prompt=INSTRUCTIONS)
 
     async def turn():
-        return (await agent.ainvoke({"messages": [("user", QUESTION)]}))["messages"][-1].content
+        state = await agent.ainvoke({"messages": [("user", QUESTION)]})
+        return state["messages"][-1].content
 
     return turn
 
 
+FRAMEWORKS = {"agents": agents_sdk, "langchain": langchain}
+"""Each builds the agent, and returns an async function that runs one turn and returns its answer."""
+
+
 async def main(name, upstream):
-    turn = {"agents": agents_sdk, "langchain": langchain}[name](f"{upstream}/v1")
+    build = FRAMEWORKS[name]
+    turn = build(f"{upstream}/v1")
 
     async def caller(count):
         for _ in range(count):
-            if (said := await turn()) != ANSWER:
-                raise SystemExit(f"{name} answered {said!r}")
+            answer = await turn()
+            if answer != ANSWER:
+                raise SystemExit(f"{name} answered {answer!r}")
 
-    while line := sys.stdin.readline():
-        at_once, each = map(int, line.split())
-        await asyncio.gather(*(caller(each) for _ in range(at_once)))
+    for line in sys.stdin:
+        at_once, turns_each = map(int, line.split())
+        await asyncio.gather(*(caller(turns_each) for _ in range(at_once)))
         print("done", flush=True)
 
 

@@ -1,4 +1,7 @@
-"""The three tools that every framework is given."""
+"""The agent that `turns.py` gives every framework: three tools, its instructions, a question and the answer.
+
+The gateway imports a copy of this file from beside its config, so it imports nothing from `bench`.
+"""
 
 
 def weather(city: str) -> str:

@@ -1,4 +1,7 @@
-"""The yardstick: aiohttp's low-level server and its client on uvloop, with no gateway logic at all."""
+"""The yardstick: aiohttp's low-level server and its client on uvloop, with no gateway logic at all.
+
+It runs as a script, with the provider's URL as its argument, and prints its own URL to stderr.
+"""
 
 import asyncio
 import sys
@@ -10,17 +13,17 @@ from aiohttp import web
 _HOP_BY_HOP = {"host", "connection", "content-length", "transfer-encoding"}
 
 
-def _passed_on(headers):
-    return [pair for pair in headers.items() if pair[0].lower() not in _HOP_BY_HOP]
+def _end_to_end(headers):
+    return [(name, value) for name, value in headers.items() if name.lower() not in _HOP_BY_HOP]
 
 
 async def main(upstream):
     async def handle(request):
         body = await request.content.read()
         async with client.post(
-            upstream + request.raw_path, data=body, headers=_passed_on(request.headers)
+            upstream + request.raw_path, data=body, headers=_end_to_end(request.headers)
         ) as reply:
-            headers = _passed_on(reply.headers)
+            headers = _end_to_end(reply.headers)
             if reply.content_length is not None:
                 return web.Response(status=reply.status, headers=headers, body=await reply.read())
             response = web.StreamResponse(status=reply.status, headers=headers)
@@ -38,9 +41,8 @@ async def main(upstream):
         server = await asyncio.get_running_loop().create_server(
             web.Server(handle, access_log=None), "127.0.0.1", 0, backlog=1024
         )
-        print(
-            f"serving on http://127.0.0.1:{server.sockets[0].getsockname()[1]}", file=sys.stderr, flush=True
-        )
+        _, port = server.sockets[0].getsockname()
+        print(f"serving on http://127.0.0.1:{port}", file=sys.stderr, flush=True)
         await server.serve_forever()
 
 

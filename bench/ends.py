@@ -1,4 +1,8 @@
-"""The provider and the load: as light as can be, since they share a core."""
+"""The two ends of a proxy under test: the scripted provider, and the callers that make the load.
+
+They share one core, so they are as light as can be: bare protocols, with every reply encoded in advance.
+Each reply that a caller gets is checked, and a wrong one ends the benchmark.
+"""
 
 import asyncio
 import random
@@ -13,25 +17,38 @@ _HEAD = (
     b"HTTP/1.1 200 OK\r\nDate: Tue, 15 Jan 2030 12:00:00 GMT\r\nServer: scripted\r\n"
     b"x-request-id: req_0123456789abcdef\r\nopenai-processing-ms: 412\r\nContent-Type: "
 )
-_WHOLE = {
-    path: _HEAD + b"application/json\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
-    for path, body in {b"/v1/chat/completions": work.REPLY, **work.OTHER_REPLIES}.items()
-}
 _NOT_FOUND = b"HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\n\r\n"
-_CHUNKS = {
-    path: [b"%x\r\n%b\r\n" % (len(event), event) for event in events]
-    for path, events in {b"/v1/chat/completions": work.STREAM, **work.OTHER_STREAMS}.items()
-}
-for chunks in _CHUNKS.values():
+_LARGE_PART_BYTES = 2_000
+_SEARCHED_BYTES_OF_A_LARGE_PART = 100
+_ROUND_TIMEOUT_SECONDS = 120
+_CONNECTIONS_OPENED_AHEAD = 64
+_MAX_ERROR_LENGTH = 1_000
+
+
+def _whole_response(body):
+    return _HEAD + b"application/json\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+
+
+def _chunked_response(events):
+    """Returns one write for each event. The head goes with the first, and the final chunk with the last."""
+    chunks = [b"%x\r\n%b\r\n" % (len(event), event) for event in events]
     chunks[0] = _HEAD + b"text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n" + chunks[0]
     chunks[-1] += b"0\r\n\r\n"
+    return chunks
+
+
+_WHOLE_RESPONSES = {path: _whole_response(body) for path, body in work.REPLY_BY_PATH.items()}
+_CHUNKED_RESPONSES = {path: _chunked_response(events) for path, events in work.EVENTS_BY_PATH.items()}
 
 
 class Parsing(asyncio.Protocol):
+    """A connection that feeds an httptools parser, and collects the parts of a body in `parts`."""
+
     parser_type: type
 
     def connection_made(self, transport):
-        self.transport, self.parts = transport, []
+        self.transport = transport
+        self.parts = []
         self.on_body = self.parts.append
         self.parser = self.parser_type(self)
 
@@ -40,32 +57,51 @@ class Parsing(asyncio.Protocol):
 
 
 class Provider(Parsing):
+    """Answers each request with the fixed reply, or the fixed stream, of its path's dialect."""
+
     parser_type = httptools.HttpRequestParser
 
     gap_seconds = work.EVENT_GAP_SECONDS
+    """The pause between events, on all connections. `load` sets it from its job."""
 
     def on_url(self, url):
         self.path = url
 
     def on_message_complete(self):
-        ends = b"".join(part if len(part) < 2_000 else part[:100] for part in self.parts)
-        self.parts.clear()
-        if b'"stream":true' in ends or b'"stream": true' in ends:
-            self._send_from(0)
+        if self._asks_for_a_stream():
+            self._send_event(0)
         else:
-            self.transport.write(_WHOLE.get(self.path, _NOT_FOUND))
+            self.transport.write(_WHOLE_RESPONSES.get(self.path, _NOT_FOUND))
+        self.parts.clear()
 
-    def _send_from(self, index):
+    def _asks_for_a_stream(self):
+        """Searches only the start of a large part, since searching 100 KB would slow the load down."""
+        searched = b""
+        for part in self.parts:
+            if len(part) < _LARGE_PART_BYTES:
+                searched += part
+            else:
+                searched += part[:_SEARCHED_BYTES_OF_A_LARGE_PART]
+        return b'"stream":true' in searched or b'"stream": true' in searched
+
+    def _send_event(self, index):
         if index < work.EVENTS and not self.transport.is_closing():
-            self.transport.write(_CHUNKS[self.path][index])
-            asyncio.get_running_loop().call_later(Provider.gap_seconds, self._send_from, index + 1)
+            self.transport.write(_CHUNKED_RESPONSES[self.path][index])
+            asyncio.get_running_loop().call_later(Provider.gap_seconds, self._send_event, index + 1)
 
 
 class Caller(Parsing):
+    """A client's connection, which makes one call at a time."""
+
     parser_type = httptools.HttpResponseParser
-    reply = answered_at = None
+
+    def __init__(self):
+        self.reply = None
+        self.answered_at = None
+        """When the latest reply's headers came, by `time.perf_counter`."""
 
     async def call(self, request):
+        """Sends a request's bytes, and returns the reply's status and body. A lost connection gives 0."""
         self.reply = asyncio.get_running_loop().create_future()
         self.parts.clear()
         self.transport.write(request)
@@ -82,41 +118,55 @@ class Caller(Parsing):
             self.reply.set_result((0, b"the connection was lost"))
 
 
+async def connect(port):
+    _, caller = await asyncio.get_running_loop().create_connection(Caller, "127.0.0.1", port)
+    return caller
+
+
 async def load(port, job):
-    async def one_connection(delay):
-        await asyncio.sleep(delay)
-        transport, caller = await asyncio.get_running_loop().create_connection(Caller, "127.0.0.1", port)
-        for _ in range(job.calls_each):
-            if not job.accepts(*(got := await caller.call(next(requests)))):
-                raise SystemExit(f"{job.name}: a wrong reply: {got}"[:1_000])
-        transport.close()
-
+    """Sends one round of the job: its connections run at once, and each makes its calls one by one."""
     Provider.gap_seconds = job.gap_seconds
-    spread, requests = random.Random(0), job.others or cycle([job.request])
-    async with asyncio.timeout(120):
-        await asyncio.gather(
-            *(one_connection(spread.uniform(0, job.spread_seconds)) for _ in range(job.connections))
-        )
+    requests = job.others or cycle([job.request])
+
+    async def run_connection(delay):
+        await asyncio.sleep(delay)
+        caller = await connect(port)
+        for _ in range(job.calls_each):
+            status, body = await caller.call(next(requests))
+            _check_reply(job, status, body)
+        caller.transport.close()
+
+    rng = random.Random(0)
+    delays = [rng.uniform(0, job.spread_seconds) for _ in range(job.connections)]
+    async with asyncio.timeout(_ROUND_TIMEOUT_SECONDS):
+        await asyncio.gather(*(run_connection(delay) for delay in delays))
 
 
-async def at_a_fixed_rate(port, jobs, a_second):
-    """Sends one call of each job, however many are unanswered. Gives the seconds until each reply began."""
+async def at_a_fixed_rate(port, jobs, calls_per_second):
+    """Sends one call of each job, however many are unanswered. Returns the seconds until each reply began."""
+    idle = [await connect(port) for _ in range(_CONNECTIONS_OPENED_AHEAD)]
 
-    async def one(job):
-        caller = idle.pop() if idle else (await loop.create_connection(Caller, "127.0.0.1", port))[1]
+    async def timed_call(job):
+        caller = idle.pop() if idle else await connect(port)
         began = time.perf_counter()
-        if not job.accepts(*(got := await caller.call(job.request))):
-            raise SystemExit(f"{job.name}: a wrong reply: {got}"[:1_000])
+        status, body = await caller.call(job.request)
+        _check_reply(job, status, body)
         idle.append(caller)
         return caller.answered_at - began
 
-    loop, calls = asyncio.get_running_loop(), []
-    idle = [(await loop.create_connection(Caller, "127.0.0.1", port))[1] for _ in range(64)]
-    first = time.perf_counter()
+    calls = []
+    start = time.perf_counter()
     for number, job in enumerate(jobs):
-        await asyncio.sleep(first + number / a_second - time.perf_counter())
-        calls.append(asyncio.create_task(one(job)))
+        due = start + number / calls_per_second
+        await asyncio.sleep(due - time.perf_counter())
+        calls.append(asyncio.create_task(timed_call(job)))
     waits = await asyncio.gather(*calls)
     for caller in idle:
         caller.transport.close()
     return waits
+
+
+def _check_reply(job, status, body):
+    if not job.accepts(status, body):
+        message = f"{job.name}: a wrong reply: {status} {body}"
+        raise SystemExit(message[:_MAX_ERROR_LENGTH])

@@ -6,8 +6,10 @@ import os
 import re
 import subprocess
 import sys
-from contextlib import asynccontextmanager, suppress
+import time
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from shutil import which
 
@@ -53,48 +55,61 @@ gateway = tensorzero._start_http_gateway(config_file="tensorzero.toml", async_se
 pathlib.Path("tensorzero.url").write_text(gateway.base_url + "\\n")
 signal.pause()
 """
+_MIN_CALLS_PER_ROUND = 8
+_START_TIMEOUT_SECONDS = 120
+_POLL_SECONDS = 0.1
 
 
 @dataclass(eq=False)
 class Proxy:
+    """A running proxy, and how the work must be adapted to it."""
+
     name: str
     process: psutil.Process
     port: int
     exact: bool = True
     """Whether it passes a reply on byte for byte."""
-    wants: dict = field(default_factory=dict)
+    request_edits: dict = field(default_factory=dict)
+    """The arguments of `work.edited` that make a request one that it takes."""
     share: float = 1
-    """Of a round's calls, so that a slow one doesn't take all day."""
+    """The part of a round's calls that it gets, so that a slow proxy doesn't take all day."""
     streams: bool = True
+    """Whether it can pass a stream on."""
     keeps_up: bool = True
-    """With 200 streams at once, or 200 calls a second."""
+    """Whether it can take 200 streams at once, or 200 calls a second."""
     served: int = 0
+    """How many calls it has been sent."""
 
     @asynccontextmanager
     async def awake(self):
-        """The others stay suspended, so that it has the core to itself."""
+        """Resumes it for the block. The others stay suspended, so that it has the core to itself."""
         self.process.resume()
         await asyncio.sleep(0.01)
         yield
         self.process.suspend()
 
     def version_of(self, job):
-        # With fewer streams it would wake more often for each event, which is unfair to it.
-        share = 1 if job.units_a_call > 1 and self.keeps_up else self.share
-        calls = max(round(job.calls * share), 8)
+        """Returns the job with this proxy's form of the request, and its share of the calls."""
+        share = self.share
+        if job.is_streamed and self.keeps_up:
+            # With fewer streams it would wake more often for each event, which is unfair to it.
+            share = 1
+        calls = max(round(job.calls * share), _MIN_CALLS_PER_ROUND)
         connections = min(job.connections, calls)
-        request = work.edited(job.request, **self.wants)
+        request = work.edited(job.request, **self.request_edits)
         return replace(
             job, request=request, exact=self.exact, connections=connections, calls_each=calls // connections
         )
 
 
 def install():
+    """Installs under .tools each proxy that is not there yet. nginx is the system's."""
     for name, package in _FROM_PYPI.items():
-        if not list((TOOLS / name).glob(f"lib/*/site-packages/{name}")):
-            subprocess.run([sys.executable, "-m", "venv", TOOLS / name], check=True)
+        venv = TOOLS / name
+        if not any(venv.glob(f"lib/*/site-packages/{name}")):
+            subprocess.run([sys.executable, "-m", "venv", venv], check=True)
             subprocess.run(
-                [TOOLS / "uv/bin/uv", "pip", "install", "-q", "--python", TOOLS / name, package], check=True
+                [TOOLS / "uv/bin/uv", "pip", "install", "-q", "--python", venv, package], check=True
             )
     if not _PORTKEY.exists():
         options = ("--silent", "--ignore-scripts", "--prefix", TOOLS / "portkey")
@@ -102,78 +117,103 @@ def install():
 
 
 async def start(running, folder, upstream):
-    def spawn(*command, **environment):
-        process = subprocess.Popen(
-            [*map(str, command)],
-            cwd=folder,
-            env=environment,
-            stdout=subprocess.DEVNULL,
-            stderr=running.enter_context((folder / f"{Path(command[0]).name}.err").open("ab")),
-            preexec_fn=lambda: os.sched_setaffinity(0, {CORES[-1]}),
-        )
-        running.callback(process.wait)
-        running.callback(kill, process)
-        return psutil.Process(process.pid)
-
-    nginx, portkey, litellm = (free_port() for _ in range(3))
-    (folder / "nginx.conf").write_text(_NGINX % (upstream.removeprefix("http://"), nginx))
-    (folder / "tensorzero.toml").write_text(_TENSORZERO % upstream)
-    (address := folder / "tensorzero.url").touch()
-    model = {"model": "openai/model-1", "api_base": f"{upstream}/v1", "api_key": "sk-made-up"}
-    (folder / "litellm.yaml").write_text(
-        json.dumps({"model_list": [{"model_name": "fast", "litellm_params": model}]})
-    )
+    """Starts each proxy in front of the provider at `upstream`, and returns them once they all listen."""
+    spawn = partial(_spawn, running, folder)
     peers = [
-        Proxy("nginx", spawn(_program("nginx"), "-p", folder, "-c", "nginx.conf", "-e", "stderr"), nginx),
-        Proxy(
-            "TensorZero",
-            spawn(TOOLS / "tensorzero/bin/python", "-c", _RUN_TENSORZERO),
-            0,
-            exact=False,
-            wants={"path": "/openai/v1/chat/completions", "edit": _for_tensorzero},
-            share=0.3,
-        ),
-        Proxy(
-            "Portkey",
-            spawn(_program("node"), _PORTKEY, f"--port={portkey}", "--headless"),
-            portkey,
-            exact=False,
-            wants={"headers": f"x-portkey-provider: openai\r\nx-portkey-custom-host: {upstream}/v1\r\n"},
-            share=0.15,
-            streams=False,  # on Node 20 it answers each with a 500
-        ),
-        Proxy(
-            "LiteLLM",
-            spawn(
-                TOOLS / "litellm/bin/litellm",
-                *f"--config litellm.yaml --host 127.0.0.1 --port {litellm}".split(),
-                LITELLM_LOCAL_MODEL_COST_MAP="True",
-                LITELLM_MASTER_KEY=work.KEY,
-            ),
-            litellm,
-            exact=False,
-            share=0.03,
-            keeps_up=False,
-        ),
+        _start_nginx(spawn, folder, upstream),
+        await _start_tensorzero(spawn, folder, upstream),
+        _start_portkey(spawn, upstream),
+        _start_litellm(spawn, folder, upstream),
     ]
-    for _ in range(1_200):
-        if found := re.search(r":(\d+).*\n", address.read_text()):
-            peers[1].port = int(found[1])
-        with suppress(OSError):
-            for peer in peers:
-                (await asyncio.open_connection("127.0.0.1", peer.port))[1].close()
-            return peers
-        if peer.process.status() == psutil.STATUS_ZOMBIE:
-            break
-        await asyncio.sleep(0.1)
-    raise SystemExit(
-        f"{peer.name} did not start: {[each.read_text()[-500:] for each in folder.glob('*.err')]}"
+    for peer in peers:
+        await _wait_for(partial(_is_listening, peer.port), peer.name, peer.process, folder)
+    return peers
+
+
+def _start_nginx(spawn, folder, upstream):
+    port = free_port()
+    (folder / "nginx.conf").write_text(_NGINX % (upstream.removeprefix("http://"), port))
+    process = spawn(_program("nginx"), "-p", folder, "-c", "nginx.conf", "-e", "stderr")
+    return Proxy("nginx", process, port)
+
+
+async def _start_tensorzero(spawn, folder, upstream):
+    """TensorZero picks its own port, so this waits for the file in which its script writes it."""
+    (folder / "tensorzero.toml").write_text(_TENSORZERO % upstream)
+    url_file = folder / "tensorzero.url"
+    url_file.touch()
+
+    async def written_port():
+        found = re.search(r":(\d+).*\n", url_file.read_text())
+        return int(found[1]) if found else None
+
+    def rename_model(body):
+        return body.replace(b'"fast"', b'"tensorzero::model_name::fast"', 1)
+
+    process = spawn(TOOLS / "tensorzero/bin/python", "-c", _RUN_TENSORZERO)
+    port = await _wait_for(written_port, "TensorZero", process, folder)
+    edits = {"path": "/openai/v1/chat/completions", "edit": rename_model}
+    return Proxy("TensorZero", process, port, exact=False, request_edits=edits, share=0.3)
+
+
+def _start_portkey(spawn, upstream):
+    port = free_port()
+    process = spawn(_program("node"), _PORTKEY, f"--port={port}", "--headless")
+    edits = {"headers": f"x-portkey-provider: openai\r\nx-portkey-custom-host: {upstream}/v1\r\n"}
+    # On Node 20 it answers each stream with a 500.
+    return Proxy("Portkey", process, port, exact=False, request_edits=edits, share=0.15, streams=False)
+
+
+def _start_litellm(spawn, folder, upstream):
+    port = free_port()
+    model = {"model": "openai/model-1", "api_base": f"{upstream}/v1", "api_key": "sk-made-up"}
+    config = {"model_list": [{"model_name": "fast", "litellm_params": model}]}
+    (folder / "litellm.yaml").write_text(json.dumps(config))
+    options = ("--config", "litellm.yaml", "--host", "127.0.0.1", "--port", port)
+    environment = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_MASTER_KEY": work.KEY}
+    process = spawn(TOOLS / "litellm/bin/litellm", *options, **environment)
+    return Proxy("LiteLLM", process, port, exact=False, share=0.03, keeps_up=False)
+
+
+def _spawn(running, folder, program, *arguments, **environment):
+    """Starts a program on the measured core, with its stderr in a `.err` file in `folder`."""
+    errors = running.enter_context((folder / f"{Path(program).name}.err").open("ab"))
+    process = subprocess.Popen(
+        [str(word) for word in (program, *arguments)],
+        cwd=folder,
+        env=environment,
+        stdout=subprocess.DEVNULL,
+        stderr=errors,
+        preexec_fn=lambda: os.sched_setaffinity(0, {CORES[-1]}),
     )
+    running.callback(process.wait)
+    running.callback(kill, process)
+    return psutil.Process(process.pid)
 
 
-def _for_tensorzero(body):
-    return body.replace(b'"fast"', b'"tensorzero::model_name::fast"', 1)
+async def _wait_for(probe, name, process, folder):
+    """Returns the first true result of `probe`. Exits if the process ends first, or takes too long."""
+    deadline = time.monotonic() + _START_TIMEOUT_SECONDS
+    while time.monotonic() < deadline and process.status() != psutil.STATUS_ZOMBIE:
+        result = await probe()
+        if result:
+            return result
+        await asyncio.sleep(_POLL_SECONDS)
+    last_errors = [path.read_text()[-500:] for path in folder.glob("*.err")]
+    raise SystemExit(f"{name} did not start: {last_errors}")
+
+
+async def _is_listening(port):
+    try:
+        _, writer = await asyncio.open_connection("127.0.0.1", port)
+    except OSError:
+        return False
+    writer.close()
+    return True
 
 
 def _program(name):
-    return which(name, path=f"{os.environ['PATH']}:/usr/sbin") or sys.exit(f"the benchmark needs {name}")
+    path = which(name, path=f"{os.environ['PATH']}:/usr/sbin")
+    if path is None:
+        raise SystemExit(f"the benchmark needs {name}")
+    return path

@@ -1,6 +1,7 @@
 """The gateway beside nginx, a bare aiohttp proxy, TensorZero, Portkey and LiteLLM, in one run.
 
-With a file's name as its argument, it also draws the chart.
+The proxies take turns on one core while the others are suspended. They run in a network namespace that has
+only loopback, so that none can call home. With a file's name as its argument, this also draws the chart.
 """
 
 import os
@@ -10,103 +11,128 @@ import subprocess
 import sys
 import tempfile
 from contextlib import AsyncExitStack
-from operator import truediv
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import uvloop
 
 from bench import chart, ends, peers, work
 from bench.peers import Proxy
-from bench.processes import CORES, cpu_microseconds, launch, launch_gateway, pin
-from bench.proxy import config, require_booked, start_provider
+from bench.processes import CORES, cpu_microseconds, launch_gateway, pin
+from bench.proxy import config, launch_bare_proxy, require_booked, start_provider
 from tests.support.isolation import ISOLATED, bring_up_loopback
 
-ROUNDS, STREAM_ROUNDS, LATENCY_ROUNDS = 15, 7, 5
-CALLS_A_SECOND, LATENCY_SECONDS = 200, 4
+REQUEST_ROUNDS = 15
+STREAM_ROUNDS = 7
+
+LATENCY_ROUNDS = 5
+LATENCY_SECONDS = 4
+CALLS_PER_SECOND = 200
+LATENCY_JOBS = (work.SMALL, work.LARGE_CODE, work.STREAMS)
+LATENCY_PERCENTAGES = (80, 15, 5)
 
 
 async def cpu_for(proxy, job):
-    own, before = proxy.version_of(job), cpu_microseconds(proxy.process)
+    """Runs one round of the job on a proxy, and returns its microseconds of CPU for a unit."""
+    own_job = proxy.version_of(job)
+    before = cpu_microseconds(proxy.process)
     async with proxy.awake():
-        await ends.load(proxy.port, own)
-    proxy.served += own.calls
-    return (cpu_microseconds(proxy.process) - before) / own.calls / own.units_a_call
+        await ends.load(proxy.port, own_job)
+    proxy.served += own_job.calls
+    return (cpu_microseconds(proxy.process) - before) / own_job.units
+
+
+async def cpu_by_round(proxies, job):
+    """Returns, for each proxy that can do the job, its CPU in each round."""
+    able = [proxy for proxy in proxies if proxy.streams or not job.is_streamed]
+    for proxy in able:
+        await cpu_for(proxy, job)  # This warms it up.
+    costs = {proxy: [] for proxy in able}
+    rounds = STREAM_ROUNDS if job.is_streamed else REQUEST_ROUNDS
+    for _ in range(rounds):
+        for proxy in able:
+            costs[proxy].append(await cpu_for(proxy, job))
+    return costs
 
 
 async def compare_cpu(proxies):
+    """Prints a table in which the first proxy is Scallion. Returns the medians, by job and then by proxy."""
     print("Microseconds of CPU, medians; in brackets, Scallion's as a part of it")
-    print(f"{'':15}{''.join(f'{each.name:>19}' for each in proxies)}")
+    print(f"{'':15}" + "".join(f"{proxy.name:>19}" for proxy in proxies))
+    scallion = proxies[0]
     medians = {}
     for job in work.WORKS:
-        streamed = job.units_a_call > 1
-        spent = {each: [] for each in proxies if each.streams or not streamed}
-        for proxy in spent:
-            await cpu_for(proxy, job)  # to warm it up
-        for _ in range(STREAM_ROUNDS if streamed else ROUNDS):
-            for proxy, rounds in spent.items():
-                rounds.append(await cpu_for(proxy, job))
-        medians[job.name] = {each.name: statistics.median(rounds) for each, rounds in spent.items()}
-        cells = {
-            each: f"{statistics.median(rounds):,.0f} "
-            f"({statistics.median(map(truediv, spent[proxies[0]], rounds)):.3f})"
-            for each, rounds in spent.items()
-        }
-        print(f"{job.name:15}{''.join(cells.get(each, '').rjust(19) for each in proxies)}", flush=True)
+        costs = await cpu_by_round(proxies, job)
+        medians[job.name] = {proxy.name: statistics.median(rounds) for proxy, rounds in costs.items()}
+        cells = [cpu_cell(costs[scallion], costs.get(proxy)) for proxy in proxies]
+        print(f"{job.name:15}" + "".join(f"{cell:>19}" for cell in cells), flush=True)
     return medians
 
 
-async def compare_latency(provider_port, proxies):
-    async def waits(port, jobs):
-        return await ends.at_a_fixed_rate(port, [jobs[job.name] for job in mix], CALLS_A_SECOND)
+def cpu_cell(scallions_rounds, rounds):
+    if rounds is None:
+        return ""
+    ratios = [ours / theirs for ours, theirs in zip(scallions_rounds, rounds, strict=True)]
+    return f"{statistics.median(rounds):,.0f} ({statistics.median(ratios):.3f})"
 
-    small, _, large, stream = work.WORKS
-    mix = random.Random(0).choices((small, large, stream), (80, 15, 5), k=CALLS_A_SECOND * LATENCY_SECONDS)
-    direct, rounds = [], {each: [] for each in proxies}
+
+async def compare_latency(provider_port, proxies):
+    """Prints what each proxy adds to the wait for a first byte, over calling the provider directly."""
+    call_count = CALLS_PER_SECOND * LATENCY_SECONDS
+    mix = random.Random(0).choices(LATENCY_JOBS, LATENCY_PERCENTAGES, k=call_count)
+    direct = []
+    proxied = {proxy: [] for proxy in proxies}
     for _ in range(LATENCY_ROUNDS):
-        direct.append(await waits(provider_port, {job.name: job for job in work.WORKS}))
-        for proxy, own in rounds.items():
+        direct.append(await ends.at_a_fixed_rate(provider_port, mix, CALLS_PER_SECOND))
+        for proxy in proxies:
+            versions = {job.name: proxy.version_of(job) for job in LATENCY_JOBS}
+            own_mix = [versions[job.name] for job in mix]
             async with proxy.awake():
-                own.append(await waits(proxy.port, {job.name: proxy.version_of(job) for job in work.WORKS}))
-            proxy.served += len(mix)
-    print(f"\nMilliseconds added to a first byte, at {CALLS_A_SECOND} a second\n{'':15}{'p50':>8}{'p99':>8}")
-    for proxy, own in rounds.items():
-        added = (percentile(own, rank) - percentile(direct, rank) for rank in (50, 99))
-        print(f"{proxy.name:15}{''.join(f'{1000 * each:8.2f}' for each in added)}")
+                proxied[proxy].append(await ends.at_a_fixed_rate(proxy.port, own_mix, CALLS_PER_SECOND))
+            proxy.served += call_count
+
+    print(f"\nMilliseconds added to a first byte, at {CALLS_PER_SECOND} a second")
+    print(f"{'':15}{'p50':>8}{'p99':>8}")
+    for proxy, rounds in proxied.items():
+        p50 = percentile(rounds, 50) - percentile(direct, 50)
+        p99 = percentile(rounds, 99) - percentile(direct, 99)
+        print(f"{proxy.name:15}{1000 * p50:8.2f}{1000 * p99:8.2f}")
 
 
 def percentile(rounds, rank):
-    return statistics.median(statistics.quantiles(each, n=100)[rank - 1] for each in rounds)
+    """Returns the median, over the rounds, of a round's percentile."""
+    return statistics.median(statistics.quantiles(waits, n=100)[rank - 1] for waits in rounds)
 
 
 async def main(chart_file):
     upstream = await start_provider()
     async with AsyncExitStack() as running:
         folder = Path(running.enter_context(tempfile.TemporaryDirectory()))
-        log = running.enter_context((folder / "access.log").open("wb"))
-        ours, ports = await launch_gateway(running, folder, config(upstream), CORES[-1], log)
-        bare, (port,) = await launch(
-            running, CORES[-1], log, sys.executable, Path(__file__).with_name("bare_proxy.py"), upstream
-        )
-        proxies = [
-            Proxy("Scallion", ours, ports[0]),
-            Proxy("bare aiohttp", bare, port),
-            *await peers.start(running, folder, upstream),
-        ]
+        log_path = folder / "access.log"
+        log = running.enter_context(log_path.open("wb"))
+        gateway = await launch_gateway(running, folder, config(upstream), CORES[-1], log)
+        bare = await launch_bare_proxy(running, upstream, log)
+        scallion = Proxy("Scallion", gateway.process, gateway.port)
+        others = await peers.start(running, folder, upstream)
+        proxies = [scallion, Proxy("bare aiohttp", bare.process, bare.port), *others]
         pin(os.getpid(), CORES[0])
         for proxy in proxies:
             proxy.process.suspend()
+
         medians = await compare_cpu(proxies)
-        able = [each for each in proxies if each.streams and each.keeps_up]
-        await compare_latency(int(upstream.rpartition(":")[2]), able)
-        async with proxies[0].awake():
-            await require_booked(ports[1], folder / "access.log", proxies[0].served)
+        able = [proxy for proxy in proxies if proxy.streams and proxy.keeps_up]
+        await compare_latency(urlsplit(upstream).port, able)
+        async with scallion.awake():
+            await require_booked(gateway.admin_port, log_path, scallion.served)
     if chart_file:
-        Path(chart_file).write_text(chart.of(medians))
+        Path(chart_file).write_text(chart.as_svg(medians))
 
 
 if __name__ == "__main__":
+    # The first run installs the peers, and runs this again as process 1 of a namespace with no network.
     if os.getpid() != 1:
         peers.install()
-        sys.exit(subprocess.run([*ISOLATED, sys.executable, "-m", "bench.race", *sys.argv[1:]]).returncode)
+        isolated = subprocess.run([*ISOLATED, sys.executable, "-m", "bench.race", *sys.argv[1:]])
+        sys.exit(isolated.returncode)
     bring_up_loopback()
-    uvloop.run(main("".join(sys.argv[1:2])))
+    uvloop.run(main(chart_file=sys.argv[1] if len(sys.argv) > 1 else None))

@@ -1,4 +1,4 @@
-"""Ten layers, compiled flat and prebound as onions."""
+"""The cost of ten layers: compiled flat, and as function middleware that is nested in advance."""
 
 from functools import partial
 
@@ -7,7 +7,7 @@ import pytest
 from middleware import Layer, ModelCall, Stack
 
 LAYERS = 10
-MOST_RATIO = 0.6
+MAX_RATIO = 0.6
 
 
 class Hooks(Layer):
@@ -29,9 +29,11 @@ def compiled_hooks():
     return stack.run(terminal)
 
 
-def prebound(onion):
+def prebound(middleware):
+    """Nests the function in itself once for each layer, with each `next` bound ahead of any call."""
+
     def bind(next):
-        return lambda ctx: onion(ctx, next)
+        return lambda ctx: middleware(ctx, next)
 
     chain = terminal
     for _ in range(LAYERS):
@@ -39,27 +41,27 @@ def prebound(onion):
     return chain
 
 
-def same_hooks_in_an_onion(before, after):
-    async def onion(ctx, next):
+def function_with_hooks(before, after):
+    async def middleware(ctx, next):
         before(ctx)
         return after(ctx, await next(ctx))
 
-    return onion
+    return middleware
 
 
-async def empty_onion(ctx, next):
+async def empty_function(ctx, next):
     return await next(ctx)
 
 
 FORMS = {
     "compiled hooks": compiled_hooks,
-    "onions with the same hooks": partial(prebound, same_hooks_in_an_onion(Hooks().before, Hooks().after)),
-    "onions that do nothing": partial(prebound, empty_onion),
+    "functions with the same hooks": partial(prebound, function_with_hooks(Hooks().before, Hooks().after)),
+    "functions that do nothing": partial(prebound, empty_function),
 }
 
 
 def run(chain, ctx):
-    """Without an event loop, whose cost would hide the chain's."""
+    """Runs the chain without an event loop, whose cost would hide the chain's."""
     try:
         chain(ctx).send(None)
     except StopIteration as end:
@@ -74,13 +76,16 @@ def fastest():
 
 @pytest.mark.parametrize("form", FORMS)
 def test_ten_layers(benchmark, fastest, form):
-    assert benchmark.pedantic(run, (FORMS[form](), ModelCall()), iterations=100, rounds=10_000) == "result"
+    build = FORMS[form]
+    result = benchmark.pedantic(run, (build(), ModelCall()), iterations=100, rounds=10_000)
+    assert result == "result"
     fastest[form] = benchmark.stats["min"]
 
 
-def test_compiled_hooks_cost_less_than_prebound_onions(fastest, capsys):
-    ratios = {form: fastest["compiled hooks"] / fastest[form] for form in list(FORMS)[1:]}
+def test_compiled_hooks_cost_less_than_prebound_functions(fastest, capsys):
+    compiled = fastest["compiled hooks"]
+    ratios = {form: compiled / fastest[form] for form in FORMS if form != "compiled hooks"}
     with capsys.disabled():
         for form, ratio in ratios.items():
             print(f"\nTen compiled hook layers cost {ratio:.2f}x ten prebound {form}.", end="")
-    assert ratios["onions with the same hooks"] <= MOST_RATIO
+    assert ratios["functions with the same hooks"] <= MAX_RATIO

@@ -1,0 +1,143 @@
+"""This checkout's CPU for a request and for a stream event, as a ratio of another checkout's.
+
+    python -m bench.compare ../other-checkout
+
+The other checkout needs its own .venv, on the same Python. It is used only through its `scallion` command and
+a config, so it may be of any version. Name this checkout itself to see how large the noise is.
+
+Two things hide a difference of 1 or 2%, and the method cancels each:
+
+- A shared machine's speed changes from second to second. So in each round both gateways get the same work at
+  the same time, on one core, and the kernel alternates them every few milliseconds.
+- Two processes of the same code differ for as long as they live, by their memory layout and hash seed. So the
+  rounds are repeated on several fresh pairs of processes, and the spread is that between the pairs.
+
+Sharing a core costs both gateways something, so take the microseconds themselves from `bench.race`.
+"""
+
+import argparse
+import asyncio
+import math
+import os
+import statistics
+import sys
+import tempfile
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import uvloop
+
+from bench import ends, work
+from bench.processes import CORES, SCALLION, cpu_microseconds, launch_gateway, pin
+from bench.proxy import config, require_booked, start_provider
+
+# Each gateway gets half of the usual streams, since the core could not keep up with twice as many.
+JOBS = (
+    work.SMALL,
+    work.LARGE_PROSE,
+    work.LARGE_CODE,
+    replace(work.STREAMS, connections=work.STREAMS.connections // 2),
+)
+
+
+class Cost(NamedTuple):
+    """Microseconds of CPU for one unit of a job, in each gateway of a pair."""
+
+    this: float
+    other: float
+
+    @property
+    def ratio(self):
+        return self.this / self.other
+
+
+async def measure_pair(commands, upstream, rounds):
+    """Starts a gateway with each command, in order. Returns, by job, a list of their CPU for a unit of it."""
+    async with AsyncExitStack() as running:
+        gateways = []
+        log_paths = []
+        for command in commands:
+            # Each has a folder of its own, for its store and its access log.
+            folder = Path(running.enter_context(tempfile.TemporaryDirectory()))
+            log_path = folder / "access.log"
+            log = running.enter_context(log_path.open("wb"))
+            gateway = await launch_gateway(running, folder, config(upstream), CORES[-1], log, command=command)
+            gateways.append(gateway)
+            log_paths.append(log_path)
+
+        cpu_by_job = {job.name: await measure_job(gateways, job, rounds) for job in JOBS}
+
+        served = sum(job.calls * (rounds + 1) for job in JOBS)
+        for gateway, log_path in zip(gateways, log_paths, strict=True):
+            await require_booked(gateway.admin_port, log_path, served)
+    return cpu_by_job
+
+
+async def measure_job(gateways, job, rounds):
+    """Returns each gateway's CPU for a unit of the job, after a round that warms both up.
+
+    It is a total over the rounds and not a median, so that periodic work, such as saving the ledger, counts.
+    """
+    await load_together(gateways, job)
+    before = [cpu_microseconds(gateway.process) for gateway in gateways]
+    order = list(gateways)
+    for _ in range(rounds):
+        order.reverse()  # Neither always has the head start.
+        await load_together(order, job)
+    after = [cpu_microseconds(gateway.process) for gateway in gateways]
+    return [(end - start) / (job.units * rounds) for start, end in zip(before, after, strict=True)]
+
+
+async def load_together(gateways, job):
+    await asyncio.gather(*(ends.load(gateway.port, job) for gateway in gateways))
+
+
+def print_results(costs_by_job):
+    print("Microseconds of CPU, and this checkout's as a ratio of the other's: means over the pairs")
+    print(f"{'':16}{'this':>8}{'other':>8}{'ratio':>8}{'std error':>11}{'lowest':>8}{'highest':>9}")
+    for name, costs in costs_by_job.items():
+        this = statistics.mean(cost.this for cost in costs)
+        other = statistics.mean(cost.other for cost in costs)
+        ratios = [cost.ratio for cost in costs]
+        ratio = statistics.geometric_mean(ratios)
+        error = statistics.stdev(ratios) / math.sqrt(len(ratios))
+        spread = f"{error:11.3f}{min(ratios):8.3f}{max(ratios):9.3f}"
+        print(f"{name:16}{this:8.1f}{other:8.1f}{ratio:8.3f}{spread}")
+    print("With 8 pairs or more, a ratio within about two standard errors of 1 shows no difference.")
+
+
+async def main(other_command, pairs, rounds):
+    upstream = await start_provider()
+    pin(os.getpid(), CORES[0])
+    costs_by_job = {job.name: [] for job in JOBS}
+    for number in range(pairs):
+        # The checkouts take turns to start first, in case the order matters.
+        commands = {"this": SCALLION, "other": other_command}
+        sides = ("this", "other") if number % 2 == 0 else ("other", "this")
+        cpu_by_job = await measure_pair([commands[side] for side in sides], upstream, rounds)
+        for name, cpu in cpu_by_job.items():
+            cpu_by_side = dict(zip(sides, cpu, strict=True))
+            costs_by_job[name].append(Cost(**cpu_by_side))
+        latest = " ".join(f"{costs[-1].ratio:.3f}" for costs in costs_by_job.values())
+        print(f"pair {number + 1} of {pairs}: {latest}", file=sys.stderr)
+    print_results(costs_by_job)
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("checkout", type=Path, metavar="OTHER_CHECKOUT")
+    parser.add_argument("--pairs", type=int, default=12, help="fresh pairs of processes; default: 12")
+    parser.add_argument("--rounds", type=int, default=4, help="of each job, for each pair; default: 4")
+    arguments = parser.parse_args()
+    command = arguments.checkout.resolve() / ".venv/bin/scallion"
+    if not command.is_file():
+        parser.error(f"{command} is missing: run `make .venv/run.ready` in that checkout")
+    if arguments.pairs < 2 or arguments.rounds < 1:
+        parser.error("a spread takes at least 2 pairs and 1 round")
+    return command, arguments.pairs, arguments.rounds
+
+
+if __name__ == "__main__":
+    uvloop.run(main(*parse_arguments()))
