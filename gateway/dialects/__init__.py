@@ -1,15 +1,37 @@
-"""The providers' wire formats: bytes in, bytes out, no I/O."""
+"""The providers' wire formats: bytes in, bytes out, no I/O.
 
-from gateway.dialects.base import Dialect
-from gateway.dialects.chat import Chat
-from gateway.dialects.embeddings import Embeddings
-from gateway.dialects.messages import Messages
-from gateway.dialects.responses import Responses
+Each dialect has a folder, whose `dialect.py` names its parts. `common/` has their base classes and the
+neutral conversation model, and `registry.py` lists them.
+"""
 
-__all__ = ["CHAT", "CONVERSING", "EMBEDDINGS", "MESSAGES", "RESPONSES", "Dialect"]
+from gateway.dialects.common import sse
+from gateway.dialects.common.conversation import ConversationDialect
+from gateway.dialects.common.dialect import CallParams, Dialect, ResourceRefs
+from gateway.dialects.registry import (
+    CHAT,
+    CONVERSING,
+    DIALECTS,
+    EMBEDDINGS,
+    ERROR_STATUSES,
+    MESSAGES,
+    MUTABLE_STATE_FIELDS,
+    RESPONSES,
+    dialect_of_client,
+)
 
-CHAT: Dialect = Chat()
-RESPONSES: Dialect = Responses()
-MESSAGES: Dialect = Messages()
-EMBEDDINGS: Dialect = Embeddings()
-CONVERSING = {dialect.name: dialect for dialect in (CHAT, RESPONSES, MESSAGES)}
+__all__ = [
+    "CHAT",
+    "CONVERSING",
+    "DIALECTS",
+    "EMBEDDINGS",
+    "ERROR_STATUSES",
+    "MESSAGES",
+    "MUTABLE_STATE_FIELDS",
+    "RESPONSES",
+    "CallParams",
+    "ConversationDialect",
+    "Dialect",
+    "ResourceRefs",
+    "dialect_of_client",
+    "sse",
+]

@@ -1,12 +1,17 @@
+"""OpenAI's embeddings. They are no conversation, so they are never translated or streamed."""
+
 from typing import Any
 
 import msgspec
 
-from gateway.dialects.base import CallParams
-from gateway.dialects.estimate import PLAIN_TEXT
-from gateway.dialects.meter import Kind, Malformed, UsageMeter, decode
-from gateway.dialects.openai import Counts, OpenAIDialect
+from gateway.dialects.common.dialect import CallParams
+from gateway.dialects.common.estimator import Estimator
+from gateway.dialects.common.meter import Kind, Malformed, UsageMeter, decode
+from gateway.dialects.common.openai.dialect import OpenAIDialect
+from gateway.dialects.common.openai.usage import Counts
+from gateway.dialects.common.text_locator import DialectTextLocator
 from middleware import Request, Usage
+from middleware.guardrails.text_locator import Texts
 
 
 class _Reply(msgspec.Struct, gc=False):
@@ -17,25 +22,37 @@ class _Reply(msgspec.Struct, gc=False):
 _reply = msgspec.json.Decoder(_Reply)
 
 
-class EmbeddingsMeter(UsageMeter):
+class _Meter(UsageMeter):
     def event(self, name: bytes, data: bytes) -> Kind:
         raise Malformed
 
     def whole(self, body: bytes) -> None:
         reply = decode(_reply, body)
-        if reply.usage and (tokens := reply.usage.prompt_tokens or reply.usage.total_tokens):
-            self.usage, self.final = Usage(tokens), True
+        tokens = None
+        if reply.usage:
+            tokens = reply.usage.prompt_tokens or reply.usage.total_tokens
+        if tokens:
+            self.usage = Usage(tokens)
+            self.final = True
         elif reply.error:
             self._failed(reply.error)
+
+
+class _TextLocator(DialectTextLocator):
+    def reply(self, texts: Texts, body: Any) -> None:
+        """A reply of vectors has no text."""
 
 
 class Embeddings(OpenAIDialect):
     name = "embeddings"
     path = "/embeddings"
-    estimator = PLAIN_TEXT
+    operation = "embeddings"
+    has_output = False
+    estimator = Estimator("", lambda _: msgspec.Raw)  # All of the body counts as text.
+    text_locator = _TextLocator()
 
     def params(self, request: Request) -> CallParams:
         return CallParams(super().params(request).model, stream=False, output_cap=0)
 
     def prepare(self, request: Request, params: CallParams) -> tuple[Request, UsageMeter]:
-        return request, EmbeddingsMeter()
+        return request, _Meter()

@@ -77,7 +77,7 @@ def envelope(data):
             assert skimmed.sorted_fields() == request.sorted_fields()
         assert dialect.estimator.estimate(request) >= 0
         with suppress(Refusal):
-            dialect.reach(request)
+            dialect.resource_refs(request)
             dialect.prepare(request, terms := dialect.params(request))
             for other in CONVERSING.keys() - {dialect.name}:
                 Translation(data, terms, dialect.name, TranslationTarget(other, "m", 100))
@@ -85,7 +85,8 @@ def envelope(data):
 
 def _skimmed(dialect, data):
     with suppress(Refusal):
-        return Request.skimmed(data, {dialect.estimator._field: dialect.estimator._decoder})
+        skimmed = dialect.estimator.skim(data)
+        return skimmed and skimmed[0]
     return None
 
 

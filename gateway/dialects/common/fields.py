@@ -12,6 +12,8 @@ from middleware import Request
 from middleware.errors import invalid
 from middleware.request import decode_field
 
+ABSENT: Any = None
+"""The default of a field whose type is a marker for a decoder's hook."""
 _POLICED = frozenset(
     (
         *("model", "stream", "stream_options", "include_usage", "n", "service_tier", "speed", "background"),
@@ -23,80 +25,99 @@ _POLICED = frozenset(
 
 
 def refuse_lookalikes(names: Iterable[str]) -> None:
+    """Refuses a name that differs only in letter case from one that the gateway acts on."""
     for name in names:
         if name not in _POLICED and name.casefold() in _POLICED:
             raise invalid(f"The field `{name}` must be spelled `{name.casefold()}`.")
 
 
 def nested(request: Request, name: str) -> Request:
-    """A field that is an object, held to the same rules as the body. Empty if it is absent or null."""
+    """Returns a field that is an object, held to the body's rules. It is empty if absent or null."""
     raw = request.raw(name)
     if raw is None or raw == b"null":
         return Request()
     if not raw.startswith(b"{"):
         raise invalid(f"The field `{name}` must be an object.")
-    refuse_lookalikes(inner := Request(raw))
+    inner = Request(raw)
+    refuse_lookalikes(inner)
     return inner
 
 
 def id_in(request: Request, name: str, inner_name: str) -> str:
-    """Of a field that is an id, or an object that holds one."""
-    if (raw := request.raw(name)) is None:
+    """Returns the id in a field that is either an id, or an object that has it under `inner_name`."""
+    raw = request.raw(name)
+    if raw is None:
         return ""
-    found = (
-        request.get(name, "", str) if raw.startswith(b'"') else nested(request, name).get(inner_name, "", str)
-    )
-    return str(found)
+    if raw.startswith(b'"'):
+        return str(request.get(name, "", str))
+    return str(nested(request, name).get(inner_name, "", str))
 
 
 class ObjectId:
-    """As a field's type in a `ListReader`'s shape: a string, or an object with a `container_id`."""
+    """As a field's type in a `ListReader`'s item: a string, or an object with a `container_id`."""
 
     def __init__(self, text: str) -> None:
         self.text = text
 
 
 class ModelName(ObjectId):
-    pass
+    """As a field's type in a `ListReader`'s item: the name of a model."""
 
 
 class Names(msgspec.Struct):
-    """Every occurrence, also of a field that an item repeats."""
+    """The ids and models that a request names: every occurrence, also of a field that an item repeats."""
 
     objects: list[str] = []
     models: list[str] = []
 
 
 class ListReader:
+    """Finds the ids and models in a field that is a list. Any number of calls may share one."""
+
     def __init__(self, name: str, item: type[msgspec.Struct]) -> None:
         self._name = name
-        self._decoder = msgspec.json.Decoder(list[item], dec_hook=self._found)  # type: ignore[valid-type]
-        self._names = Names()
+        self._item = item
+        # A decoder is too dear to make for each call, so a call borrows one that no other is using.
+        self._idle: list[_NameCollector] = []
 
     def read(self, request: Request, names: Names) -> list[Any]:
-        """The items of the field if it is a list. Their ids and models are added to `names`."""
-        raw, self._names = request.raw(self._name), names
+        """Returns the items of the field if it is a list. Their ids and models are added to `names`."""
+        raw = request.raw(self._name)
         if raw is None or not raw.startswith(b"["):
             return []
-        items: list[Any] = decode_field(self._name, raw, self._decoder)
+        try:
+            collector = self._idle.pop()
+        except IndexError:
+            collector = _NameCollector(self._item)
+        collector.names = names
+        try:
+            items: list[Any] = decode_field(self._name, raw, collector.decoder)
+        finally:
+            self._idle.append(collector)
         return items
+
+
+class _NameCollector:
+    """A decoder that adds each id and model that it meets to `names`, which its borrower sets."""
+
+    def __init__(self, item: type[msgspec.Struct]) -> None:
+        self.names = Names()
+        self.decoder = msgspec.json.Decoder(list[item], dec_hook=self._found)  # type: ignore[valid-type]
 
     def _found(self, kind: type[ObjectId], value: Any) -> ObjectId:
         text = value.get("container_id") if isinstance(value, dict) else value
         if not isinstance(text, str) or not text:
             return kind("")
-        (self._names.models if kind is ModelName else self._names.objects).append(text)
+        if kind is ModelName:
+            self.names.models.append(text)
+        else:
+            self.names.objects.append(text)
         return kind(text)
 
 
-ABSENT: Any = None
+class ToolRefs(msgspec.Struct, gc=False):
+    """What a tool's entry, or a fallback's, may name at the provider."""
 
-
-class _Tool(msgspec.Struct, gc=False):
     model: ModelName = ABSENT
     container: ObjectId = ABSENT
     environment: ObjectId = ABSENT
-
-
-TOOLS = ListReader("tools", _Tool)
-FALLBACKS = ListReader("fallbacks", _Tool)

@@ -1,4 +1,4 @@
-"""OpenAI's Responses."""
+"""The Responses dialect. Its provider keeps replies, so a request can name objects that have an owner."""
 
 import time
 from itertools import count
@@ -6,46 +6,17 @@ from typing import Any
 
 import msgspec
 
-from gateway.dialects import sse
-from gateway.dialects.base import CallParams, ResourceRefs, Speech
-from gateway.dialects.estimate import RESPONSES_PROMPT
-from gateway.dialects.fields import ABSENT, TOOLS, ListReader, Names, ObjectId, id_in
-from gateway.dialects.meter import NOTHING, Kind, UsageMeter, decode, text_size
-from gateway.dialects.openai import Counts, OpenAIDialect
+from gateway.dialects.common import sse
+from gateway.dialects.common.conversation import ConversationDialect
+from gateway.dialects.common.dialect import CallParams, ResourceRefs, Speech
+from gateway.dialects.common.estimator import Estimator, PromptPart
+from gateway.dialects.common.fields import ABSENT, ListReader, Names, ObjectId, ToolRefs, id_in
+from gateway.dialects.common.meter import UsageMeter
+from gateway.dialects.common.openai.dialect import OpenAIDialect
+from gateway.dialects.responses.meter import ResponsesMeter
+from gateway.dialects.responses.text_locator import ResponsesTextLocator
 from middleware import Request, Usage
 from middleware.errors import Failure, invalid
-
-_CUT_OFF = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
-_NO_TEXT = ("response.audio.delta",)
-
-
-class _Item(msgspec.Struct, gc=False):
-    type: Any = None
-    id: Any = None
-    container_id: Any = None
-    content: msgspec.Raw = NOTHING
-    arguments: msgspec.Raw = NOTHING
-
-    def size(self) -> int:
-        return text_size(self.content) + text_size(self.arguments)
-
-
-class _Response(msgspec.Struct, gc=False):
-    id: Any = None
-    output: list[_Item] | None = None
-    usage: Counts | None = None
-    error: Any = None
-    service_tier: str | None = None
-
-
-class _Event(msgspec.Struct, gc=False):
-    type: str = ""
-    delta: msgspec.Raw = NOTHING
-    response: msgspec.Raw = NOTHING
-    item: _Item | None = None
-    error: Any = None
-    code: Any = None
-    message: Any = None
 
 
 class _InputItem(msgspec.Struct, gc=False):
@@ -55,95 +26,50 @@ class _InputItem(msgspec.Struct, gc=False):
     container_id: ObjectId = ABSENT
 
 
-_response = msgspec.json.Decoder(_Response)
-_event = msgspec.json.Decoder(_Event)
-_INPUT = ListReader("input", _InputItem)
-
-
-class ResponsesMeter(UsageMeter):
-    stored = True
-    _text_before_item = 0
-
-    def event(self, name: bytes, data: bytes) -> Kind:
-        if data == b"[DONE]":
-            return Kind.FILLER
-        event = decode(_event, data)
-        if event.type.endswith(".delta"):
-            if event.type not in _NO_TEXT:
-                self.text_bytes += text_size(event.delta)
-            return Kind.CONTENT
-        if event.item:
-            self._keep_item(event.item)
-            if event.type == "response.output_item.done":
-                if self.text_bytes == self._text_before_item:  # it came without deltas
-                    self.text_bytes += event.item.size()
-                self._text_before_item = self.text_bytes
-        error = event.error
-        if event.response and bytes(event.response) != b"null":
-            failure = self._read(bytes(event.response)).error
-            error = error or failure
-        if event.type in ("response.completed", "response.incomplete"):
-            return Kind.LAST
-        if event.error or event.type in ("error", "response.failed") or name == b"error":
-            # Codex heeds only `response.failed`, and the openai SDK only a top-level `error`.
-            self.error_is_framed = event.type == "response.failed" and bool(event.error)
-            return self._failed(error or {"code": event.code, "message": event.message})
-        return Kind.FILLER if event.type in ("keepalive", "ping") else Kind.CONTENT
-
-    def whole(self, body: bytes) -> None:
-        response = self._read(body)
-        if response.error and not response.output:
-            self._failed(response.error)
-        elif not self.final:
-            self.text_bytes = sum(item.size() for item in response.output or ())
-
-    def _read(self, data: bytes) -> _Response:
-        response = decode(_response, data)
-        searches = 0
-        if self.stored:
-            self._keep(response.id)
-        for item in response.output or ():
-            self._keep_item(item)
-            searches += item.type == "web_search_call"
-        if response.usage and (usage := response.usage.usage(searches)):
-            self.usage, self.tier = usage, response.service_tier or ""
-            self.final = response.usage.output_tokens is not None
-        return response
-
-    def _keep_item(self, item: _Item) -> None:
-        self._keep(item.container_id)
-        if self.stored or (self.keeps_reasoning and item.type == "reasoning"):
-            self._keep(item.id)
-
-
-class Responses(OpenAIDialect):
+class Responses(OpenAIDialect, ConversationDialect):
     name = "responses"
     path = "/responses"
-    estimator = RESPONSES_PROMPT
+    client_path_prefix = "/v1/responses"
+
+    history_field = "input"
+    system_field = "instructions"
     cap_fields = ("max_output_tokens",)
+    stored_history_fields = ("previous_response_id", "conversation")
+    mutable_state_fields = ("conversation",)
+
+    estimator = Estimator(history_field, lambda _: str | list[PromptPart])
+    text_locator = ResponsesTextLocator()
+    _tools = ListReader("tools", ToolRefs)
+    _input = ListReader("input", _InputItem)
 
     def params(self, request: Request) -> CallParams:
         if request.get("background", False, bool):
             raise invalid("Background responses are refused: their usage comes later and can't be metered.")
-        request.get("store", True, bool)
+        request.get("store", True, bool)  # It refuses another type before the call is admitted.
         return super().params(request)
 
     def resource_refs(self, request: Request) -> ResourceRefs:
-        tools, items = Names(), Names()
-        TOOLS.read(request, tools)
+        in_tools = Names()
+        in_items = Names()
+        self._tools.read(request, in_tools)
         own = [
             request.get("previous_response_id", "", str),
             id_in(request, "conversation", "id"),
             id_in(request, "prompt_cache_options", "comparison_response_id"),
-            *tools.objects,
+            *in_tools.objects,
         ]
-        for item in _INPUT.read(request, items):
+        for item in self._input.read(request, in_items):
+            # An item with neither a type nor a role is a reference too.
             if item.id and (item.type == "item_reference" or not (item.type or item.role)):
                 own.append(item.id.text)
-        return ResourceRefs(tools.models, [name for name in own if name], items.objects)
+        return ResourceRefs(in_tools.models, [name for name in own if name], in_items.objects)
+
+    def reply_has_owner(self, request: Request, several_targets: bool) -> bool:
+        # With a choice of targets, even reasoning that is not stored has an owner.
+        return several_targets or bool(request.get("store", True, bool))
 
     def prepare(self, request: Request, params: CallParams) -> tuple[Request, UsageMeter]:
-        meter = ResponsesMeter()
+        meter = ResponsesMeter()  # It has no constructor, to save a call.
         meter.stored = request.get("store", True, bool)
         return request, meter
 
@@ -219,3 +145,6 @@ def _snapshot(model: str, reply_id: str, status: str) -> dict[str, Any]:
         "tool_choice": "auto",
         "tools": [],
     }
+
+
+_CUT_OFF = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}

@@ -1,0 +1,153 @@
+"""Estimates a prompt's size in tokens, before any provider has counted it.
+
+Text counts by its bytes. Images and files count by an allowance, and encrypted blobs not at all. The
+decoder skips the text and calls back only where it meets one of those. No two calls share a tally.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from operator import attrgetter
+from typing import Any
+
+import msgspec
+
+from gateway.dialects.common.fields import ABSENT
+from middleware.context import tokens_in
+from middleware.request import Request, without_surrogates
+
+MEDIA_TOKENS = 1_600
+_WORTH_SKIMMING = 32 * 1024
+_NULL = msgspec.Raw(b"null")
+_content = attrgetter("content")
+_not_a_string = bytearray(b"[").__le__
+"""True of raw JSON that is a list or null. A bytearray compares with any buffer, without a copy."""
+
+Defer = Callable[[Any], None]
+"""Takes a decoded struct whose `content` was left as raw JSON, to be looked at only if it is a list."""
+
+
+class _Media:
+    """Marks a field that holds an image, a sound or a file."""
+
+
+class _Source:
+    """Marks a field that holds media, unless it says that it is text."""
+
+
+class _Opaque:
+    """Marks a field that holds an encrypted blob, unless it has spaces."""
+
+
+class PromptPart(msgspec.Struct, gc=False):
+    """A message, content block or input item of any dialect."""
+
+    content: "str | float | bool | PromptPart | list[str | float | bool | PromptPart | None] | None" = None
+    output: "str | float | bool | PromptPart | list[str | float | bool | PromptPart | None] | None" = None
+    image_url: _Media = ABSENT
+    video_url: _Media = ABSENT
+    input_audio: _Media = ABSENT
+    file: _Media = ABSENT
+    file_data: _Media = ABSENT
+    file_id: _Media = ABSENT
+    file_url: _Media = ABSENT
+    source: _Source = ABSENT
+    signature: _Opaque = ABSENT
+    encrypted_content: _Opaque = ABSENT
+    data: _Opaque = ABSENT
+    result: _Opaque = ABSENT
+
+
+class Estimator:
+    """Estimates the prompts of one dialect. Any number of calls and threads may share one.
+
+    `field` holds the prompt, and `shape` returns the type to decode it as, such as `list[PromptPart]`.
+    """
+
+    def __init__(self, field: str, shape: Callable[[Defer], Any]) -> None:
+        self._field = field
+        self._shape = shape
+        # A tally's decoders are too dear to make for each call, so a call borrows one that no other is
+        # using, and gives it back empty. The borrowing is written out in each method, for speed.
+        self._idle: list[_Tally] = []
+
+    def read(self, body: bytes) -> tuple[Request, int | None]:
+        """Returns the request and, where that saves a second pass over a large body, its estimate."""
+        if len(body) > _WORTH_SKIMMING:
+            skimmed = self.skim(body)
+            if skimmed is not None:
+                return skimmed
+        return Request(body), None
+
+    def skim(self, body: bytes) -> tuple[Request, int] | None:
+        """Validates and estimates in one pass. Returns None for a body that is out of the ordinary."""
+        try:
+            tally = self._idle.pop()
+        except IndexError:
+            tally = _Tally(self._shape)
+        try:
+            request = Request.skimmed(body, {self._field: tally.decoder})
+            return None if request is None else (request, tally.tokens(body))
+        finally:
+            tally.reset()
+            self._idle.append(tally)
+
+    def estimate(self, request: Request) -> int:
+        """Returns the tokens in a request that has been read already."""
+        try:
+            tally = self._idle.pop()
+        except IndexError:
+            tally = _Tally(self._shape)
+        prompt = request.raw(self._field)
+        if prompt is not None:
+            try:
+                tally.decoder.decode(prompt)
+            except msgspec.DecodeError:
+                tally.reset()
+                # After a shape that no dialect has, the rest counts as text.
+                with suppress(msgspec.DecodeError, RecursionError):
+                    tally.decoder.decode(without_surrogates(prompt))
+            except RecursionError:
+                pass
+        tokens = tally.tokens(request.body)
+        tally.reset()
+        self._idle.append(tally)
+        return tokens
+
+
+class _Tally:
+    """A decoder, and its count of what is not text in the one body that it is reading."""
+
+    def __init__(self, shape: Callable[[Defer], Any]) -> None:
+        self._not_text = 0
+        self._media = 0
+        self._deferred: list[Any] = []
+        self._parts = msgspec.json.Decoder(list[str | PromptPart], dec_hook=self._add)
+        self.decoder = msgspec.json.Decoder(shape(self._deferred.append), dec_hook=self._add)
+
+    def reset(self) -> None:
+        self._not_text = 0
+        self._media = 0
+        self._deferred.clear()
+
+    def tokens(self, body: bytes) -> int:
+        # `filter` and `map` run no Python for a message whose content is a string.
+        for content in filter(_not_a_string, map(_content, self._deferred)):
+            if content != _NULL:
+                with suppress(msgspec.DecodeError, RecursionError):
+                    self._parts.decode(content)
+        return tokens_in(len(body) - self._not_text) + self._media * MEDIA_TOKENS
+
+    def _add(self, marker: type, value: Any) -> object:
+        if marker is _Opaque:
+            if isinstance(value, str) and " " not in value:
+                self._not_text += len(value)
+        elif value and (marker is _Media or _is_media_source(value)):
+            # Only strings, whose bytes in the body are at least their length: the rest can't go negative.
+            fields = value.values() if isinstance(value, dict) else (value,)
+            self._not_text += sum(len(field) for field in fields if isinstance(field, str))
+            self._media += 1
+        return marker()
+
+
+def _is_media_source(source: Any) -> bool:
+    return isinstance(source, dict) and source.get("type") in ("base64", "url", "file")
