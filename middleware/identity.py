@@ -9,13 +9,15 @@ from msgspec import Struct, field
 class Identity(Struct, frozen=True, kw_only=True):
     """The caller, as an authenticator verified it. Read it as `ctx.identity`.
 
-    `user` is a verified person or workload. It is not `ctx.user`, which a request merely claims.
+    To make a call on the same caller's behalf, pass it on: `ModelCall.of(ctx.identity, model="fast")`.
     """
 
     team: str = ""
+    """The team's name."""
     key: str = ""
     """The key's name, never its secret."""
     user: str = ""
+    """A verified person or workload. It is not `ctx.user`, which a request merely claims."""
     claims: Mapping[str, Any] = field(default_factory=dict)
     """Whatever else the authenticator verified, such as a token's claims."""
 

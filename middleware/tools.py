@@ -1,27 +1,31 @@
-"""A tool: what the model is told of it, how it is run, and within which bounds."""
+"""A tool: what the model is told of it, how it is run, within which bounds, and how a call of it fails.
+
+One `Tool` serves every turn and every caller, so it holds nothing about any one call.
+"""
 
 import asyncio
 import re
-from collections.abc import Awaitable, Callable, Mapping
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol, runtime_checkable
 
 import msgspec
 
 from middleware.errors import UpstreamError
 from middleware.events import Pending
+from middleware.layer import Next
 from middleware.reply import Answer
 from middleware.units import parse_positive_count, parse_positive_duration
 
-if TYPE_CHECKING:
-    from middleware.context import ToolCall
-
 is_tool_name = re.compile(r"[A-Za-z0-9_-]{1,64}").fullmatch
-"""What all the providers take."""
+"""Matches the names that all providers take."""
 DEFAULT_CONCURRENCY = 4_096
 
 
 class ToolError(UpstreamError):
-    """Raise it in a tool to give the model this message as an error result. It is never retried."""
+    """Raise it in a tool to give the model this message as an error result. It is never retried.
+
+    The turn goes on, so say what the model can do next: `ToolError("No such order. Ask for its id.")`.
+    """
 
     def __init__(self, message: object) -> None:
         super().__init__(str(message) or "The tool failed.", retryable=False)
@@ -36,20 +40,39 @@ class Unanswered(UpstreamError):
 
 
 class Pause(Exception):
-    """The call can't have its result until a person has spoken."""
+    """Raised where a call can't have its result until a person has answered or decided.
+
+    For an approval, `point` is where the call waits and `reason` is why.
+    """
 
     def __init__(self, pending: Pending, point: str = "", reason: str = "") -> None:
-        """`point` and `reason` are an approval's."""
-        self.pending, self.point, self.reason = pending, point, reason
+        self.pending = pending
+        self.point = point
+        self.reason = reason
 
 
 class Tool:
+    """Something that a model can call. To make one of a Python function, use `middleware.agents.tool`.
+
+    Args:
+        name: What the model calls it.
+        description: What the model is told that it does.
+        parameters: The JSON Schema of its arguments.
+        run: The async terminal of a call. It is given the `ToolCall`, and returns the result.
+        check: Raises a `ValueError` for arguments that break the schema.
+        idempotent: Whether a call may safely run twice.
+        cacheable: Whether a cache may answer a call.
+        timeout: How long one run may take.
+        concurrency: How many calls may run at once. The others wait.
+        max_output: How many characters of a result the model is shown.
+    """
+
     def __init__(
         self,
         name: str,
         description: str,
         parameters: Mapping[str, Any],
-        run: Callable[["ToolCall"], Awaitable[Any]],
+        run: Next,
         check: Callable[[dict[str, Any]], object],
         *,
         idempotent: bool = False,
@@ -57,8 +80,8 @@ class Tool:
         timeout: str | float = "60s",
         concurrency: int = DEFAULT_CONCURRENCY,
         max_output: int = 50_000,
+        listing: Mapping[str, Any] | None = None,
     ) -> None:
-        """`check` raises a `ValueError` for arguments that break the schema."""
         if not is_tool_name(name):
             raise ValueError("a tool's name is up to 64 ASCII letters, digits, _ and -")
         self.name = name
@@ -71,11 +94,12 @@ class Tool:
         self.timeout = parse_positive_duration(timeout)
         self.slots = asyncio.Semaphore(parse_positive_count(concurrency))
         self.max_output = parse_positive_count(max_output)
+        self.listing: Mapping[str, Any] = listing or {}
+        """What the tool's MCP server lists for it, if it comes from one."""
         self.size = len(name) + len(description) + len(msgspec.json.encode(self.parameters))
+        """Roughly how many bytes the tool adds to a prompt."""
         self.encodings: dict[str, bytes] = {}
-        """Its description, by dialect."""
-        self.listing: Mapping[str, Any] = {}
-        """What its MCP server says of it, if it has one."""
+        """A cache of the tool's definition as JSON, by dialect."""
 
     def __repr__(self) -> str:
         return f"<Tool {self.name}>"
@@ -83,30 +107,32 @@ class Tool:
 
 @runtime_checkable
 class ToolSource(Protocol):
+    """A set of tools that can change, such as an MCP server's."""
+
     def tools(self) -> Mapping[str, Tool]:
-        """The same object for as long as nothing has changed."""
+        """Returns the tools by name: the same object for as long as nothing has changed."""
 
 
 def text_of_result(result: Any) -> str:
-    if isinstance(result, str | Answer):
-        return result if isinstance(result, str) else result.text
+    """Returns what a tool returned as text: a text as it is, data as JSON, and the rest as its `repr`."""
+    if isinstance(result, str):
+        return result
+    if isinstance(result, Answer):
+        return result.text
     try:
-        return (
-            result.decode()
-            if isinstance(result, bytes)
-            else msgspec.json.encode(result, enc_hook=_plain).decode()
-        )
+        if isinstance(result, bytes):
+            return result.decode()
+        return msgspec.json.encode(result, enc_hook=_encode_other_type).decode()
     except (TypeError, ValueError, OverflowError, RecursionError):
         return repr(result)
 
 
-def is_content(call: "ToolCall", result: Any) -> bool:
-    """Whether it is an MCP server's result in its own form, as a call from outside gets it."""
-    from_a_server = (
-        call.turn is None and (tool := call.run.tools.get(call.tool)) is not None and bool(tool.listing)
-    )
-    return from_a_server and isinstance(result, dict) and isinstance(result.get("content"), list)
+def _encode_other_type(value: Any) -> Any:
+    if hasattr(value, "model_dump"):  # a pydantic model
+        return value.model_dump(mode="json")
+    return str(value)
 
 
-def _plain(value: Any) -> Any:
-    return value.model_dump(mode="json") if hasattr(value, "model_dump") else str(value)
+def is_content(call: Any, result: Any) -> bool:  # ALIAS: is_content -> middleware.context.is_mcp_content
+    listed = call.turn is None and bool(getattr(call.run.tools.get(call.tool), "listing", None))
+    return listed and isinstance(result, dict) and isinstance(result.get("content"), list)

@@ -1,7 +1,11 @@
-"""A session's state, which is nothing but its log played back. The entries are a stored format."""
+"""A session's state, which is nothing but its log played back.
+
+A transcript changes only by `add`, which applies an entry just as a later replay will. The entries, with
+their tags and fields, are a stored format.
+"""
 
 from collections.abc import Iterable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import msgspec
 from msgspec import Struct
@@ -11,12 +15,16 @@ from middleware.messages import Message, ToolResult, ToolUse
 
 
 class Began(Struct, tag="began"):
+    """A turn began, with this message of the user's."""
+
     turn: str
-    """Random, and the stem of its calls' idempotency keys."""
+    """The turn's id. It is random, and is the stem of its tool calls' idempotency keys."""
     message: Message
 
 
 class Said(Struct, tag="said"):
+    """The model replied, or a hook wrote to it as the user."""
+
     message: Message
     spent: Spent
     context_tokens: int = 0
@@ -24,26 +32,32 @@ class Said(Struct, tag="said"):
 
 
 class Started(Struct, tag="started"):
-    """The intent to run a call that is not idempotent. With no result after it, its outcome is unknown."""
+    """A call that is not idempotent is about to run. With no result after it, its outcome is unknown."""
 
     call: str
+    """The call's id."""
 
 
 class Finished(Struct, tag="finished"):
+    """A tool call has its result."""
+
     result: ToolResult
     spent: Spent
 
 
 class Compacted(Struct, tag="compacted"):
-    """What the model is shown from now on. The messages themselves stay."""
+    """Says what the model is shown from now on. The messages themselves stay."""
 
     summary: str = ""
     start: int = 0
-    """The first message that the summary doesn't cover."""
+    """The index of the first message that the summary doesn't cover."""
     shrunk_before: int = 0
+    """Tool results in messages before this index are shown cut short."""
 
 
 class Ended(Struct, tag="ended"):
+    """A turn ended. If it paused or failed, it may go on later."""
+
     result: TurnResult
 
 
@@ -54,93 +68,139 @@ _decode = msgspec.json.Decoder(Entry).decode_lines
 
 
 class Log(Protocol):
-    def append(self, line: bytes) -> None: ...
+    """Where a transcript's entries are stored: a session that a turn has locked."""
+
+    def append(self, line: bytes) -> None:
+        """Adds one entry, which is stored at the next flush."""
 
     async def flush(self) -> None:
         """Returns once all that was appended is stored."""
 
     def flush_soon(self) -> None:
-        """Within a few milliseconds, so that results which come together share a write."""
+        """Stores what was appended within a few milliseconds, so that results close in time share a write."""
 
     def close(self, status: str) -> None:
-        """The next flush also unlocks the session."""
+        """Makes the next flush unlock the session, and set its status unless that is empty."""
+
+
+class TokenCount(NamedTuple):
+    """A provider's own count of the tokens in the transcript's first `messages` messages."""
+
+    tokens: int
+    messages: int
+
+
+_NOT_COUNTED = TokenCount(tokens=0, messages=0)
 
 
 class Transcript:
-    """Without a log, it lasts only as long as its turn."""
+    """A conversation, and how far its last turn has come. Without a log, it lasts as long as its turn.
 
-    def __init__(self, log: Log | None = None, stored: Iterable[bytes] = ()) -> None:
+    `stored` are the chunks of the log so far. `history` are earlier messages that a client keeps itself.
+    """
+
+    def __init__(
+        self, log: Log | None = None, stored: Iterable[bytes] = (), history: Iterable[Message] = ()
+    ) -> None:
         self.log = log
-        self.messages: list[Message] = []
+        self.messages: list[Message] = list(history)
         self.compacted = Compacted()
-        self.counted = (0, 0)
-        """The last count of tokens from a provider, and how many messages it covered."""
+        self.counted = _NOT_COUNTED
+        """The last count from a provider, unless a compaction has come since."""
+
+        # The last turn.
         self.turn_id = ""
         self.turn_start = 0
+        """The index of the turn's input in `messages`."""
         self.steps = 0
         self.acted = False
-        """Whether this turn has begun a call that is not idempotent."""
+        """Whether the turn has started a call that is not idempotent."""
         self.spent = Spent()
         self.result: TurnResult | None = None
-        """Of the last turn, unless it has gone on since."""
+        """How the turn ended, unless it has gone on since."""
+
+        # The tool calls of the last reply, by their ids.
         self.open_calls: dict[str, ToolUse] = {}
+        """The calls that have no result yet."""
         self.started: set[str] = set()
+        """The calls that are not idempotent and have been started."""
         self._results: dict[str, ToolResult] = {}
+
         for entry in _decode(b"\n".join(stored)):
             self._apply(entry)
 
     def add(self, entry: Entry) -> None:
+        """Applies an entry, and appends it to the log. It is not stored until a flush."""
         if self.log is not None:
             self.log.append(_encode(entry))
         self._apply(entry)
 
     async def flush(self) -> None:
+        """Returns once every entry so far is stored."""
         if self.log is not None:
             await self.log.flush()
 
     def flush_soon(self) -> None:
+        """Has every entry so far stored within a few milliseconds, without waiting for that."""
         if self.log is not None:
             self.log.flush_soon()
 
     def last_reply(self) -> Message | None:
-        """Of this turn."""
+        """Returns the model's last reply in the last turn, if it has given one."""
         for index in range(len(self.messages) - 1, self.turn_start, -1):
             if self.messages[index].role == "assistant":
                 return self.messages[index]
         return None
 
     def results(self) -> list[ToolResult]:
-        """Of the last reply's calls, as far as they have any."""
+        """Returns the results that the last reply's tool calls have so far."""
         return list(self._results.values())
 
     def _apply(self, entry: Entry) -> None:
         self.result = None
         if isinstance(entry, Said):
-            self.messages.append(message := entry.message)
-            self.spent = entry.spent
-            if message.role == "assistant":
-                self.steps += 1
-                self.open_calls, self.started, self._results = (
-                    {call.id: call for call in message.calls},
-                    set(),
-                    {},
-                )
-                if entry.context_tokens:
-                    self.counted = entry.context_tokens, len(self.messages)
+            self._apply_said(entry)
         elif isinstance(entry, Finished):
-            del self.open_calls[entry.result.id]
-            self._results[entry.result.id], self.spent = entry.result, entry.spent
-            if not self.open_calls:
-                self._results = {call.id: self._results[call.id] for call in self.messages[-1].calls}
-                self.messages.append(Message("tool", tuple(self._results.values())))
+            self._apply_finished(entry)
         elif isinstance(entry, Started):
             self.started.add(entry.call)
             self.acted = True
         elif isinstance(entry, Began):
-            self.turn_id, self.turn_start, self.steps, self.spent = entry.turn, len(self.messages), 0, Spent()
-            self.messages.append(entry.message)
-            self.acted = False
+            self._apply_began(entry)
         elif isinstance(entry, Compacted):
-            self.compacted, self.counted = entry, (0, 0)
+            self.compacted = entry
+            self.counted = _NOT_COUNTED
         else:
-            self.result, self.spent = entry.result, entry.result.usage
+            self.result = entry.result
+            self.spent = entry.result.usage
+
+    def _apply_began(self, entry: Began) -> None:
+        self.turn_id = entry.turn
+        self.turn_start = len(self.messages)
+        self.steps = 0
+        self.spent = Spent()
+        self.acted = False
+        self.messages.append(entry.message)
+
+    def _apply_said(self, entry: Said) -> None:
+        self.messages.append(entry.message)
+        self.spent = entry.spent
+        if entry.message.role != "assistant":
+            return
+        self.steps += 1
+        self.open_calls = {call.id: call for call in entry.message.calls}
+        self.started = set()
+        self._results = {}
+        if entry.context_tokens:
+            self.counted = TokenCount(tokens=entry.context_tokens, messages=len(self.messages))
+
+    def _apply_finished(self, entry: Finished) -> None:
+        del self.open_calls[entry.result.id]
+        self._results[entry.result.id] = entry.result
+        self.spent = entry.spent
+        if self.open_calls:
+            return
+        # Results come in any order, and the model is shown them in the order of its calls.
+        reply = self.messages[-1]
+        self._results = {call.id: self._results[call.id] for call in reply.calls}
+        self.messages.append(Message("tool", tuple(self._results.values())))

@@ -1,4 +1,8 @@
-"""A Python function as a tool, with a schema from its type hints and its docstring."""
+"""A Python function as a tool, with a schema from its type hints and its docstring.
+
+msgspec makes the schema and converts the arguments, unless a parameter has pydantic's constraints: then
+pydantic does. A sync function never runs on the event loop.
+"""
 
 import inspect
 from collections.abc import Callable, Generator
@@ -15,119 +19,186 @@ from middleware.tools import DEFAULT_CONCURRENCY, Tool
 
 _DEFAULT_THREADS = 64
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
-_REQUIRED = inspect.Parameter.empty
+_NO_DEFAULT = inspect.Parameter.empty
 
 Json = dict[str, Any]
 
 
 class _Parameter(NamedTuple):
+    """A parameter that the model fills."""
+
     name: str
-    kind: Any
+    hint: Any
     default: Any
+
+
+class _Signature(NamedTuple):
+    """A function's parameters, by who fills them."""
+
+    from_model: list[_Parameter]
+    from_context: list[str]
+    """The names of those that are given the `ToolCall`."""
+
+
+class _Arguments(NamedTuple):
+    """The form of a tool's arguments."""
+
+    schema: Json
+    convert: Callable[[Json], Json]
+    """Makes parsed JSON into the function's own types. Raises `ValueError` if it doesn't fit."""
 
 
 def tool(
     function: Callable[..., Any], *, name: str | None = None, description: str | None = None, **options: Any
 ) -> Tool:
-    """A parameter of the type `ToolCall` is given the call's context, and is not shown to the model."""
-    described = function.func if isinstance(function, partial) else function
-    if not inspect.isroutine(described):
-        described = described.__call__  # type: ignore[operator]
-    if inspect.isasyncgenfunction(described):
-        raise ValueError("a tool returns its result, and this one yields")
-    parameters, context_names = _parameters(function, get_type_hints(described, include_extras=True))
-    schema, check = (_by_pydantic if any(map(_speaks_pydantic, parameters)) else _by_msgspec)(parameters)
-    docstring = docstring_parser.parse(inspect.getdoc(described) or "")
-    for each in docstring.params:
-        if each.description and each.arg_name in schema["properties"]:
-            schema["properties"][each.arg_name].setdefault("description", each.description)
+    """Makes a tool of a sync or async function: `tool(find_order, idempotent=True, timeout="5s")`.
 
-    is_async = inspect.iscoroutinefunction(described)
-    threads = Threads(
-        options.setdefault("concurrency", DEFAULT_CONCURRENCY if is_async else _DEFAULT_THREADS)
-    )
+    The type hints give the schema. The docstring gives the description of the tool and of each argument.
+    A parameter of the type `ToolCall` is given the call's context, and is not shown to the model. A sync
+    function runs in a thread.
+
+    Args:
+        function: A function, a `functools.partial` of one, or a callable object.
+        name: What the model calls it. The default is the function's name.
+        description: What the model is told of it. The default is from the docstring.
+        **options: `idempotent`, `cacheable`, `timeout`, `concurrency` and `max_output`.
+
+    Raises:
+        ValueError: If a parameter can't be given by name or has no JSON form, or an option is invalid.
+    """
+    definition = _definition_of(function)
+    if inspect.isasyncgenfunction(definition):
+        raise ValueError("a tool returns its result, and this one yields")
+    signature = _signature_of(function, get_type_hints(definition, include_extras=True))
+    arguments = _arguments_of(signature.from_model)
+    docstring = docstring_parser.parse(inspect.getdoc(definition) or "")
+    _describe_properties(arguments.schema["properties"], docstring)
+
+    is_async = inspect.iscoroutinefunction(definition)
+    options.setdefault("concurrency", DEFAULT_CONCURRENCY if is_async else _DEFAULT_THREADS)
+    threads = Threads(options["concurrency"])
 
     async def run(call: ToolCall) -> Any:
-        keywords = check(call.arguments) | dict.fromkeys(context_names, call)
+        keywords = arguments.convert(call.arguments) | dict.fromkeys(signature.from_context, call)
         if is_async:
-            return _whole(await function(**keywords))
-        result = await threads.run(lambda: _whole(function(**keywords)))
-        return await result if inspect.isawaitable(result) else result
+            return _exhaust_generator(await function(**keywords))
+        result = await threads.run(lambda: _exhaust_generator(function(**keywords)))
+        if inspect.isawaitable(result):  # as from a sync decorator around an async function
+            return await result
+        return result
 
-    description = (docstring.description or "").strip() if description is None else description
-    own_name = getattr(function, "__name__", None) or described.__name__
-    return Tool(name or own_name, description, schema, run, check, **options)
+    if description is None:
+        description = (docstring.description or "").strip()
+    own_name = getattr(function, "__name__", None) or definition.__name__
+    return Tool(name or own_name, description, arguments.schema, run, arguments.convert, **options)
 
 
-def _parameters(function: Callable[..., Any], hints: Json) -> tuple[list[_Parameter], list[str]]:
-    """Those that the model fills, and the names of those that take the context."""
-    parameters, context_names = [], []
-    bound = function.keywords if isinstance(function, partial) else {}
+def _definition_of(function: Any) -> Any:
+    """Returns the `def` behind a callable, which has its type hints and its docstring."""
+    if isinstance(function, partial):
+        function = function.func
+    if inspect.isroutine(function):
+        return function
+    return function.__call__
+
+
+def _signature_of(function: Callable[..., Any], hints: Json) -> _Signature:
+    from_model = []
+    from_context = []
+    already_bound = function.keywords if isinstance(function, partial) else {}
     for name, parameter in inspect.signature(function).parameters.items():
         if parameter.kind is parameter.POSITIONAL_ONLY:
             raise ValueError(f"its parameter `{name}` can't be given by name")
         if hints.get(name) in (ToolCall, ToolCall | None):
-            context_names.append(name)
-        elif parameter.kind not in _VARIADIC and name not in bound:
-            parameters.append(_Parameter(name, hints.get(name, Any), parameter.default))
-    return parameters, context_names
+            from_context.append(name)
+        elif parameter.kind not in _VARIADIC and name not in already_bound:
+            from_model.append(_Parameter(name, hints.get(name, Any), parameter.default))
+    return _Signature(from_model, from_context)
 
 
-def _by_msgspec(parameters: list[_Parameter]) -> tuple[Json, Callable[[Json], Json]]:
-    definitions: Json = {}
+def _describe_properties(properties: Json, docstring: docstring_parser.Docstring) -> None:
+    """Gives each property its description from the docstring, unless its type has given it one."""
+    for documented in docstring.params:
+        if documented.description and documented.arg_name in properties:
+            properties[documented.arg_name].setdefault("description", documented.description)
 
-    def of_other_type(kind: Any) -> Json:
+
+def _exhaust_generator(result: Any) -> Any:
+    return list(result) if isinstance(result, Generator) else result
+
+
+def _arguments_of(parameters: list[_Parameter]) -> _Arguments:
+    if any(_needs_pydantic(parameter) for parameter in parameters):
+        return _arguments_by_pydantic(parameters)
+    return _arguments_by_msgspec(parameters)
+
+
+def _needs_pydantic(parameter: _Parameter) -> bool:
+    """Whether a parameter has a constraint such as `Field(gt=0)`, which msgspec would pass over."""
+    # By names, since pydantic may not be installed. A `repr` also shows the hints that are nested.
+    if "FieldInfo" in repr(parameter.hint) or "FieldInfo" in repr(type(parameter.default)):
+        return True
+    annotations = getattr(parameter.hint, "__metadata__", ())
+    modules = [type(annotation).__module__ for annotation in annotations]
+    return any(module.startswith(("pydantic", "annotated_types")) for module in modules)
+
+
+def _arguments_by_msgspec(parameters: list[_Parameter]) -> _Arguments:
+    pydantic_definitions: Json = {}
+
+    def schema_of_other_type(kind: Any) -> Json:
+        """Besides msgspec's own types, a parameter may be a path or a pydantic model."""
         if issubclass(kind, PurePath):
             return {"type": "string"}
         schema: Json = kind.model_json_schema()
-        definitions.update(schema.pop("$defs", {}))
+        pydantic_definitions.update(schema.pop("$defs", {}))
         return schema
 
-    for name, kind, _ in parameters:
+    fields = []
+    for parameter in parameters:
         try:
-            msgspec.json.schema(kind, schema_hook=of_other_type)
+            msgspec.json.schema(parameter.hint, schema_hook=schema_of_other_type)
         except (AttributeError, TypeError):
-            raise ValueError(f"the type of its parameter `{name}` has no JSON form") from None
-    fields = [
-        (name, kind, msgspec.NODEFAULT if default is _REQUIRED else msgspec.UNSET)
-        for name, kind, default in parameters
-    ]
-    shape = msgspec.defstruct("Arguments", fields, kw_only=True, forbid_unknown_fields=True)
-    (root,), components = msgspec.json.schema_components([shape], schema_hook=of_other_type)
-    schema: Json = components.pop(root["$ref"].rpartition("/")[2])
-    del schema["title"]
+            raise ValueError(f"the type of its parameter `{parameter.name}` has no JSON form") from None
+        # An argument that is left out is not passed, so that the function's own default applies.
+        default = msgspec.NODEFAULT if parameter.default is _NO_DEFAULT else msgspec.UNSET
+        fields.append((parameter.name, parameter.hint, default))
+    struct = msgspec.defstruct("Arguments", fields, kw_only=True, forbid_unknown_fields=True)
 
-    def check(arguments: Json) -> Json:
-        converted = msgspec.convert(arguments, shape, dec_hook=_to_other_type)
+    # msgspec gives a reference to the struct's schema, and providers want the schema itself at the root.
+    references, components = msgspec.json.schema_components([struct], schema_hook=schema_of_other_type)
+    root_name = references[0]["$ref"].rpartition("/")[2]
+    schema: Json = components.pop(root_name)
+    del schema["title"]
+    definitions = components | pydantic_definitions
+    if definitions:
+        schema["$defs"] = definitions
+
+    def convert(arguments: Json) -> Json:
+        converted = msgspec.convert(arguments, struct, dec_hook=_convert_other_type)
         return {name: getattr(converted, name) for name in arguments}
 
-    return schema | {"$defs": components | definitions} if components or definitions else schema, check
+    return _Arguments(schema, convert)
 
 
-def _to_other_type(kind: Any, value: Any) -> Any:
-    return kind(value) if issubclass(kind, PurePath) else kind.model_validate(value)
+def _convert_other_type(kind: Any, value: Any) -> Any:
+    if issubclass(kind, PurePath):
+        return kind(value)
+    return kind.model_validate(value)
 
 
-def _speaks_pydantic(parameter: _Parameter) -> bool:
-    """As with `Field(gt=0)`, which msgspec would pass over."""
-    written = f"{parameter.kind!r} {type(parameter.default)!r}"
-    marks = getattr(parameter.kind, "__metadata__", ())
-    return "FieldInfo" in written or any(
-        type(mark).__module__.startswith(("pydantic", "annotated_types")) for mark in marks
-    )
+def _arguments_by_pydantic(parameters: list[_Parameter]) -> _Arguments:
+    import pydantic  # the tool's own module has imported it, so it is installed
 
-
-def _by_pydantic(parameters: list[_Parameter]) -> tuple[Json, Callable[[Json], Json]]:
-    import pydantic  # the tool's own module has, so it is there
-
-    fields: Json = {
-        name: (kind, ... if default is _REQUIRED else default) for name, kind, default in parameters
-    }
-    shape = pydantic.create_model("Arguments", __config__=pydantic.ConfigDict(extra="forbid"), **fields)
-    schema: Json = shape.model_json_schema()
+    fields: Json = {}
+    for parameter in parameters:
+        default = ... if parameter.default is _NO_DEFAULT else parameter.default
+        fields[parameter.name] = (parameter.hint, default)
+    model = pydantic.create_model("Arguments", __config__=pydantic.ConfigDict(extra="forbid"), **fields)
+    schema: Json = model.model_json_schema()
     del schema["title"]
-    return schema, lambda arguments: dict(shape.model_validate(arguments))
 
+    def convert(arguments: Json) -> Json:
+        return dict(model.model_validate(arguments))
 
-def _whole(result: Any) -> Any:
-    return list(result) if isinstance(result, Generator) else result
+    return _Arguments(schema, convert)

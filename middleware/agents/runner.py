@@ -1,19 +1,34 @@
-"""Runs agents' turns: it finds the session, makes the context and awaits the agent's compiled chain."""
+"""Runs agents' turns: it opens the session, makes the context and awaits the agent's compiled chain.
+
+A session runs one turn at a time, and is locked while it does. A paused turn holds nothing, so any process
+can resume it. An approval that no turn will come back for is withdrawn.
+"""
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
-from middleware.agents.agent import Agent
-from middleware.agents.layers.tool_gate import ToolGate, pause_for
+from msgspec.structs import replace
+
+from middleware.agents.agent import Agent, CompiledAgent
+from middleware.agents.chains import TurnServices, turn_layers
+from middleware.agents.delegation import SubAgentEvents
+from middleware.agents.layers.tool_gate import ToolGate, recall_approvals
 from middleware.agents.layers.tool_run import MAX_SHOWN_NAME
+from middleware.agents.resuming import (
+    TurnStart,
+    answers_by_id,
+    awaited_approvals,
+    broke_off,
+    has_turn,
+    where_it_left_off,
+)
 from middleware.clock import Clock
 from middleware.context import ToolCall, Turn, TurnState
 from middleware.errors import Refusal, invalid
-from middleware.events import Pending, TurnResult
-from middleware.governance.approvals import binding_of
-from middleware.governance.oversight import Oversight, needing_the_store
+from middleware.events import TurnResult
+from middleware.governance.oversight import Oversight
 from middleware.identity import Identity
 from middleware.layer import Middleware, Next
 from middleware.messages import Message, Text, plain
@@ -25,27 +40,34 @@ from middleware.transcript import Transcript
 
 
 class Models(Protocol):
+    """The runner's way to models, which the gateway provides."""
+
     def terminal(self, agent: Agent) -> Next:
-        """Given a turn, it makes one model call, through the agent's layers and the team's."""
+        """Returns a function that makes a turn's model call, through the agent's layers and the team's."""
 
     def window(self, model: str) -> int | None:
-        """In tokens, if it is known."""
+        """Returns a model's context window in tokens, if that is known."""
 
 
 class RunRequest(NamedTuple):
+    """Who asks for a turn, and where its events go."""
+
     identity: Identity
     request_id: str = ""
     sink: Sink | None = None
-    """For the turn's events, if they are wanted."""
-
-
-class _Compiled(NamedTuple):
-    turn: Next
-    model: Next
-    stacks: dict[str, Stack]
+    """None if the turn's events are not wanted."""
 
 
 class Runner:
+    """Runs the turns of any agent under one config, and is the `ToolHost` of their tool calls.
+
+    Args:
+        scrub: Takes the config's secrets out of a text.
+        tool_layers: The org's layers around each tool call. They run inside an agent's own.
+        turn_observers: The outermost layers of every turn, such as traces and metrics.
+        tool_observers: The outermost layers of every tool call. They also see calls that are not fit to run.
+    """
+
     def __init__(
         self,
         models: Models,
@@ -60,27 +82,260 @@ class Runner:
         metrics: tuple[Middleware, Middleware] | None = None,  # ALIAS: metrics -> last of both observers
         tracer: Middleware | None = None,  # ALIAS: tracer -> first of both observers
     ) -> None:
-        """`tool_layers` are the org's, and run inside an agent's own.
-
-        The observers are the outermost layers of every turn and of every tool call.
-        """
         if tracer is not None:  # ALIAS
             turn_observers = [tracer, *turn_observers]
             tool_observers = [tracer, *tool_observers]
         if metrics is not None:  # ALIAS
             turn_observers = [*turn_observers, metrics[0]]
             tool_observers = [*tool_observers, metrics[1]]
-        self.scrub = scrub
         self.sessions = sessions
         self.oversight = oversight
-        self.window = models.window
-        self._models = models
         self.clock = clock
+        self.scrub = scrub
+        self._models = models
         self._tool_layers = tool_layers
-        self._turn_observers = turn_observers
         self._tool_observers = tool_observers
         self._unrun_chain = stack_of(tool_observers).run(_raise_not_run)
+        self._turn_services = TurnServices(
+            observers=turn_observers,
+            oversight=oversight,
+            sessions=sessions,
+            window_of=models.window,
+            clock=clock,
+            tool_host=self,
+        )
         self._counting: set[asyncio.Task[None]] = set()  # ALIAS: for count_unrun
+
+    # Compiling.
+
+    def compile(self, agent: Agent) -> CompiledAgent:
+        """Returns the agent's chains, compiled on first use. An invalid option or stack raises then."""
+        return agent.compiled_for(self, self._compile)
+
+    def tool_stack(self, gate: ToolGate, agent_layers: Sequence[Middleware] = ()) -> Stack:
+        """Returns the layers around a tool call whose terminal is `gate`."""
+        return stack_of([*self._tool_observers, *gate.outer_layers(), *agent_layers, *self._tool_layers])
+
+    def _compile(self, agent: Agent) -> CompiledAgent:
+        # A program makes its guardrails before there is a host, and so without the audit log.
+        for guardrail in agent.resolved_guardrails:
+            guardrail.reviewer.audit = self.oversight.audit
+        gate = ToolGate(self.oversight, agent.resolved_guardrails, agent.resolved_policy)
+        tool_stack = self.tool_stack(gate, agent.layers("tool"))
+        turn_stack = stack_of(turn_layers(agent, tool_stack.run(gate), self._turn_services))
+        call_model = self._models.terminal(agent)
+        return CompiledAgent(
+            turn=turn_stack.run(call_model), model=call_model, stacks={"turn": turn_stack, "tool": tool_stack}
+        )
+
+    # Turns in a session.
+
+    async def run(
+        self, agent: Agent, text: str, request: RunRequest, session: str = "", user: str = ""
+    ) -> TurnResult:
+        """Runs a new turn in `session`, or in a new session if that is empty.
+
+        Raises a `Refusal` if the session is busy or full, or is with another agent or user.
+        """
+        opened = await self.sessions.open(request.identity.team, session, agent.name, require_user(user))
+        async with opened:
+            if opened.info.agent != agent.name:
+                raise invalid(f"This session is with the agent `{opened.info.agent}`.")
+            if user and opened.info.user != user:
+                raise invalid("This session is with another `user`.")
+            opened.require_room()
+            start = TurnStart(input=plain(text))
+            return await self._run_in_session(agent, request, start, opened, opened.transcript())
+
+    async def resume(
+        self, agents: Mapping[str, Agent], session: str, request: RunRequest, answers: Mapping[str, str] | str
+    ) -> TurnResult:
+        """Goes on with a session's last turn. If there is nothing to go on with, repeats its result.
+
+        `agents` are those that the caller may use. `answers` are by the ids in `pending`, and a bare text
+        answers the only question.
+        """
+        opened = await self.sessions.open(request.identity.team, session)
+        async with opened:
+            agent = agents.get(opened.info.agent)
+            if agent is None:
+                raise Refusal(f"This session's agent, `{opened.info.agent}`, is no longer yours to use.")
+            transcript = opened.transcript()
+            new_answers = answers_by_id(answers, transcript)
+            if not has_turn(transcript):
+                raise invalid("This session has no turn to resume.")
+            has_decision = await self._has_decision(transcript)
+            if broke_off(transcript) or new_answers or has_decision:
+                start = replace(where_it_left_off(transcript), resumed=True, answers=new_answers)
+                return await self._run_in_session(agent, request, start, opened, transcript)
+        assert transcript.result is not None
+        if request.sink is not None:
+            request.sink.write(transcript.result)
+        return transcript.result
+
+    async def until_decided(self, identity: Identity | str, session: str, seconds: float) -> None:
+        """Waits up to `seconds` for the approvals that a session is paused for, without locking it."""
+        if isinstance(identity, str):  # ALIAS: team -> identity
+            identity = Identity(team=identity)
+        awaited = await self._read_awaited_approvals(identity, session)
+        await self.oversight.approvals.until_decided(awaited, seconds)
+
+    async def cancel(self, agents: Mapping[str, Agent], session: str, request: RunRequest) -> SessionInfo:
+        """Ends a running turn, or one that waits for approval, so that nobody approves it in vain."""
+        if await self._read_awaited_approvals(request.identity, session):
+            with suppress(Refusal):  # it has been resumed meanwhile
+                await self._cancel_paused_turn(agents, session, request)
+        return await self.sessions.cancel(request.identity.team, session)
+
+    async def delete(self, identity: Identity | str, session: str) -> None:
+        """Deletes a session, and withdraws the approvals that it is paused for."""
+        if isinstance(identity, str):  # ALIAS: team -> identity
+            identity = Identity(team=identity)
+        awaited = await self._read_awaited_approvals(identity, session)
+        await self.sessions.delete(identity.team, session)
+        await self.oversight.approvals.withdraw(awaited)
+
+    async def _cancel_paused_turn(
+        self, agents: Mapping[str, Agent], session: str, request: RunRequest
+    ) -> None:
+        """Takes the turn up, already cancelled, so that it ends as any cancelled turn does."""
+        opened = await self.sessions.open(request.identity.team, session)
+        async with opened:
+            agent = agents.get(opened.info.agent)
+            transcript = opened.transcript()
+            if agent is not None and awaited_approvals(transcript):
+                opened.cancel()
+                await self._run_in_session(agent, request, where_it_left_off(transcript), opened, transcript)
+
+    async def _run_in_session(
+        self, agent: Agent, request: RunRequest, start: TurnStart, opened: OpenSession, transcript: Transcript
+    ) -> TurnResult:
+        turn = self._new_turn(
+            agent, request, start, transcript, session=opened.info.id, user=opened.info.user
+        )
+        opened.on_cancel = turn.cancel
+        if opened.cancel_asked:
+            turn.cancel()
+        turn_id_before = transcript.turn_id
+        awaited_before = awaited_approvals(transcript)
+        withdrawal = None
+        try:
+            result: TurnResult = await self.compile(agent).turn(turn)
+        finally:
+            # The withdrawal starts here, so that it also happens if the caller has left.
+            abandoned = _abandoned_approvals(turn, turn_id_before, awaited_before)
+            if abandoned:
+                withdrawal = self.oversight.approvals.withdraw(abandoned)
+        if withdrawal is not None:
+            await withdrawal
+        return result
+
+    async def _has_decision(self, transcript: Transcript) -> bool:
+        """Whether any approval that the last turn is paused for is no longer pending."""
+        awaited = awaited_approvals(transcript)
+        undecided = await self.oversight.approvals.undecided(awaited)
+        return len(undecided) < len(awaited)
+
+    async def _read_awaited_approvals(self, identity: Identity, session: str) -> list[str]:
+        """Returns the ids of the approvals that a session is paused for, without locking it."""
+        info = await self.sessions.describe(identity.team, session)
+        # A session shows as running also while a resume finds that nothing is decided.
+        if info.status not in ("paused", "running"):
+            return []
+        stored = await self.sessions.read(identity.team, session)
+        return awaited_approvals(Transcript(stored=stored.chunks))
+
+    # Turns that are not stored.
+
+    async def converse(
+        self,
+        agent: Agent,
+        messages: Sequence[Message],
+        request: RunRequest,
+        *,
+        session: str = "",
+        user: str = "",
+        instructions: str = "",
+    ) -> Turn:
+        """Runs a turn for a client that keeps the history itself. The last message is the input.
+
+        `instructions` follow the agent's own. The turn that is returned has its result in `run.outcome`.
+        """
+        *history, last = messages
+        attachments = tuple(part for part in last.parts if not isinstance(part, Text))
+        start = TurnStart(input=last.text, attachments=attachments, instructions=instructions)
+        turn = self._new_turn(agent, request, start, Transcript(history=history), session=session, user=user)
+        await self.compile(agent).turn(turn)
+        return turn
+
+    async def run_sub_agent(self, agent: Agent, task: str, call: ToolCall) -> TurnResult:
+        """Runs a turn of `agent` to answer a tool call, from a parent's turn or from outside."""
+        parent = call.turn
+        if parent is None:
+            request = RunRequest(call.identity, call.request_id)
+            turn = await self.converse(agent, [Message.user(plain(task))], request, session=call.session)
+            assert turn.run.outcome is not None
+            return turn.run.outcome
+        sink = SubAgentEvents(parent.sink, agent.name) if parent.stream else None
+        turn = self._new_turn(
+            agent,
+            RunRequest(parent.identity, parent.request_id, sink),
+            TurnStart(input=task),
+            Transcript(),
+            session=parent.session,
+            user=parent.user,
+            parent=parent,
+        )
+        result: TurnResult = await self.compile(agent).turn(turn)
+        return result
+
+    def _new_turn(
+        self,
+        agent: Agent,
+        request: RunRequest,
+        start: TurnStart,
+        transcript: Transcript,
+        *,
+        session: str,
+        user: str,
+        parent: Turn | None = None,
+    ) -> Turn:
+        depth_left = agent.max_depth
+        if parent is not None:
+            depth_left = min(depth_left, parent.run.depth_left - 1)
+        state = TurnState(
+            call_model=self.compile(agent).model,
+            transcript=transcript,
+            attachments=start.attachments,
+            answers=start.answers,
+            resumed=start.resumed,
+            held_input=start.held_input,
+            begun=start.begun,
+            began_at=self.clock.now(),
+            depth_left=depth_left,
+        )
+        return Turn.of(
+            request.identity,
+            request_id=request.request_id,
+            sink=request.sink or Sink(),
+            stream=request.sink is not None,
+            session=session,
+            user=user,
+            agent=agent.name,
+            model=agent.model,
+            settings=dict(agent.settings),
+            input=start.input,
+            instructions=start.instructions,
+            spent=start.spent,
+            parent=parent,
+            run=state,
+        )
+
+    # Tool calls.
+
+    async def recall_approvals(self, call: ToolCall) -> None:
+        """Notes the approvals that the call has waited for before. In a turn, a pending one pauses it."""
+        await recall_approvals(self.oversight.approvals, call)
 
     async def observe_unrun(self, call: ToolCall, error: NotRun) -> None:
         """Shows the tool observers a call that is not fit to run, as one that fails with `error`."""
@@ -94,198 +349,20 @@ class Runner:
         self._counting.add(task)
         task.add_done_callback(self._counting.discard)
 
-    def tool_stack(self, gate: ToolGate, own: Sequence[Middleware] = ()) -> Stack:
-        return stack_of([*self._tool_observers, *gate.outer_layers(), *own, *self._tool_layers])
-
-    async def recall_approvals(self, call: ToolCall) -> None:
-        """A decision binds a resumed call even if nothing would ask for it now. In a turn, raises `Pause`."""
-        for point in ("tool_result", "tool_call"):
-            with needing_the_store():
-                approval = await self.oversight.approvals.find(binding_of(point, call.run.approval_key))
-            if approval is not None and approval.taken_by in ("", call.idempotency_key):
-                if approval.status == "pending" and call.turn is not None:
-                    raise pause_for(approval, call)
-                call.run.awaited += (point,)
-
-    def compile(self, agent: Agent) -> _Compiled:
-        compiled: _Compiled | None = agent._compiled.get(self)
-        if compiled is None:
-            for guardrail in agent._guardrails:
-                guardrail.reviewer.audit = self.oversight.audit
-            gate = ToolGate(self.oversight, agent._guardrails, agent._policy)
-            tools = self.tool_stack(gate, agent.layers("tool"))
-            turns = stack_of(
-                agent.turn_layers(self._turn_observers, tools.run(gate), self.oversight, self.clock)
-            )
-            model = self._models.terminal(agent)
-            compiled = agent._compiled[self] = _Compiled(
-                turns.run(model), model, {"turn": turns, "tool": tools}
-            )
-        return compiled
-
-    async def run(
-        self, agent: Agent, text: str, caller: RunRequest, session: str = "", user: str = ""
-    ) -> TurnResult:
-        opened = await self.sessions.open(caller.identity.team, session, agent.name, require_user(user))
-        async with opened:
-            if opened.info.agent != agent.name:
-                raise invalid(f"This session is with the agent `{opened.info.agent}`.")
-            if user and opened.info.user != user:
-                raise invalid("This session is with another `user`.")
-            opened.require_room()
-            return await self._in_session(agent, caller, opened, opened.transcript(), input=plain(text))
-
-    async def resume(
-        self, agents: Mapping[str, Agent], session: str, caller: RunRequest, answers: Mapping[str, str] | str
-    ) -> TurnResult:
-        """`answers` are by the ids in `pending`. A bare text answers the only question."""
-        opened = await self.sessions.open(caller.identity.team, session)
-        async with opened:
-            if (agent := agents.get(opened.info.agent)) is None:
-                raise Refusal(f"This session's agent, `{opened.info.agent}`, is no longer yours to use.")
-            transcript = opened.transcript()
-            last, answers = transcript.result, _by_id(answers, transcript)
-            awaited = _approvals_in(last)
-            if not transcript.turn_id and not awaited and (last is None or last.status != "blocked"):
-                raise invalid("This session has no turn to resume.")
-            decided = len(await self.oversight.approvals.undecided(each.id for each in awaited)) < len(
-                awaited
-            )
-            if last is None or last.status == "failed" or answers or decided:
-                fields: dict[str, Any] = {"spent": transcript.spent, "answers": answers, "resumed": True}
-                return await self._in_session(
-                    agent, caller, opened, transcript, **fields, **_input_of(transcript)
-                )
-        if caller.sink is not None:
-            caller.sink.write(last)
-        return last
-
-    async def until_decided(self, team: str, session: str, seconds: float) -> None:
-        """Holds nothing while it waits."""
-        await self.oversight.approvals.until_decided(await self._awaited_by(team, session), seconds)
-
-    async def cancel(self, agents: Mapping[str, Agent], session: str, caller: RunRequest) -> SessionInfo:
-        """Also a turn that waits for approval, so that nobody approves what is no longer wanted."""
-        if await self._awaited_by(caller.identity.team, session):
-            with suppress(Refusal):  # it has been resumed meanwhile
-                async with (opened := await self.sessions.open(caller.identity.team, session)):
-                    agent, transcript = agents.get(opened.info.agent), opened.transcript()
-                    if agent is not None and _approvals_in(transcript.result):
-                        opened.cancel()
-                        fields = {"spent": transcript.spent, **_input_of(transcript)}
-                        await self._in_session(agent, caller, opened, transcript, **fields)
-        return await self.sessions.cancel(caller.identity.team, session)
-
-    async def delete(self, team: str, session: str) -> None:
-        awaited = await self._awaited_by(team, session)
-        await self.sessions.delete(team, session)
-        await self.oversight.approvals.withdraw(awaited)
-
-    async def run_for(self, call: ToolCall, agent: Agent, task: str) -> TurnResult:
-        """An agent as the tool of a caller outside."""
-        caller = RunRequest(call.identity, call.request_id)
-        turn = await self.converse(agent, [Message.user(plain(task))], caller, session=call.session)
-        assert turn.run.outcome is not None
-        return turn.run.outcome
-
-    async def converse(
-        self, agent: Agent, messages: Sequence[Message], caller: RunRequest, **fields: Any
-    ) -> Turn:
-        """For a client that keeps the history itself, and sends it whole. Nothing is stored."""
-        *history, last = messages
-        images = tuple(part for part in last.parts if not isinstance(part, Text))
-        turn = self._turn(agent, caller, input=last.text, attachments=images, **fields)
-        turn.run.transcript.messages += history
-        await self.compile(agent).turn(turn)
-        return turn
-
-    async def delegate(self, agent: Agent, task: str, parent: Turn, sink: Sink) -> TurnResult:
-        caller = RunRequest(parent.identity, parent.request_id, sink if parent.stream else None)
-        turn = self._turn(agent, caller, input=task, session=parent.session, user=parent.user, parent=parent)
-        turn.run.depth_left = min(agent.max_depth, parent.run.depth_left - 1)
-        result: TurnResult = await self.compile(agent).turn(turn)
-        return result
-
-    async def _in_session(
-        self, agent: Agent, caller: RunRequest, opened: OpenSession, transcript: Transcript, **fields: Any
-    ) -> TurnResult:
-        info = opened.info
-        turn = self._turn(agent, caller, session=info.id, user=info.user, transcript=transcript, **fields)
-        opened.on_cancel, turn.run.cancel_asked = turn.cancel, opened.cancel_asked
-        earlier, awaited = transcript.turn_id, [each.id for each in _approvals_in(transcript.result)]
-        try:
-            result: TurnResult = await self.compile(agent).turn(turn)
-        finally:
-            # A failed turn can be resumed, and so its own approvals stand.
-            failed = transcript.result is None or transcript.result.status == "failed"
-            dropped = (
-                {*awaited, *turn.run.approvals}
-                if not failed
-                else set(awaited if transcript.turn_id != earlier else ())
-            )
-            dropped -= {each.id for each in _approvals_in(transcript.result)}
-            withdrawn = self.oversight.approvals.withdraw(dropped) if dropped else None
-        if withdrawn is not None:
-            await withdrawn
-        return result
-
-    async def _awaited_by(self, team: str, session: str) -> list[str]:
-        # A session shows as running also while a resume finds that nothing is decided.
-        if (await self.sessions.describe(team, session)).status not in ("paused", "running"):
-            return []
-        stored = await self.sessions.read(team, session)
-        return [each.id for each in _approvals_in(Transcript(stored=stored.chunks).result)]
-
-    def _turn(self, agent: Agent, caller: RunRequest, **fields: Any) -> Turn:
-        state = {name: fields.pop(name) for name in TurnState.__struct_fields__ if name in fields}
-        return Turn.of(
-            caller.identity,
-            request_id=caller.request_id,
-            sink=caller.sink or Sink(),
-            stream=caller.sink is not None,
-            agent=agent.name,
-            model=agent.model,
-            settings=dict(agent.settings),
-            run=TurnState(
-                depth_left=agent.max_depth,
-                began_at=self.clock.now(),
-                host=self,
-                call_model=self.compile(agent).model,
-                **state,
-            ),
-            **fields,
-        )
-
 
 async def _raise_not_run(call: ToolCall) -> None:
+    """The terminal of a call that is not fit to run."""
     assert call.run.not_run is not None
     raise call.run.not_run
 
 
-def _approvals_in(result: TurnResult | None) -> list[Pending]:
-    return [each for each in result.pending if each.kind == "approval"] if result else []
-
-
-def _input_of(transcript: Transcript) -> dict[str, Any]:
-    """A turn's fields, to take it up again. An input that is held is known by having no tool."""
-    for pending in _approvals_in(transcript.result):
-        if not pending.tool and "input" in pending.arguments:
-            return {"input": pending.arguments["input"], "held_input": pending.id}
-    return {"input": transcript.messages[transcript.turn_start].text, "begun": True}
-
-
-def _by_id(answers: Mapping[str, str] | str, transcript: Transcript) -> dict[str, str]:
-    """Answers that the turn has had already are left aside, so that a resume can be sent twice."""
-    last = transcript.result
-    asked = [each.id for each in last.pending if each.kind == "question"] if last else []
-    if isinstance(answers, str):
-        if answers and len(asked) > 1:
-            raise invalid(f"{len(asked)} questions are pending: give `answers` by their ids.")
-        return dict.fromkeys(asked if answers else (), answers)
-    if any(name.startswith("apr_") for name in answers):
-        raise invalid("An approval is not the caller's to answer: an approver decides it, with an admin key.")
-    if last is None or last.status == "failed":
-        return dict(answers)
-    if asked and not all(name.startswith(f"{transcript.turn_id}-") for name in answers):
-        raise invalid(f"An answer is to no pending question. Those are: {', '.join(asked)}.")
-    return {name: answers[name] for name in asked if name in answers}
+def _abandoned_approvals(turn: Turn, turn_id_before: str, awaited_before: Sequence[str]) -> set[str]:
+    """Returns the ids of the approvals that nothing will come back for, now that this run has ended."""
+    transcript = turn.run.transcript
+    if not broke_off(transcript):
+        asked_for = {*awaited_before, *turn.run.approvals}
+        return asked_for - set(awaited_approvals(transcript))
+    # A turn that broke off can be resumed, so its own approvals stand. Those of the turn before it don't.
+    if transcript.turn_id != turn_id_before:
+        return set(awaited_before)
+    return set()

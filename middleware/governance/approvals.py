@@ -1,105 +1,54 @@
 """Approvals: requests that wait in the store for a person.
 
-Each is stored under its binding, a hash of the one thing that it is for. Every change swaps the record
-for its next revision together with its line in the audit log, so of any processes that race, one wins.
+Each is stored under its binding. Every change is a compare-and-swap of the record for its next revision,
+in one write with its entry in the audit log. So of any processes that race, one wins, and the others read
+the record again. A decision is given to one call only.
 """
 
 import asyncio
-import hashlib
-import re
 import secrets
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from middleware.clock import SECOND, Clock
 from middleware.context import Context
 from middleware.errors import Refusal
-from middleware.governance.audit import Audit, about
+from middleware.governance.approval_record import Approval as Approval  # ALIAS: -> approval_record.Approval
+from middleware.governance.approval_record import (
+    ApprovalRequest,
+    binding_in,
+    binding_of,
+    canonical_json,
+    new_id,
+    whole_floats_as_integers,
+)
+from middleware.governance.audit import Audit, audit_fields
 from middleware.store.base import StoreError
-from middleware.store.oversight import MAX_PENDING, OversightStore, Record, TooManyPending
+from middleware.store.oversight import MAX_PENDING, Line, OversightStore, Record, TooManyPending
 
 MAX_SIZE = 2**20
+"""The most bytes that one stored approval may have."""
 _POLL_SECONDS = 0.1
 _SWEPT_AT_ONCE = 100
-_is_id = re.compile(r"apr_([0-9a-f]{32})[0-9a-f]{8}").fullmatch
-_in_order = msgspec.json.Encoder(order="sorted", enc_hook=str).encode
-
-
-class Approval(msgspec.Struct, frozen=True, kw_only=True):
-    """A stored format. Times are milliseconds since the epoch."""
-
-    format: Literal[1] = 1
-    id: str
-    revision: str = ""
-    status: Literal["pending", "approved", "denied", "expired"] = "pending"
-    team: str
-    key: str
-    session: str
-    agent: str
-    request_id: str
-    point: str
-    tool: str
-    arguments: dict[str, Any]
-    """A call's. At any other point, the `text` that is held."""
-    reason: str
-    held: Any = None
-    """What else it takes to go on."""
-    created: int
-    expires: int
-    decided_by: str = ""
-    decision_reason: str = ""
-    edited: bool = False
-    taken_by: str = ""
-    """The one call that has had its decision."""
-
-    @property
-    def binding(self) -> str:
-        return self.id[4:36]
-
-    def refusal(self, what: str) -> str:
-        if self.status == "expired":
-            return f"{what} needed approval, and that expired ({self.id})."
-        return f"{what} was denied by an approver ({self.id}): {self.decision_reason}".rstrip(": .") + "."
-
-
-class ApprovalRequest(msgspec.Struct, frozen=True):
-    """What to ask an approver."""
-
-    point: str
-    tool: str
-    arguments: dict[str, Any]
-    reason: str
-    held: Any = None
-
-
-def binding_of(*parts: Any) -> str:
-    return hashlib.sha256(_in_order(parts)).hexdigest()[:32]
-
-
-def identity_of(team: str, key: str, tool: str, arguments: dict[str, Any]) -> str:
-    """Outside of a turn, a call has nothing to be known by but what it asks for."""
-    return binding_of(team, key, tool, _whole_as_integers(arguments))
-
-
-def _whole_as_integers(value: Any) -> Any:
-    """A model that repeats a call may write 77.0 for 77."""
-    if isinstance(value, dict):
-        return {name: _whole_as_integers(inner) for name, inner in value.items()}
-    if isinstance(value, list):
-        return [*map(_whole_as_integers, value)]
-    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
-
+_AFTER_EVERY_BINDING = "~"
+"""Sorts after any hexadecimal digit."""
+_AUDITED_FIELDS = ("team", "key", "session", "agent", "request_id", "point", "tool")
+"""The fields of an approval that its entries in the audit log repeat."""
 
 _decode = msgspec.json.Decoder(Approval).decode
 _encode = msgspec.json.Encoder(enc_hook=str).encode
 
 
 class Approvals:
-    """A store's failure is a `StoreError`."""
+    """Asks for, decides and expires approvals. Any method may raise `StoreError`.
+
+    An approval has `expires` seconds to be decided, and once approved as long again to be used. After
+    that it is kept for `retention` seconds. `announce` is called with each new one.
+    """
 
     def __init__(
         self,
@@ -111,173 +60,241 @@ class Approvals:
         retention: float,
         announce: Callable[[Approval], None],
     ) -> None:
-        self._store, self._audit, self._clock, self._announce = store, audit, clock, announce
-        self._life_ms, self._retention_ms = round(expires * 1000), round(retention * 1000)
-        self._withdrawing: set[asyncio.Task[None]] = set()
+        self._store = store
+        self._audit = audit
+        self._clock = clock
+        self._announce = announce
+        self._lifetime_ms = round(expires * 1000)
+        self._retention_ms = round(retention * 1000)
+        self._withdrawals: set[asyncio.Task[None]] = set()
 
     async def find(self, binding: str) -> Approval | None:
-        while (data := await self._store.read(binding)) is not None:
+        """Returns the approval under a binding. One that is overdue is first marked as expired."""
+        while True:
+            data = await self._store.read(binding)
+            if data is None:
+                return None
             approval = _decode(data)
-            if not _can_lapse(approval) or approval.expires > self._now():
+            if not approval.can_expire or approval.expires > self._now_ms():
                 return approval
-            await self._swap(approval, replace(approval, status="expired"), "expired")
-        return None
+            await self._expire(approval)
 
-    async def get(self, name: str) -> Approval | None:
-        approval = await self.find(found[1]) if (found := _is_id(name)) else None
-        return approval if approval is not None and approval.id == name else None
+    async def get(self, approval_id: str) -> Approval | None:
+        """Returns the approval with this id, unless it is gone or a later one has its binding."""
+        approval = await self._find_latest(approval_id)
+        if approval is None or approval.id != approval_id:
+            return None
+        return approval
 
     async def obtain(
-        self, binding: str, taker: str, ctx: Context, plea: ApprovalRequest | None, wait: float = 0
+        self, binding: str, taker: str, ctx: Context, request: ApprovalRequest | None, wait: float = 0
     ) -> Approval | None:
-        """The approval as it stands after at most `wait`. A decision is now the taker's, and nobody else's.
+        """Returns the approval for the call `taker`, as it stands after at most `wait` seconds.
 
-        If there is none for the taker, a plea makes one.
+        If it is decided, the decision is now the taker's and nobody else's. If there is none for the
+        taker, `request` makes one; without a request, this returns None.
         """
-        deadline, awaited = self._clock.now() + wait * SECOND, ""
+        deadline = self._clock.now() + wait * SECOND
+        awaited_id = ""
         while True:
             approval = await self.find(binding)
-            if awaited and (
-                approval is None or approval.id != awaited or approval.taken_by not in ("", taker)
-            ):
-                raise Refusal(f"An equal call has had the decision on {awaited}.")
-            if approval is None or approval.taken_by not in ("", taker):
-                if plea is None:
+            if approval is None or not approval.is_available_to(taker):
+                if awaited_id:
+                    raise _taken_by_another(awaited_id)
+                if request is None:
                     return None
-                await self._ask(binding, approval, ctx, plea)
+                await self._ask(binding, ctx, request, replacing=approval)
+            elif awaited_id and approval.id != awaited_id:
+                raise _taken_by_another(awaited_id)
             elif approval.status == "pending":
                 if self._clock.now() >= deadline:
                     return approval
-                awaited = approval.id
+                awaited_id = approval.id
                 await asyncio.sleep(_POLL_SECONDS)
-            elif approval.taken_by:
+            elif approval.taken_by:  # by this taker, in an earlier attempt
                 return approval
             else:
                 taken = replace(approval, taken_by=taker)
-                if await self._swap(approval, taken, "used" if approval.status == "approved" else ""):
+                action = "used" if approval.status == "approved" else ""
+                if await self._swap(approval, taken, action):
                     return taken
 
     async def decide(
-        self, name: str, approve: bool, by: str, reason: str, edit: Callable[[Approval], dict[str, Any]]
+        self,
+        approval_id: str,
+        approve: bool,
+        by: str,
+        reason: str,
+        edit: Callable[[Approval], dict[str, Any]],
     ) -> Approval:
-        """`edit` gives the arguments that are approved. Those must be used within another lifetime."""
+        """Stores the decision of the admin key `by`. `edit` returns the arguments that are approved.
+
+        Raises a `Refusal` if the approval is unknown, or is no longer pending.
+        """
         while True:
-            if (approval := await self.find(found[1]) if (found := _is_id(name)) else None) is None:
+            approval = await self._find_latest(approval_id)
+            if approval is None:
                 raise no_approval()
-            if approval.id != name or approval.status != "pending":
-                state = approval.status if approval.id == name else "settled"
-                message = (
-                    "This approval has expired."
-                    if state == "expired"
-                    else f"This approval was already {state}."
-                )
-                raise Refusal(message, code="already_decided", status=409)
+            if approval.id != approval_id:
+                raise _already_decided("settled")
+            if approval.status != "pending":
+                raise _already_decided(approval.status)
             arguments = edit(approval)
+            edited = canonical_json(arguments) != canonical_json(approval.arguments)
             decided = replace(
                 approval,
                 status="approved" if approve else "denied",
                 arguments=arguments,
-                edited=_in_order(arguments) != _in_order(approval.arguments),
-                expires=self._now() + self._life_ms,
+                edited=edited,
+                expires=self._now_ms() + self._lifetime_ms,
                 decided_by=by,
                 decision_reason=reason,
             )
-            if await self._swap(
-                approval, decided, decided.status, by=by, reason=reason, edited=decided.edited
-            ):
+            if await self._swap(approval, decided, decided.status, by=by, reason=reason, edited=edited):
                 return decided
 
-    async def undecided(self, names: Iterable[str]) -> list[str]:
-        found = await asyncio.gather(*map(self.get, names), return_exceptions=True)
-        for error in (each for each in found if isinstance(each, BaseException)):
-            raise error
-        return [each.id for each in found if isinstance(each, Approval) and each.status == "pending"]
+    async def undecided(self, approval_ids: Iterable[str]) -> list[str]:
+        """Returns those of the ids whose approvals are still pending."""
+        # Every read has ended before the first error is raised.
+        outcomes = await asyncio.gather(*map(self.get, approval_ids), return_exceptions=True)
+        pending = []
+        for outcome in outcomes:
+            if isinstance(outcome, BaseException):
+                raise outcome
+            if outcome is not None and outcome.status == "pending":
+                pending.append(outcome.id)
+        return pending
 
-    async def until_decided(self, names: Sequence[str], seconds: float) -> None:
+    async def until_decided(self, approval_ids: Sequence[str], seconds: float) -> None:
+        """Returns once none of the approvals is pending, or after `seconds`."""
         deadline = self._clock.now() + seconds * SECOND
-        while (names := await self.undecided(names)) and self._clock.now() < deadline:
+        pending = await self.undecided(approval_ids)
+        while pending and self._clock.now() < deadline:
             await asyncio.sleep(_POLL_SECONDS)
+            pending = await self.undecided(pending)
 
-    def withdraw(self, names: Iterable[str]) -> asyncio.Future[None]:
-        """For what will never be resumed. It goes on if its caller is cancelled."""
-        self._withdrawing.add(task := asyncio.create_task(self._withdraw(names)))
-        task.add_done_callback(self._withdrawing.discard)
+    def withdraw(self, approval_ids: Iterable[str]) -> asyncio.Future[None]:
+        """Removes the approvals of what will never be resumed. It goes on if its caller is cancelled."""
+        task = asyncio.create_task(self._withdraw(approval_ids))
+        self._withdrawals.add(task)
+        task.add_done_callback(self._withdrawals.discard)
         return asyncio.shield(task)
 
     async def page(self, after: tuple[int, str] | None, limit: int) -> tuple[list[Approval], bool]:
-        """Those that are pending, the first to expire first, and whether there are more."""
-        page = [*map(_decode, await self._store.pending(max(after or (0, ""), (self._now(), "~")), limit))]
-        return page, bool(page and await self._store.pending((page[-1].expires, page[-1].binding), 1))
+        """Returns pending approvals, the first to expire first, and whether there are more.
+
+        `after` is the `expires` and the `binding` of the last one on the page before.
+        """
+        start = (self._now_ms(), _AFTER_EVERY_BINDING)  # leaves out those that are overdue
+        if after is not None:
+            start = max(after, start)
+        page = [_decode(data) for data in await self._store.pending(start, limit)]
+        if not page:
+            return page, False
+        last = page[-1]
+        following = await self._store.pending((last.expires, last.binding), 1)
+        return page, bool(following)
 
     async def count_pending(self) -> dict[str, int]:
+        """Returns how many approvals are pending, by team."""
         await self.sweep()
         return await self._store.count_pending()
 
     async def sweep(self) -> bool:
-        """Expires what is late, and forgets what is old. Returns whether it found anything."""
-        for approval in (due := [*map(_decode, await self._store.due(self._now(), _SWEPT_AT_ONCE))]):
-            if _can_lapse(approval):
-                await self._swap(approval, replace(approval, status="expired"), "expired")
+        """Expires some approvals that are overdue, or deletes old ones. Returns whether it found any."""
+        due = [_decode(data) for data in await self._store.due(self._now_ms(), _SWEPT_AT_ONCE)]
+        for approval in due:
+            if approval.can_expire:
+                await self._expire(approval)
             else:
                 await self._swap(approval, None, "")
         return bool(due)
 
     async def close(self) -> None:
-        await asyncio.gather(*self._withdrawing)
+        """Waits for the withdrawals that are under way."""
+        await asyncio.gather(*self._withdrawals)
 
-    async def _withdraw(self, names: Iterable[str]) -> None:
+    async def _find_latest(self, approval_id: str) -> Approval | None:
+        """Returns the approval under this id's binding, which may be a later one with another id."""
+        binding = binding_in(approval_id)
+        if binding is None:
+            return None
+        return await self.find(binding)
+
+    async def _expire(self, approval: Approval) -> None:
+        await self._swap(approval, replace(approval, status="expired"), "expired")
+
+    async def _withdraw(self, approval_ids: Iterable[str]) -> None:
         with suppress(StoreError):  # then they expire
-            for name in names:
-                while (approval := await self.get(name)) and _can_lapse(approval):
+            for approval_id in approval_ids:
+                approval = await self.get(approval_id)
+                while approval is not None and approval.can_expire:
                     await self._swap(approval, None, "withdrawn")
+                    approval = await self.get(approval_id)
 
-    async def _ask(self, binding: str, old: Approval | None, ctx: Context, plea: ApprovalRequest) -> None:
-        now = self._now()
-        fields: dict[str, Any] = about(ctx) | msgspec.structs.asdict(plea)
-        new = Approval(
-            id=f"apr_{binding}{secrets.token_hex(4)}", created=now, expires=now + self._life_ms, **fields
-        )
-        if len(_encode(new)) > MAX_SIZE:
-            raise self._unasked(ctx, plea, f"is too large to be held for it ({MAX_SIZE >> 20} MiB)")
+    async def _ask(
+        self, binding: str, ctx: Context, request: ApprovalRequest, replacing: Approval | None
+    ) -> None:
+        """Stores a new approval and announces it, unless another process is first."""
+        now = self._now_ms()
+        fields: dict[str, Any] = audit_fields(ctx) | asdict(request)
+        approval = Approval(id=new_id(binding), created=now, expires=now + self._lifetime_ms, **fields)
+        if len(_encode(approval)) > MAX_SIZE:
+            raise self._refuse(ctx, request, f"is too large to be held for it ({MAX_SIZE >> 20} MiB)")
         try:
-            if await self._swap(old, new, "requested", reason=plea.reason):
-                self._announce(new)
+            if await self._swap(replacing, approval, "requested", reason=request.reason):
+                self._announce(approval)
         except TooManyPending:
-            raise self._unasked(ctx, plea, f"the team already has {MAX_PENDING:,} pending") from None
+            raise self._refuse(ctx, request, f"the team already has {MAX_PENDING:,} pending") from None
 
-    def _unasked(self, ctx: Context, plea: ApprovalRequest, why: str) -> Refusal:
+    def _refuse(self, ctx: Context, request: ApprovalRequest, why: str) -> Refusal:
+        """Records that an approval could not be asked for, and returns the error to raise."""
         message = f"This needs approval, and {why}."
-        self._audit.record("approval.refused", **about(ctx), point=plea.point, reason=message)
+        self._audit.record("approval.refused", **audit_fields(ctx), point=request.point, reason=message)
         return Refusal(message)
 
-    async def _swap(self, old: Approval | None, new: Approval | None, action: str, **fields: Any) -> bool:
+    async def _swap(self, old: Approval | None, new: Approval | None, action: str, **details: Any) -> bool:
+        """Replaces `old` by `new`, where None is no record. Returns False if `old` has changed meanwhile.
+
+        Unless `action` is empty, the same write adds an entry with `details` to the audit log.
+        """
         approval = new or old
         assert approval is not None
-        names = {
-            name: getattr(approval, name)
-            for name in ("team", "key", "session", "agent", "request_id", "point", "tool")
-        }
-        lines = (
-            [self._audit.line(f"approval.{action}", approval=approval.id, **names, **fields)]
-            if action
-            else []
-        )
+        lines: list[Line] = []
+        if action:
+            fields = {name: getattr(approval, name) for name in _AUDITED_FIELDS}
+            lines.append(self._audit.line(f"approval.{action}", approval=approval.id, **fields, **details))
         revision = secrets.token_hex(8)
-        due = approval.expires if _can_lapse(approval) else self._now() + self._retention_ms
-        data = _encode(replace(new, revision=revision)) if new else b""
         record = Record(
-            approval.binding, revision, approval.team, bool(new and new.status == "pending"), due, data
+            name=approval.binding,
+            revision=revision,
+            team=approval.team,
+            pending=new is not None and new.status == "pending",
+            due=approval.expires if approval.can_expire else self._now_ms() + self._retention_ms,
+            data=b"" if new is None else _encode(replace(new, revision=revision)),
         )
         await self._audit.flush()  # so that the log keeps its order
-        return await self._store.swap(old.revision if old else "", record, lines)
+        old_revision = "" if old is None else old.revision
+        return await self._store.swap(old_revision, record, lines)
 
-    def _now(self) -> int:
+    def _now_ms(self) -> int:
         return self._clock.wall() * 1000 // SECOND
 
 
 def no_approval() -> Refusal:
+    """Returns the error for an id that names no approval."""
     return Refusal("There is no such approval. Its turn may have been dropped.", code="not_found")
 
 
-def _can_lapse(approval: Approval) -> bool:
-    return approval.status in ("pending", "approved") and not approval.taken_by
+def _taken_by_another(approval_id: str) -> Refusal:
+    return Refusal(f"An equal call has had the decision on {approval_id}.")
+
+
+def _already_decided(status: str) -> Refusal:
+    message = "This approval has expired." if status == "expired" else f"This approval was already {status}."
+    return Refusal(message, code="already_decided", status=409)
+
+
+# ALIAS: identity_of(call.team, call.key, call.tool, call.arguments) -> approval_record.approval_key_of(call)
+def identity_of(team: str, key: str, tool: str, arguments: dict[str, Any]) -> str:
+    return binding_of(team, key, tool, whole_floats_as_integers(arguments))

@@ -1,4 +1,8 @@
-"""The audit log: what was blocked and what was decided, when and by whom. It holds no prompt or arguments."""
+"""The audit log: what was blocked and what was decided, when and by whom.
+
+An entry never holds a prompt or arguments. Entries are stored in the order in which they were recorded.
+Recording never waits and never fails: while the store is down, entries wait in memory, up to a bound.
+"""
 
 import asyncio
 import logging
@@ -13,25 +17,37 @@ import msgspec
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily
 
-from middleware.clock import Clock
+from middleware.clock import SECOND, Clock
 from middleware.context import Context
 from middleware.store.base import StoreError
 from middleware.store.oversight import Line, OversightStore
 
-SHELVES = {
-    **dict.fromkeys(("key.issued", "key.changed", "key.revoked", "budget.granted"), "decisions"),
-    **dict.fromkeys(("approval.approved", "approval.denied", "ledger.imported"), "decisions"),
-    **dict.fromkeys(
-        ("approval.requested", "approval.used", "approval.expired", "approval.withdrawn"), "approvals"
-    ),
-    **dict.fromkeys(("guardrail.blocked", "policy.denied", "approval.refused"), "blocks"),
-    **dict.fromkeys(("guardrail.rewritten", "guardrail.observed", "guardrail.failed"), "notes"),
+CATEGORIES = {
+    "key.issued": "decisions",
+    "key.changed": "decisions",
+    "key.revoked": "decisions",
+    "budget.granted": "decisions",
+    "approval.approved": "decisions",
+    "approval.denied": "decisions",
+    "ledger.imported": "decisions",
+    "approval.requested": "approvals",
+    "approval.used": "approvals",
+    "approval.expired": "approvals",
+    "approval.withdrawn": "approvals",
+    "guardrail.blocked": "blocks",
+    "policy.denied": "blocks",
+    "approval.refused": "blocks",
+    "guardrail.rewritten": "notes",
+    "guardrail.observed": "notes",
+    "guardrail.failed": "notes",
 }
-"""Every action, and its shelf."""
+"""Every action, and its category. The store bounds each category apart, so none can push another out."""
+SHELVES = CATEGORIES  # ALIAS: SHELVES -> CATEGORIES
 MAX_UNSTORED = 50_000
-_AT_ONCE = 500
-_MOST_SEARCHED = 10_000
-"""For one page. A filter that few entries pass gives a short page, and the place to go on from."""
+"""How many entries may wait in memory. Any more are dropped, and counted."""
+_BATCH_SIZE = 500
+_MAX_READS_PER_PAGE = 20
+"""A filter that few entries pass gives a short page, and the place to go on from."""
 _RETRY_SECONDS = 0.5
 _CLOSING_SECONDS = 5
 
@@ -39,14 +55,14 @@ log = logging.getLogger("scallion.store")
 
 
 class Entry(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """A stored format."""
+    """One entry of the log, with whichever fields apply to its action. This is a stored format."""
 
     format: Literal[1]
     id: str
     time: datetime
     action: str
     by: str = ""
-    """The name of an admin key."""
+    """The name of the admin key that acted."""
     team: str = ""
     key: str = ""
     session: str = ""
@@ -64,71 +80,111 @@ class Entry(msgspec.Struct, kw_only=True, omit_defaults=True):
 _decode = msgspec.json.Decoder(Entry).decode
 
 
+def audit_fields(ctx: Context) -> dict[str, str]:
+    """Returns the fields that say whose call this is, for an entry, an approval or a webhook."""
+    identity = ctx.identity
+    # A model call has no agent of its own, but its turn may.
+    turn = getattr(ctx, "turn", None)
+    agent = getattr(ctx, "agent", "") or getattr(turn, "agent", "")
+    return {
+        "team": identity.team,
+        "key": identity.key,
+        "session": ctx.session,
+        "request_id": ctx.request_id,
+        "agent": agent,
+        "tool": getattr(ctx, "tool", ""),
+    }
+
+
+about = audit_fields  # ALIAS: about -> audit_fields
+
+
 class Audit:
-    """What can't be stored now waits in memory. All of a process's entries share each write."""
+    """Writes and reads the log. One task stores all of a process's entries, in batches.
+
+    `scrub` takes secrets out of an entry's reason. An `Audit` is also a Prometheus collector.
+    """
 
     def __init__(self, store: OversightStore, clock: Clock, scrub: Callable[[str], str]) -> None:
-        self._store, self._clock, self._scrub = store, clock, scrub
+        self._store = store
+        self._clock = clock
+        self._scrub = scrub
         self._unstored: deque[Line] = deque()
-        self._queued = self._stored = self._dropped = 0
-        self._failing = False
+        self._queued_count = 0
+        self._stored_count = 0
+        self._dropped_count = 0
+        self._store_is_failing = False
         self._writer: asyncio.Task[None] | None = None
         self._attempt_ended = asyncio.Event()
-        self._verdicts: dict[tuple[str, ...], int] = defaultdict(int)
+        self._verdict_counts: dict[tuple[str, ...], int] = defaultdict(int)
 
     def line(self, action: str, reason: str = "", **fields: Any) -> Line:
-        now = datetime.fromtimestamp(self._clock.wall() // 1_000_000 / 1000, UTC)
+        """Encodes an entry, for a caller that stores it in one write with a change of its own.
+
+        `fields` are those of `Entry`.
+        """
+        milliseconds = self._clock.wall() * 1000 // SECOND
         entry = Entry(
-            format=1, id=secrets.token_hex(8), time=now, action=action, reason=self._scrub(reason), **fields
+            format=1,
+            id=secrets.token_hex(8),
+            time=datetime.fromtimestamp(milliseconds / 1000, UTC),
+            action=action,
+            reason=self._scrub(reason),
+            **fields,
         )
-        return SHELVES[action], msgspec.json.encode(entry)
+        return CATEGORIES[action], msgspec.json.encode(entry)
 
     def record(self, action: str, **fields: Any) -> None:
+        """Queues an entry with these fields of `Entry`. To wait until it is stored, call `flush`."""
         if len(self._unstored) >= MAX_UNSTORED:
-            self._dropped += 1
+            self._dropped_count += 1
             return
         self._unstored.append(self.line(action, **fields))
-        self._queued += 1
-        self._writer = self._writer or asyncio.create_task(self._write())
+        self._queued_count += 1
+        if self._writer is None:
+            self._writer = asyncio.create_task(self._write_all())
 
     def verdict(self, ctx: Context, guardrail: str, point: str, verdict: str, reason: str) -> None:
-        self._verdicts[ctx.team, guardrail, point, verdict] += 1
-        self.record(f"guardrail.{verdict}", **about(ctx), guardrail=guardrail, point=point, reason=reason)
+        """Records and counts a guardrail's verdict: `blocked`, `rewritten`, `observed` or `failed`."""
+        self._verdict_counts[ctx.team, guardrail, point, verdict] += 1
+        fields = audit_fields(ctx)
+        self.record(f"guardrail.{verdict}", **fields, guardrail=guardrail, point=point, reason=reason)
 
     async def flush(self) -> None:
-        """Returns once all so far is stored, or the store has failed."""
-        queued = self._queued
-        while self._stored < queued and not self._failing:
+        """Returns once every entry so far is stored, or the store has failed."""
+        queued = self._queued_count
+        while self._stored_count < queued and not self._store_is_failing:
             await self._attempt_ended.wait()
 
     async def page(
         self, before: int, limit: int, team: str, action: str
     ) -> tuple[list[dict[str, Any]], int | None]:
-        """The newest first, and the `before` of the next page."""
+        """Returns entries numbered below `before`, the newest first, and the next page's `before`, if any.
+
+        An empty `team` or `action` stands for all.
+        """
         await self.flush()
-        shelves = [SHELVES[action]] if action else sorted(set(SHELVES.values()))
-        found, size = list[dict[str, Any]](), _AT_ONCE if team or action else limit + 1
-        for _ in range(_MOST_SEARCHED // _AT_ONCE):
-            lines = await self._store.lines(shelves, before, size)
+        categories = [CATEGORIES[action]] if action else sorted(set(CATEGORIES.values()))
+        # Without a filter, one entry more than the page holds shows whether there is a next page.
+        read_size = _BATCH_SIZE if team or action else limit + 1
+        found: list[dict[str, Any]] = []
+        for _ in range(_MAX_READS_PER_PAGE):
+            lines = await self._store.lines(categories, before, read_size)
             for number, data in lines:
                 entry = _decode(data)
                 if team in ("", entry.team) and action in ("", entry.action):
                     if len(found) == limit:
                         return found, before
-                    found.append(
-                        {
-                            name: value
-                            for name, value in msgspec.to_builtins(entry).items()
-                            if name != "format"
-                        }
-                    )
+                    found.append(_view_of(entry))
                 before = number
-            if len(lines) < size:
+            if len(lines) < read_size:
                 return found, None
         return found, before
 
     async def close(self) -> None:
-        if (writer := self._writer) is not None:
+        """Gives the entries that wait a few seconds to be stored, and logs how many were not."""
+        writer = self._writer
+        if writer is not None:
             await asyncio.wait((writer,), timeout=_CLOSING_SECONDS)
             writer.cancel()
             await asyncio.wait((writer,))
@@ -136,41 +192,48 @@ class Audit:
             log.error("the store is down at exit, so the audit log lacks %d entries", len(self._unstored))
 
     def collect(self) -> Iterator[Metric]:
-        labels = ("team", "guardrail", "point", "verdict")
         verdicts = CounterMetricFamily(
-            "gateway_guardrail_verdicts", "Verdicts other than allow.", labels=labels
+            "gateway_guardrail_verdicts",
+            "Verdicts other than allow.",
+            labels=("team", "guardrail", "point", "verdict"),
         )
-        for values, count in self._verdicts.items():
-            verdicts.add_metric(values, count)
+        for labels, count in self._verdict_counts.items():
+            verdicts.add_metric(labels, count)
         yield verdicts
         yield CounterMetricFamily(
-            "gateway_audit_dropped", "Entries that could not be kept.", value=self._dropped
+            "gateway_audit_dropped", "Entries that could not be kept.", value=self._dropped_count
         )
 
-    async def _write(self) -> None:
+    async def _write_all(self) -> None:
         try:
-            while batch := list(islice(self._unstored, _AT_ONCE)):
-                try:
-                    await self._store.append(batch)
-                except StoreError as error:
-                    if not self._failing:
-                        log.error(
-                            "the audit log can't be stored, and is kept in memory until it can: %s", error
-                        )
-                    self._failing = True
-                else:
-                    self._failing, self._stored = False, self._stored + len(batch)
-                    for _ in batch:
-                        self._unstored.popleft()
+            while self._unstored:
+                await self._write_batch()
+                # Wakes those who flush. Any who must wait on do so on a new event.
                 self._attempt_ended.set()
                 self._attempt_ended = asyncio.Event()
-                if self._failing:
+                if self._store_is_failing:
                     await asyncio.sleep(_RETRY_SECONDS)
         finally:
             self._writer = None
 
+    async def _write_batch(self) -> None:
+        """Tries to store the oldest entries. They leave the queue only once they are stored."""
+        batch = list(islice(self._unstored, _BATCH_SIZE))
+        try:
+            await self._store.append(batch)
+        except StoreError as error:
+            if not self._store_is_failing:
+                log.error("the audit log can't be stored, and is kept in memory until it can: %s", error)
+            self._store_is_failing = True
+            return
+        self._store_is_failing = False
+        self._stored_count += len(batch)
+        for _ in batch:
+            self._unstored.popleft()
 
-def about(ctx: Context) -> dict[str, str]:
-    agent = getattr(ctx, "agent", "") or getattr(getattr(ctx, "turn", None), "agent", "")
-    names = {"team": ctx.team, "key": ctx.key, "session": ctx.session, "request_id": ctx.request_id}
-    return names | {"agent": agent, "tool": getattr(ctx, "tool", "")}
+
+def _view_of(entry: Entry) -> dict[str, Any]:
+    """Returns an entry as an admin is shown it."""
+    view: dict[str, Any] = msgspec.to_builtins(entry)
+    del view["format"]
+    return view

@@ -1,3 +1,5 @@
+"""The Python in docs/layers.md runs, and does what the page says."""
+
 import re
 import subprocess
 import sys

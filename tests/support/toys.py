@@ -100,7 +100,8 @@ async def insist(ctx, step):
 
 def prepare(ctx):
     if ctx.step == 2:
-        ctx.model, ctx.settings["temperature"] = "alias", 0
+        ctx.model = "alias"
+        ctx.settings["temperature"] = 0
         del ctx.tools["add"]
         ctx.messages.append(Message.user("Hurry."))
         ctx.instruct("Last chance.")

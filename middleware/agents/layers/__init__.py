@@ -1,1 +1,1 @@
-"""The layers of a turn and of its tool calls."""
+"""The built-in layers of a turn and of its tool calls. `../chains.py` puts them in their order."""

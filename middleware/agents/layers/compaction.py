@@ -1,125 +1,148 @@
-from collections.abc import Iterator, Sequence
+"""Keeps a step's prompt within the model's context window.
+
+Old tool results are cut first, and old messages are summarised only if that is not enough. A tool call
+always stays with its result. The transcript stays whole: only what the model is shown changes.
+"""
+
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from middleware.context import BYTES_PER_TOKEN, Turn, tokens_in
+from middleware.agents.history import SHRUNK_LENGTH, WindowOf, as_text, shrink_results, view_of
+from middleware.context import BYTES_PER_TOKEN, Turn, side_call, tokens_in
 from middleware.layer import Layer
-from middleware.messages import Image, Message, Text, ToolResult, ToolUse
-from middleware.transcript import Compacted, Transcript
+from middleware.messages import Message
+from middleware.transcript import Compacted
 
-_SHRUNK_TO = 200
 _INSTRUCTIONS = (
     "Summarise this conversation for the assistant, who will go on from your summary alone. "
     "Keep what the user wants, what was decided, what was done and found, names, numbers and ids, and "
     "what is left to do. Be brief."
 )
+_SUMMARISE_ABOVE = 0.75
+"""If cutting old results leaves more than this part of the room in use, old messages are summarised."""
+_MIN_CHUNK_CHARACTERS = 400
 
 
 class Compaction(Layer):
-    """Keeps a step's prompt under the part `at` of the model's window. The transcript itself stays whole.
+    """Compacts a prompt that would pass the part `at` of the window. `model` writes the summaries.
 
-    It aims well below that, because each compaction costs the provider's prompt cache its prefix.
+    It aims well below that part, because each compaction costs the provider's prompt cache its prefix.
     """
 
     name = "compaction"
 
-    def __init__(self, *, at: float = 0.8, model: str = "") -> None:
+    def __init__(self, window_of: WindowOf, /, *, at: float = 0.8, model: str = "") -> None:
         if isinstance(at, str) or not 0.05 <= at <= 1:
             raise ValueError("`at` is a part of the window, from 5% to 100%: a number from 0.05 to 1")
+        self._window_of = window_of
         self._at = at
         self._model = model
 
     async def before(self, ctx: Turn) -> None:
-        if ctx.run.replaying or (window := ctx.run.host.window(ctx.model)) is None:
+        if ctx.run.replaying:
             return
-        transcript, limit = ctx.run.transcript, int(window * self._at)
-        messages, (counted, covered) = transcript.messages, transcript.counted
-        fixed = tokens_in(len(ctx.instructions) + sum(tool.size for tool in ctx.tools.values()))
-        estimate = fixed + _tokens(ctx.messages)
-        size = max(estimate, counted + _tokens(messages[covered:]) if counted else 0)
-        if size <= limit:
+        window = self._window_of(ctx.model)
+        if window is None:
             return
-        # In the estimate's own terms, which the provider's count has shown to be low by this much.
-        room = limit * estimate // size - fixed
-        last = len(messages) - (2 if messages[-1].role == "tool" else 1)
-        state = replace(transcript.compacted, shrunk_before=max(last, transcript.compacted.shrunk_before))
-        if _tokens(view_of(transcript, state)) > room * 0.75:
-            cut = _cut(messages, state, last, room // 3)
-            if messages[state.start : cut] not in ([], [messages[transcript.turn_start]]):
-                summary = await self._summary(ctx, state.summary, messages[state.start : cut], limit)
-                state = replace(state, summary=summary, start=cut)
-        if state != transcript.compacted:
-            transcript.add(state)
+        limit = int(window * self._at)
+        room = _room_for_messages(ctx, limit)
+        if room is None:
+            return
+        transcript = ctx.run.transcript
+        compacted = await self._compact(ctx, room, limit)
+        if compacted != transcript.compacted:
+            transcript.add(compacted)
         ctx.messages = view_of(transcript)
-        if (excess := _tokens(ctx.messages) - room) > 0 and (results := ctx.messages[-1]).role == "tool":
-            each = (results.size - excess * BYTES_PER_TOKEN) // len(results.parts) - _SHRUNK_TO
-            ctx.messages[-1] = _shrunk(results, max(each, _SHRUNK_TO))
+        _cut_newest_results(ctx.messages, room)
         ctx.run.view = tuple(ctx.messages)
 
-    async def _summary(self, ctx: Turn, summary: str, messages: Sequence[Message], limit: int) -> str:
-        """In as many calls as it takes for each to fit the window."""
+    async def _compact(self, ctx: Turn, room: int, limit: int) -> Compacted:
+        """Returns the compaction that brings the messages well within `room` tokens, as far as one can."""
+        transcript = ctx.run.transcript
+        messages = transcript.messages
+        newest = len(messages) - 1
+        if messages[newest].role == "tool":  # the reply that made the calls stays with their results
+            newest -= 1
+
+        shrunk = replace(transcript.compacted, shrunk_before=max(newest, transcript.compacted.shrunk_before))
+        if _tokens_of(view_of(transcript, shrunk)) <= room * _SUMMARISE_ABOVE:
+            return shrunk
+
+        first_kept = _first_to_keep(messages, shrunk.start, newest, max_tokens=room // 3)
+        old = messages[shrunk.start : first_kept]
+        turn_input = messages[transcript.turn_start]
+        if not old or old == [turn_input]:  # the input would be shown beside its own summary
+            return shrunk
+        summary = await self._summarise(ctx, shrunk.summary, old, limit)
+        return replace(shrunk, summary=summary, start=first_kept)
+
+    async def _summarise(self, ctx: Turn, summary: str, messages: Sequence[Message], limit: int) -> str:
+        """Folds messages into the summary so far, in as many calls as it takes for each to fit the window."""
         model = self._model or ctx.model
-        size = max(
-            min(limit, int((ctx.run.host.window(model) or limit) * self._at)) * BYTES_PER_TOKEN // 2, 400
-        )
-        text = "\n".join(line for message in messages for line in written_out(message, size // 4))
-        for start in range(0, len(text), size):
-            earlier = f"Summary of what came before:\n{summary}\n\nWhat followed:\n" if summary else ""
-            summary = (
-                await ctx.retell(_INSTRUCTIONS, earlier + text[start : start + size], model) or summary
-            )[: size // 2]
+        window = self._window_of(model) or limit
+        prompt_tokens = min(limit, int(window * self._at))
+        # A chunk takes half of a prompt, which leaves room for the summary so far.
+        chunk_size = max(prompt_tokens * BYTES_PER_TOKEN // 2, _MIN_CHUNK_CHARACTERS)
+        max_summary = chunk_size // 2
+
+        text = as_text(messages, max_result=chunk_size // 4)
+        for start in range(0, len(text), chunk_size):
+            prompt = text[start : start + chunk_size]
+            if summary:
+                prompt = f"Summary of what came before:\n{summary}\n\nWhat followed:\n{prompt}"
+            reply = await side_call(ctx, _INSTRUCTIONS, prompt, model, recap=True)
+            if reply:
+                summary = reply
+            summary = summary[:max_summary]
         return summary
 
 
-def view_of(transcript: Transcript, state: Compacted | None = None) -> list[Message]:
-    """What the model is shown."""
-    state, messages = state or transcript.compacted, transcript.messages
-    old = [_shrunk(message, _SHRUNK_TO) for message in messages[state.start : state.shrunk_before]]
-    view = old + messages[max(state.start, state.shrunk_before) :]
-    if not state.start:
-        return view
-    summary = Message.user(f"Summary of the conversation so far:\n{state.summary}")
-    asked = [messages[transcript.turn_start]] if transcript.turn_start < state.start else []
-    return [summary, *asked, *view]
+def _room_for_messages(ctx: Turn, limit: int) -> int | None:
+    """Returns how many estimated tokens the messages may have, or None if the prompt is within `limit`."""
+    transcript = ctx.run.transcript
+    tools_size = sum(tool.size for tool in ctx.tools.values())
+    fixed = tokens_in(len(ctx.instructions) + tools_size)
+    estimate = fixed + _tokens_of(ctx.messages)
+
+    size = estimate
+    counted = transcript.counted
+    if counted.tokens:
+        added_since = transcript.messages[counted.messages :]
+        size = max(estimate, counted.tokens + _tokens_of(added_since))
+    if size <= limit:
+        return None
+    # The limit is scaled down by as much as the provider's count has shown the estimate to be low.
+    return limit * estimate // size - fixed
 
 
-def written_out(message: Message, longest_result: int) -> Iterator[str]:
-    for part in message.parts:
-        if isinstance(part, Text):
-            yield f"{message.role}: {part.text}"
-        elif isinstance(part, ToolUse):
-            yield f"assistant called {part.name}: {part.arguments[:longest_result]}"
-        elif isinstance(part, ToolResult):
-            yield f"{'error' if part.is_error else 'result'}: {part.content[:longest_result]}"
-        elif isinstance(part, Image):
-            yield f"{message.role}: (an image)"
+def _first_to_keep(messages: Sequence[Message], start: int, newest: int, max_tokens: int) -> int:
+    """Returns the earliest index after `start` from which the messages fit in `max_tokens`.
 
-
-def _cut(messages: Sequence[Message], state: Compacted, last: int, keep_tokens: int) -> int:
-    """The first message to keep. It is never a result, which would lose its call."""
-    cut, kept = last, _tokens(messages[last:])
-    for index in range(last - 1, state.start, -1):
-        if (kept := kept + _tokens([_shrunk(messages[index], _SHRUNK_TO)])) > keep_tokens:
+    Those from `newest` on are kept in any case. The first is never a result, which would lose its call.
+    """
+    first_kept = newest
+    tokens = _tokens_of(messages[newest:])
+    for index in range(newest - 1, start, -1):
+        message = messages[index]
+        tokens += _tokens_of([shrink_results(message, SHRUNK_LENGTH)])
+        if tokens > max_tokens:
             break
-        if messages[index].role != "tool":
-            cut = index
-    return cut
+        if message.role != "tool":
+            first_kept = index
+    return first_kept
 
 
-def _tokens(messages: Sequence[Message]) -> int:
+def _cut_newest_results(view: list[Message], room: int) -> None:
+    """As a last resort, cuts the newest tool results evenly, for this step alone."""
+    excess_tokens = _tokens_of(view) - room
+    if excess_tokens <= 0 or view[-1].role != "tool":
+        return
+    results = view[-1]
+    allowed_size = results.size - excess_tokens * BYTES_PER_TOKEN
+    length = allowed_size // len(results.parts) - SHRUNK_LENGTH  # less a margin for each result's note
+    view[-1] = shrink_results(results, max(length, SHRUNK_LENGTH))
+
+
+def _tokens_of(messages: Sequence[Message]) -> int:
     return tokens_in(sum([message.size for message in messages]))
-
-
-def _shrunk(message: Message, length: int) -> Message:
-    if message.role != "tool" or message.size <= 2 * length:
-        return message
-    parts = (
-        replace(
-            part,
-            content=f"{part.content[:length]}\n[Cut from {len(part.content):,} characters, to save room.]",
-        )
-        if isinstance(part, ToolResult) and len(part.content) > length + 100
-        else part
-        for part in message.parts
-    )
-    return Message("tool", tuple(parts))

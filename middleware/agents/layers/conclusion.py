@@ -1,3 +1,8 @@
+"""Ends a turn with exactly one result, whatever happened inside.
+
+The result is stored before anyone hears it, unless the caller has left and nobody is there to wait.
+"""
+
 import asyncio
 import logging
 from typing import Any
@@ -5,8 +10,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from middleware.agents.layers.tool_dispatch import close_open_calls
-from middleware.agents.layers.tool_loop import begin
+from middleware.agents.recording import close_open_calls, record_input
 from middleware.context import Turn
 from middleware.errors import Failure
 from middleware.events import TurnError, TurnResult
@@ -19,27 +23,29 @@ log = logging.getLogger("scallion.agents")
 
 
 class Conclusion(Layer):
-    """Ends a turn with exactly one result, whatever happened, and stores that before anyone hears it."""
+    """Makes a `TurnResult` of what its inside returns or raises, and of `Turn.cancel`.
+
+    Any other cancellation means that the caller has left. It is recorded too, and then goes on outwards.
+    """
 
     name = "conclusion"
 
     async def __call__(self, ctx: Turn, next: Next) -> TurnResult:
-        task = ctx.run.task = asyncio.current_task()
+        task = asyncio.current_task()
         assert task is not None
-        cancelling = task.cancelling()
+        ctx.run.task = task
+        cancellations_before = task.cancelling()
         try:
-            if ctx.run.cancel_asked:
+            if ctx.run.cancel_asked:  # before there was a task to cancel
                 task.cancel()
                 await asyncio.sleep(0)
             result = _as_result(ctx, await next(ctx))
         except asyncio.CancelledError:
-            result = (
-                ctx.result("cancelled", "cancelled")
-                if ctx.run.failure is None
-                else _failed(ctx, ctx.run.failure)
-            )
-            if not ctx.run.cancel_asked or task.cancelling() > cancelling + 1:  # the caller has left
-                _record(ctx, result)
+            result = _cancelled(ctx)
+            # `Turn.cancel` accounts for one cancellation. Any other is from outside.
+            caller_left = not ctx.run.cancel_asked or task.cancelling() > cancellations_before + 1
+            if caller_left:
+                _record_end(ctx, result)
                 ctx.emit(result)
                 raise
         except Exception as error:
@@ -48,7 +54,7 @@ class Conclusion(Layer):
             ctx.run.task = None
             if ctx.run.cancel_asked:
                 task.uncancel()
-        _record(ctx, result)
+        _record_end(ctx, result)
         await ctx.run.transcript.flush()
         ctx.emit(result)
         return result
@@ -59,13 +65,25 @@ def _as_result(ctx: Turn, returned: Any) -> TurnResult:
         result = replace(returned, usage=ctx.spent, output=plain(returned.output))
         # A layer may have put anything in it, and a log with an entry that can't be read is lost whole.
         return msgspec.json.decode(msgspec.json.encode(result), type=TurnResult)
-    if not isinstance(returned, Answer | str):
-        raise TypeError(f"a turn's layers returned {type(returned).__name__}: does each return its result?")
-    text = plain(returned if isinstance(returned, str) else returned.text)
-    if not ctx.run.begun:  # a layer answered in place of the model
-        begin(ctx)
+    if isinstance(returned, Answer):
+        return _answered(ctx, plain(returned.text))
+    if isinstance(returned, str):
+        return _answered(ctx, plain(returned))
+    raise TypeError(f"a turn's layers returned {type(returned).__name__}: does each return its result?")
+
+
+def _answered(ctx: Turn, text: str) -> TurnResult:
+    """Returns the result of a turn for which a layer gave the answer."""
+    if not ctx.run.begun:  # the model was never asked, so the answer is stored as its reply
+        record_input(ctx)
         ctx.run.transcript.add(Said(Message("assistant", (Text(text),)), ctx.spent))
     return replace(ctx.result("completed", "end_turn"), output=text)
+
+
+def _cancelled(ctx: Turn) -> TurnResult:
+    if ctx.run.failure is not None:
+        return _failed(ctx, ctx.run.failure)
+    return ctx.result("cancelled", "cancelled")
 
 
 def _failed(ctx: Turn, error: Exception) -> TurnResult:
@@ -74,26 +92,47 @@ def _failed(ctx: Turn, error: Exception) -> TurnResult:
         message = f"The turn failed; the gateway's log has the cause, under {ctx.request_id}."
         error = Failure(message, code="internal_error", status=500)
     ctx.run.failure = error.with_traceback(None)
-    code = plain(str(error.code))
-    result = ctx.result("blocked" if code == "guardrail_blocked" else "failed", code)
-    limit, wait = getattr(error, "limit", None), error.retry_after
-    wait = float(wait) if isinstance(wait, int | float) else None
-    return replace(
-        result, error=TurnError(code, plain(str(error.message)), plain(str(limit)) if limit else None, wait)
+    turn_error = _turn_error_of(error)
+    if turn_error.code == "guardrail_blocked":
+        result = ctx.result("blocked", turn_error.code)
+    else:
+        result = ctx.result("failed", turn_error.code)
+    return replace(result, error=turn_error)
+
+
+def _turn_error_of(failure: Failure) -> TurnError:
+    """A user's layer may have put anything in a failure, so each field is made fit to store."""
+    limit = getattr(failure, "limit", None)
+    retry_after = failure.retry_after
+    return TurnError(
+        code=plain(str(failure.code)),
+        message=plain(str(failure.message)),
+        limit=plain(str(limit)) if limit else None,
+        retry_after=float(retry_after) if isinstance(retry_after, int | float) else None,
     )
 
 
-def _record(ctx: Turn, result: TurnResult) -> None:
-    """A turn that was refused before it began leaves the session as it was, but for making a new one."""
-    transcript, ctx.run.outcome = ctx.run.transcript, result
-    resumable = ctx.can_pause and result.status in ("paused", "failed")
-    if ctx.run.begun and not resumable:
-        close_open_calls(ctx, f"the turn was {'ended' if result.status == 'failed' else result.status}")
-    if ctx.run.held_input:  # after a failure, it is still held
-        stored = ctx.run.begun or result.status != "failed"
-    else:
-        stored = ctx.run.begun or result.status == "paused" or not transcript.messages
-    if stored:
+def _record_end(ctx: Turn, result: TurnResult) -> None:
+    """Ends the turn in its transcript, and has the next flush unlock the session."""
+    ctx.run.outcome = result
+    transcript = ctx.run.transcript
+    is_resumable = ctx.can_pause and result.status in ("paused", "failed")
+    if ctx.run.begun and not is_resumable:
+        how = "ended" if result.status == "failed" else result.status
+        close_open_calls(ctx, f"the turn was {how}")
+    new_status = ""
+    if _changes_the_session(ctx, result):
         transcript.add(Ended(result))
+        new_status = result.status
     if transcript.log is not None:
-        transcript.log.close(result.status if stored else "")
+        transcript.log.close(new_status)
+
+
+def _changes_the_session(ctx: Turn, result: TurnResult) -> bool:
+    """A turn that was refused before it began leaves its session as it was, unless that is a new one."""
+    if ctx.run.begun:
+        return True
+    if ctx.run.held_input:
+        return result.status != "failed"  # after a failure, the input is still held
+    is_new_session = not ctx.run.transcript.messages
+    return result.status == "paused" or is_new_session

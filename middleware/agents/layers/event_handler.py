@@ -1,7 +1,10 @@
+"""An agent's `on_event`. The handler gets the events in order, and can't fail the turn."""
+
 import asyncio
 import logging
 from collections import deque
 from collections.abc import Awaitable, Callable
+from functools import partial
 from inspect import isawaitable, iscoroutinefunction
 from typing import Any
 
@@ -10,72 +13,96 @@ from middleware.events import Event
 from middleware.layer import Layer, Next
 from middleware.sink import Sink, Tap
 
-_BLOCKED_AT, _MAX_UNHANDLED = 1_000, 100_000
+_BLOCKED_AT = 1_000
+"""With this many events waiting for the handler, the model's stream is no longer read."""
+_MAX_BACKLOG = 100_000
+"""With this many waiting, the handler misses the next ones."""
 _CLOSING_SECONDS = 10
+"""How long a turn that has ended waits for its handler."""
 
 log = logging.getLogger("scallion.agents")
 
 
 class EventHandler(Layer):
-    """Gives each event of a turn, and of its sub-agents, to `handler(ctx, event)`, in order.
+    """Gives each event of a turn, and of its sub-agents, to `handler(ctx, event)`.
 
-    An async handler runs beside the turn, which waits for it at the end. One that raises is logged.
+    An async handler runs beside the turn, which waits for it at the end. What a handler raises is logged.
     """
 
     name = "event_handler"
 
     def __init__(self, handler: Callable[[Turn, Event], Any]) -> None:
         self._handler = handler
+        self._is_async = iscoroutinefunction(handler)
 
     async def __call__(self, ctx: Turn, next: Next) -> Any:
-        sink, ctx.stream = ctx.sink, True
-        tap = ctx.sink = _Handled(
-            sink, lambda event: self._handler(ctx, event), iscoroutinefunction(self._handler)
-        )
+        sink = ctx.sink
+        tap = _HandlerTap(sink, partial(self._handler, ctx), is_async=self._is_async)
+        ctx.sink = tap
+        ctx.stream = True
         try:
             return await next(ctx)
         finally:
             ctx.sink = sink
-            if tap.task is not None:
-                try:
-                    await asyncio.wait((tap.task,), timeout=_CLOSING_SECONDS)
-                finally:
-                    tap.task.cancel()
+            await tap.finish_handling()
 
 
-class _Handled(Tap):
+class _HandlerTap(Tap):
+    """Passes each event on, and then to the handler. One task awaits the handler's calls in order."""
+
     def __init__(self, inner: Sink, handle: Callable[[Event], Any], is_async: bool) -> None:
         super().__init__(inner)
         self._handle = handle
         self._is_async = is_async
-        self._unhandled: deque[Event | Awaitable[Any]] = deque()
-        self.task: asyncio.Task[None] | None = None
+        self._backlog: deque[Event | Awaitable[Any]] = deque()
+        """Events for an async handler, or the awaitables that a sync one has returned."""
+        self._task: asyncio.Task[None] | None = None
 
     @property
     def blocked(self) -> bool:
-        return len(self._unhandled) >= _BLOCKED_AT or self.inner.blocked
+        return len(self._backlog) >= _BLOCKED_AT or self.inner.blocked
 
     async def drain(self) -> None:
-        if self.task is not None:
-            await asyncio.wait((self.task,))
+        if self._task is not None:
+            await asyncio.wait((self._task,))
         await self.inner.drain()
 
     def write(self, event: Event) -> None:
         super().write(event)
+        if self._is_async:
+            self._queue(event)
+            return
         try:
-            later = event if self._is_async else self._handle(event)
+            returned = self._handle(event)
         except Exception:
             log.exception("an event handler failed")
             return
-        if (self._is_async or isawaitable(later)) and len(self._unhandled) < _MAX_UNHANDLED:
-            self._unhandled.append(later)
-            if self.task is None or self.task.done():
-                self.task = asyncio.create_task(self._handle_in_order())
+        if isawaitable(returned):
+            self._queue(returned)
 
-    async def _handle_in_order(self) -> None:
-        while self._unhandled:
-            later = self._unhandled.popleft()
+    async def finish_handling(self) -> None:
+        """Gives the handler a while to work off its backlog, and then cancels it."""
+        if self._task is None:
+            return
+        try:
+            await asyncio.wait((self._task,), timeout=_CLOSING_SECONDS)
+        finally:
+            self._task.cancel()
+
+    def _queue(self, work: Event | Awaitable[Any]) -> None:
+        if len(self._backlog) >= _MAX_BACKLOG:
+            return
+        self._backlog.append(work)
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(self._work_off_backlog())
+
+    async def _work_off_backlog(self) -> None:
+        while self._backlog:
+            work = self._backlog.popleft()
             try:
-                await (self._handle(later) if isinstance(later, Event) else later)
+                if isinstance(work, Event):
+                    await self._handle(work)
+                else:
+                    await work
             except Exception:
                 log.exception("an event handler failed")

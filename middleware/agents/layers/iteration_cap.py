@@ -1,10 +1,12 @@
+"""An agent's `max_steps`, which every turn has."""
+
 from middleware.context import Step, Turn
 from middleware.layer import Layer
 from middleware.units import parse_positive_count
 
 
 class IterationCap(Layer):
-    """Stops a turn that would otherwise go on for ever."""
+    """Stops a turn after `max_steps` steps, unless the model is done or the turn stops anyway."""
 
     name = "iteration_cap"
 
@@ -12,6 +14,6 @@ class IterationCap(Layer):
         self._max_steps = parse_positive_count(max_steps)
 
     def after(self, ctx: Turn, result: Step) -> Step:
-        if ctx.step >= self._max_steps and not result.final:
-            result.stop_reason = result.stop_reason or "max_steps"
+        if ctx.step >= self._max_steps and not result.final and not result.stop_reason:
+            result.stop_reason = "max_steps"
         return result

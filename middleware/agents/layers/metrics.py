@@ -1,9 +1,12 @@
-"""Counts turns and tool calls, as `metrics.py` does model calls."""
+"""Prometheus metrics of turns and tool calls. Those of model calls are in `middleware/layers/metrics.py`.
+
+The labels are bounded: a tool's name that a model or a caller made up never becomes one.
+"""
 
 import asyncio
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from prometheus_client import CollectorRegistry, Metric
 from prometheus_client.core import CounterMetricFamily
@@ -17,17 +20,20 @@ from middleware.layers.metrics import OTHER
 from middleware.tools import NotRun, Pause
 
 MAX_TOOLS = 1_000
-_OUTCOMES = (
-    (NotRun, "invalid"),
-    (DeadlineMissed, "timeout"),
-    (Refusal, "refused"),
-    (Pause, "paused"),
-    (asyncio.CancelledError, "cancelled"),
-    (BaseException, "error"),
-)
+"""How many tools get a label of their own."""
+_OUTCOME_OF_ERROR = {
+    NotRun: "invalid",
+    DeadlineMissed: "timeout",
+    Refusal: "refused",
+    Pause: "paused",
+    asyncio.CancelledError: "cancelled",
+}
+_UNTIMED_OUTCOMES = ("invalid", "refused", "paused")
 
 
 class TurnMetrics(Layer):
+    """Counts turns by team, agent and status."""
+
     name = "metrics"
 
     def __init__(self, registry: CollectorRegistry) -> None:
@@ -40,7 +46,8 @@ class TurnMetrics(Layer):
 
     def exit(self, ctx: Turn, token: None, error: BaseException | None) -> None:
         if error is not None:
-            self._turns[ctx.team, ctx.agent, "failed" if isinstance(error, Exception) else "cancelled"] += 1
+            status = "failed" if isinstance(error, Exception) else "cancelled"
+            self._turns[ctx.team, ctx.agent, status] += 1
 
     def collect(self) -> Iterator[Metric]:
         family = CounterMetricFamily(
@@ -51,8 +58,15 @@ class TurnMetrics(Layer):
         yield family
 
 
+class _CallStart(NamedTuple):
+    """The label under which a tool call is counted, and when it began."""
+
+    tool_label: str
+    began_at: int
+
+
 class ToolMetrics(Layer):
-    """A name that the model made up is counted as `other`."""
+    """Counts tool calls by team, tool and outcome, and times them. An unknown tool counts as `other`."""
 
     name = "metrics"
 
@@ -60,19 +74,21 @@ class ToolMetrics(Layer):
         self._clock = clock
         self._calls: dict[tuple[str, str, str], int] = defaultdict(int)
         self._durations: dict[tuple[str, ...], Histogram] = defaultdict(lambda: Histogram(CALL_BUCKETS))
-        self._names: set[str] = set()
+        self._known_tools: set[str] = set()
         registry.register(self)
 
-    def enter(self, ctx: ToolCall) -> tuple[str, int]:
-        if len(self._names) < MAX_TOOLS and ctx.tool in ctx.run.tools:
-            self._names.add(ctx.tool)
-        return ctx.tool if ctx.tool in self._names else OTHER, self._clock.now()
+    def enter(self, ctx: ToolCall) -> _CallStart:
+        if len(self._known_tools) < MAX_TOOLS and ctx.tool in ctx.run.tools:
+            self._known_tools.add(ctx.tool)
+        tool_label = ctx.tool if ctx.tool in self._known_tools else OTHER
+        return _CallStart(tool_label, self._clock.now())
 
-    def exit(self, ctx: ToolCall, token: tuple[str, int], error: BaseException | None) -> None:
-        outcome = "ok" if error is None else next(word for kind, word in _OUTCOMES if isinstance(error, kind))
-        self._calls[ctx.team, token[0], outcome] += 1
-        if outcome not in ("invalid", "refused", "paused"):
-            self._durations[token[:1]].observe(self._clock.now() - token[1])
+    def exit(self, ctx: ToolCall, token: _CallStart, error: BaseException | None) -> None:
+        outcome = _outcome_of(error)
+        self._calls[ctx.team, token.tool_label, outcome] += 1
+        if outcome not in _UNTIMED_OUTCOMES:
+            labels = (token.tool_label,)
+            self._durations[labels].observe(self._clock.now() - token.began_at)
 
     def collect(self) -> Iterator[Metric]:
         family = CounterMetricFamily("gateway_tool_calls", "Tool calls.", labels=("team", "tool", "outcome"))
@@ -80,3 +96,12 @@ class ToolMetrics(Layer):
             family.add_metric(labels, count)
         yield family
         yield histogram_family("gateway_tool_duration_seconds", "Time in a tool.", ("tool",), self._durations)
+
+
+def _outcome_of(error: BaseException | None) -> str:
+    if error is None:
+        return "ok"
+    for kind, outcome in _OUTCOME_OF_ERROR.items():
+        if isinstance(error, kind):
+            return outcome
+    return "error"

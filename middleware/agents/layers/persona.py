@@ -1,3 +1,5 @@
+"""An agent's `voice` and `tools`. Each turn gets its own dict of the tools, which its layers may change."""
+
 from collections.abc import Sequence
 
 from middleware.context import Turn
@@ -13,18 +15,26 @@ class Persona(Layer):
     def __init__(
         self, tools: Sequence[Tool | ToolSource], *, tone: str = "", examples: Sequence[str] = ()
     ) -> None:
-        self._fixed = {each.name: each for each in tools if isinstance(each, Tool)}
-        self._sources = [each for each in tools if not isinstance(each, Tool)]
-        if len(self._fixed) + len(self._sources) < len(tools):
+        self._fixed_tools = {tool.name: tool for tool in tools if isinstance(tool, Tool)}
+        self._sources = [source for source in tools if not isinstance(source, Tool)]
+        if len(self._fixed_tools) + len(self._sources) < len(tools):
             raise ValueError("two of its tools have the same name")
-        lines = [f"Your tone: {tone}"] if tone else []
-        if examples:
-            listed = [examples] if isinstance(examples, str) else examples
-            lines += ["Examples of your voice:", *(f"- {example}" for example in listed)]
-        self._voice = "\n".join(lines)
+        self._voice = _describe_voice(tone, examples)
 
     def before(self, ctx: Turn) -> None:
         ctx.instruct(self._voice)
-        ctx.tools = dict(self._fixed)
+        ctx.tools = dict(self._fixed_tools)
         for source in self._sources:
             ctx.tools.update(source.tools())
+
+
+def _describe_voice(tone: str, examples: Sequence[str]) -> str:
+    lines = []
+    if tone:
+        lines.append(f"Your tone: {tone}")
+    if examples:
+        if isinstance(examples, str):
+            examples = [examples]
+        lines.append("Examples of your voice:")
+        lines += [f"- {example}" for example in examples]
+    return "\n".join(lines)

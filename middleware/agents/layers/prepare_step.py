@@ -1,3 +1,5 @@
+"""An agent's `prepare_step`. The loop around it undoes what it changes after each step."""
+
 from collections.abc import Callable
 from typing import Any
 

@@ -1,3 +1,5 @@
+"""An agent's `questions`. A turn pauses as stored data, so only one with a session of its own can ask."""
+
 from middleware.agents.function_tools import tool
 from middleware.context import ToolCall, Turn
 from middleware.events import Pending
@@ -6,7 +8,7 @@ from middleware.tools import Pause
 
 
 class Question(Layer):
-    """Lets the model ask the user. The turn pauses as stored data, so it needs a session of its own."""
+    """Gives the model the tool `ask_user`. A call of it pauses the turn, and runs again on a resume."""
 
     name = "question"
 
@@ -18,6 +20,7 @@ class Question(Layer):
             ctx.tools[self._tool.name] = self._tool
 
 
+# The model reads this docstring.
 async def ask_user(question: str, call: ToolCall, options: tuple[str, ...] = ()) -> str:
     """Asks the user something that you can't go on without, and waits for the answer.
 
@@ -25,6 +28,8 @@ async def ask_user(question: str, call: ToolCall, options: tuple[str, ...] = ())
         options: Likely answers, if there are only a few.
     """
     assert call.turn is not None
-    if (answer := call.turn.run.answers.get(call.idempotency_key)) is None:
-        raise Pause(Pending(call.idempotency_key, "question", call.tool, call.arguments))
+    question_id = call.idempotency_key
+    answer = call.turn.run.answers.get(question_id)
+    if answer is None:
+        raise Pause(Pending(id=question_id, kind="question", tool=call.tool, arguments=call.arguments))
     return answer

@@ -1,3 +1,5 @@
+"""An agent's `before_step` and `after_step`. A step that pauses gets its `after_step` once it is resumed."""
+
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +18,7 @@ class StepHooks(Layer):
     name = "step_hooks"
 
     def __init__(
-        self, before: Callable[[Turn], Any] | None, after: Callable[[Turn, Step], Any] | None
+        self, *, before: Callable[[Turn], Any] | None, after: Callable[[Turn, Step], Any] | None
     ) -> None:
         self._before = before
         self._after = after
@@ -26,9 +28,10 @@ class StepHooks(Layer):
             await call_hook(self._before, ctx)
 
     async def after(self, ctx: Turn, result: Step) -> Step:
-        if self._after is not None and not result.pending:
-            feedback = await call_hook(self._after, ctx, result)
-            if feedback and isinstance(feedback, str):
-                ctx.run.transcript.add(Said(Message.user(plain(feedback)), ctx.spent))
-                result.final = False
+        if self._after is None or result.pending:
+            return result
+        feedback = await call_hook(self._after, ctx, result)
+        if feedback and isinstance(feedback, str):
+            ctx.run.transcript.add(Said(Message.user(plain(feedback)), ctx.spent))
+            result.final = False
         return result

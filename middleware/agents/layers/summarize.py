@@ -1,7 +1,9 @@
+"""An agent's `summarize`. It acts only in a sub-agent's turn, and only while the parent has budget left."""
+
 from msgspec.structs import replace
 
-from middleware.agents.layers.compaction import view_of, written_out
-from middleware.context import BYTES_PER_TOKEN, Turn
+from middleware.agents.history import WindowOf, as_text, view_of
+from middleware.context import BYTES_PER_TOKEN, Turn, side_call
 from middleware.events import TurnResult
 from middleware.layer import Layer
 
@@ -9,16 +11,17 @@ _INSTRUCTIONS = (
     "An agent was given a task, and this is its work. Tell the one who set the task the outcome "
     "and the facts that it rests on, and anything that failed. Be brief."
 )
-_LONGEST_RESULT = 2_000
-_USUAL_WINDOW = 100_000
+_MAX_RESULT_CHARACTERS = 2_000
+_DEFAULT_WINDOW = 100_000
 
 
 class Summarize(Layer):
-    """As a sub-agent, gives its parent a summary of its work in place of its last reply."""
+    """Gives a sub-agent's parent a summary of its work in place of its last reply. `model` writes it."""
 
     name = "summarize"
 
-    def __init__(self, *, model: str = "", instructions: str = _INSTRUCTIONS) -> None:
+    def __init__(self, window_of: WindowOf, /, *, model: str = "", instructions: str = _INSTRUCTIONS) -> None:
+        self._window_of = window_of
         self._model = model
         self._instructions = instructions
 
@@ -26,10 +29,13 @@ class Summarize(Layer):
         if ctx.parent is None or ctx.parent.overspent():
             return result
         model = self._model or ctx.model
-        half = (ctx.run.host.window(model) or _USUAL_WINDOW) * BYTES_PER_TOKEN // 4
-        work = "\n".join(
-            line for each in view_of(ctx.run.transcript) for line in written_out(each, _LONGEST_RESULT)
-        )
-        if len(work) > 2 * half:
-            work = f"{work[:half]}\n[Cut to save room.]\n{work[-half:]}"
-        return replace(result, output=await ctx.retell(self._instructions, work, model) or result.output)
+        work = as_text(view_of(ctx.run.transcript), _MAX_RESULT_CHARACTERS)
+
+        # The work may fill half of the window. Of more, its start and its end get a quarter each.
+        window = self._window_of(model) or _DEFAULT_WINDOW
+        quarter = window * BYTES_PER_TOKEN // 4
+        if len(work) > 2 * quarter:
+            work = f"{work[:quarter]}\n[Cut to save room.]\n{work[-quarter:]}"
+
+        summary = await side_call(ctx, self._instructions, work, model, recap=True)
+        return replace(result, output=summary or result.output)

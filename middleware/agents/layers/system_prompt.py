@@ -1,3 +1,5 @@
+"""An agent's `instructions`, which always come before any that the caller sent."""
+
 from collections.abc import Callable
 from typing import Any
 
@@ -14,12 +16,12 @@ class SystemPrompt(Layer):
         self._instructions = instructions
 
     async def before(self, ctx: Turn) -> None:
-        own = (
-            self._instructions
-            if isinstance(self._instructions, str)
-            else await call_hook(self._instructions, ctx)
-        )
+        if isinstance(self._instructions, str):
+            own = self._instructions
+        else:
+            own = await call_hook(self._instructions, ctx)
         if not isinstance(own, str):
             raise TypeError(f"a builder of instructions returned {type(own).__name__}, and not a text")
-        callers, ctx.instructions = ctx.instructions, own
-        ctx.instruct(callers)
+        from_caller = ctx.instructions
+        ctx.instructions = own
+        ctx.instruct(from_caller)

@@ -1,63 +1,78 @@
+"""One step of a turn: the model's reply, and then its tool calls.
+
+Each call gets exactly one result, or else is pending. What goes wrong in a call becomes its result, and
+the turn goes on. A call that is not idempotent never runs a second time after a crash.
+"""
+
 import asyncio
 
 from msgspec.structs import replace
 
-from middleware.agents.layers.tool_run import UNKNOWN, describe_failure, for_its_reader, no_such_tool
-from middleware.context import Step, ToolCall, ToolCallState, Turn
+from middleware.agents.layers.tool_run import UNKNOWN_OUTCOME, describe_failure, no_such_tool, text_to_show
+from middleware.agents.recording import record_tool_result
+from middleware.context import Step, ToolCall, ToolCallState, ToolHost, Turn
 from middleware.errors import Failure
-from middleware.events import Pending, StepEvent, ToolCallEvent, ToolResultEvent, UsageEvent
+from middleware.events import Pending, StepEvent, ToolCallEvent, UsageEvent
 from middleware.layer import Layer, Next
-from middleware.messages import Message, ToolResult, ToolUse
+from middleware.messages import Message, ToolUse
 from middleware.store.sessions import SessionLost
 from middleware.tools import NotRun, Pause, text_of_result
-from middleware.transcript import Finished, Said
+from middleware.transcript import Said
 from middleware.units import parse_positive_count
 
 
 class ToolDispatch(Layer):
-    """One step: asks its inside for the model's reply, then runs that reply's calls at once."""
+    """Asks its inside for the model's reply, then passes that reply's calls to `tool_chain`, at once."""
 
     name = "tool_dispatch"
 
-    def __init__(self, tool_chain: Next, max_parallel: int) -> None:
+    def __init__(self, tool_chain: Next, host: ToolHost, *, max_parallel: int) -> None:
         self._tool_chain = tool_chain
+        self._host = host
         self._max_parallel = parse_positive_count(max_parallel)
 
     async def __call__(self, ctx: Turn, next: Next) -> Step:
         transcript = ctx.run.transcript
-        if not ctx.run.replaying or (reply := transcript.last_reply()) is None:
-            await transcript.flush()
-            ctx.emit(StepEvent(ctx.step, ctx.session))
-            reply = _with_distinct_ids(await next(ctx), f"{transcript.turn_id[:8]}_{ctx.step}")
-            transcript.add(Said(reply, ctx.spent, ctx.run.context_tokens))
-            if ctx.stream:
-                ctx.emit(UsageEvent(ctx.spent))
-                for use in reply.calls:
-                    arguments = use.parsed()
-                    ctx.emit(
-                        ToolCallEvent(use.id, use.name, use.arguments if arguments is None else arguments)
-                    )
-        calls = reply.calls
-        waiting = iter([(place, use) for place, use in enumerate(calls) if use.id in transcript.open_calls])
+        reply = transcript.last_reply() if ctx.run.replaying else None
+        if reply is None:
+            reply = await _ask_model(ctx, next)
+        pending = await self._run_open_calls(ctx, reply)
+        is_final = not reply.calls and reply.finish != "unfinished"
+        return Step(message=reply, results=transcript.results(), pending=pending, final=is_final)
+
+    async def _run_open_calls(self, ctx: Turn, reply: Message) -> tuple[Pending, ...]:
+        """Runs the calls that have no result yet. Returns those that wait for a person, in their order."""
+        open_calls = ctx.run.transcript.open_calls
+        to_run = {position: use for position, use in enumerate(reply.calls) if use.id in open_calls}
+        queue = iter(to_run.items())
         pending: dict[int, Pending] = {}
 
-        async def lane() -> None:
-            for place, use in waiting:
-                if (paused := await self._answer(ctx, use, place)) is not None:
-                    pending[place] = paused
+        async def worker() -> None:
+            for position, use in queue:  # the workers share the iterator, so each call is taken once
+                try:
+                    await self._answer(ctx, reply, use, position)
+                except Pause as pause:
+                    pending[position] = pause.pending
 
-        if (lanes := min(len(transcript.open_calls), self._max_parallel)) == 1:
-            await lane()
-        elif lanes:
-            for outcome in await asyncio.gather(*(lane() for _ in range(lanes)), return_exceptions=True):
-                if outcome is not None:
-                    raise outcome
-        final = not calls and reply.finish != "unfinished"
-        return Step(reply, transcript.results(), tuple(pending[at] for at in sorted(pending)), final)
+        worker_count = min(len(open_calls), self._max_parallel)
+        if worker_count == 1:  # the usual case needs no task
+            await worker()
+        elif worker_count > 1:
+            workers = [worker() for _ in range(worker_count)]
+            # Every worker has ended before the first error is raised.
+            for error in await asyncio.gather(*workers, return_exceptions=True):
+                if error is not None:
+                    raise error
+        return tuple(pending[position] for position in sorted(pending))
 
-    async def _answer(self, ctx: Turn, use: ToolUse, place: int) -> Pending | None:
-        tool, arguments = ctx.tools.get(use.name), use.parsed()
-        call_key = f"{ctx.run.transcript.turn_id}-{ctx.step}-{place}"
+    async def _answer(self, ctx: Turn, reply: Message, use: ToolUse, position: int) -> None:
+        """Runs one call and records its result. Raises `Pause` if it must wait for a person."""
+        tool = ctx.tools.get(use.name)
+        arguments = use.parsed()
+        call_key = f"{ctx.run.transcript.turn_id}-{ctx.step}-{position}"
+        state = ToolCallState(
+            host=self._host, tools=ctx.tools, approval_key=call_key, held=_why_held(ctx, reply, use)
+        )
         call = ToolCall.of(
             ctx.identity,
             session=ctx.session,
@@ -72,82 +87,87 @@ class ToolDispatch(Layer):
             idempotent=tool is not None and tool.idempotent,
             cacheable=tool is not None and tool.cacheable,
             idempotency_key=call_key,
-            run=ToolCallState(
-                host=ctx.run.host,
-                tools=ctx.tools,
-                approval_key=call_key,
-                held=_why_held(ctx, use) if ctx.run.held_calls else "",
-            ),
+            run=state,
         )
+        not_run = None
+        if tool is None:
+            not_run = no_such_tool(call)
+        elif arguments is None or _was_cut_off(reply, use):
+            not_run = NotRun("Not run: the arguments were cut off, or are not a JSON object.")
+
         try:
-            if ctx.run.resumed and ctx.run.replaying:
-                await ctx.run.host.recall_approvals(call)
-            if use.id in ctx.run.transcript.started and "tool_result" not in call.run.awaited:
-                raise Failure(f"The gateway stopped while this call ran. {UNKNOWN}", code="", status=500)
-            if _was_cut_off(ctx, use):
-                arguments = None
-            if tool is None or arguments is None:
-                not_run = NotRun("Not run: the arguments were cut off, or are not a JSON object.")
-                if tool is None:
-                    not_run = no_such_tool(call)
-                await ctx.run.host.observe_unrun(call, not_run)
-                raise not_run
-            text, is_error = text_of_result(await self._tool_chain(call)), False
-        except Pause as pause:
-            return pause.pending
-        except SessionLost:
+            text = await self._run(ctx, call, not_run)
+            is_error = False
+        except (Pause, SessionLost):
             raise
         except Exception as error:
-            text, is_error = describe_failure(call, error), True
-        _finish(ctx, use, for_its_reader(call, tool, text), is_error)
+            text = describe_failure(call, error)
+            is_error = True
+        record_tool_result(ctx, use, text_to_show(call, tool, text), is_error=is_error)
         ctx.run.transcript.flush_soon()
-        return None
+
+    async def _run(self, ctx: Turn, call: ToolCall, not_run: NotRun | None) -> str:
+        """Returns the text of the call's result. `not_run` is why it is unfit to run, if it is."""
+        if ctx.run.resumed and ctx.run.replaying:
+            await self._host.recall_approvals(call)
+        was_started = call.id in ctx.run.transcript.started
+        result_is_held = "tool_result" in call.run.awaited
+        if was_started and not result_is_held:
+            raise Failure(f"The gateway stopped while this call ran. {UNKNOWN_OUTCOME}", code="", status=500)
+        if not_run is not None:
+            await self._host.observe_unrun(call, not_run)
+            raise not_run
+        return text_of_result(await self._tool_chain(call))
 
 
-def close_open_calls(ctx: Turn, why: str, announce: bool = True) -> None:
-    """No provider takes a call without its result."""
+async def _ask_model(ctx: Turn, call_model: Next) -> Message:
+    """Gets the step's reply, records it, and tells whoever listens to the turn of its calls."""
     transcript = ctx.run.transcript
-    for use in list(transcript.open_calls.values()):
-        if use.id in transcript.started:
-            text = f"This call had begun when {why}. {UNKNOWN}"
-        else:
-            text = f"This call has no result, because {why} first."
-        _finish(ctx, use, text, is_error=True, announce=announce)
+    await transcript.flush()
+    ctx.emit(StepEvent(ctx.step, ctx.session))
+    reply: Message = await call_model(ctx)
+    reply = _with_distinct_ids(reply, stem=f"{transcript.turn_id[:8]}_{ctx.step}")
+    transcript.add(Said(reply, ctx.spent, ctx.run.context_tokens))
+    if ctx.stream:
+        ctx.emit(UsageEvent(ctx.spent))
+        for use in reply.calls:
+            parsed = use.parsed()
+            arguments = use.arguments if parsed is None else parsed
+            ctx.emit(ToolCallEvent(id=use.id, tool=use.name, arguments=arguments))
+    return reply
 
 
-def _finish(ctx: Turn, use: ToolUse, text: str, is_error: bool, announce: bool = True) -> None:
-    ctx.run.transcript.add(Finished(ToolResult(use.id, text, is_error), ctx.spent))
-    if announce and ctx.stream:
-        ctx.emit(ToolResultEvent(use.id, use.name, text, is_error))
+def _why_held(ctx: Turn, reply: Message, use: ToolUse) -> str:
+    """Returns why a guardrail that saw the reply wants this call approved, if one does.
+
+    If a layer has changed a call that was held beyond recognition, all of the reply's calls are held.
+    """
+    if not ctx.run.held_calls:
+        return ""
+    this_call = (use.name, use.parsed())
+    all_calls = [(other.name, other.parsed()) for other in reply.calls]
+    for tool, arguments, reason in ctx.run.held_calls:
+        held_call = (tool, arguments)
+        if held_call == this_call or held_call not in all_calls:
+            return reason
+    return ""
 
 
-def _why_held(ctx: Turn, use: ToolUse) -> str:
-    """If a layer has changed the call that was held beyond recognition, all of them are."""
-    reply = ctx.run.transcript.last_reply()
-    assert reply is not None
-    made = [(each.name, each.parsed()) for each in reply.calls]
-    reasons = (
-        reason
-        for tool, arguments, reason in ctx.run.held_calls
-        if (tool, arguments) == (use.name, use.parsed()) or (tool, arguments) not in made
-    )
-    return next(reasons, "")
-
-
-def _was_cut_off(ctx: Turn, use: ToolUse) -> bool:
-    """What there is of its arguments may be valid, and not what the model meant."""
-    reply = ctx.run.transcript.last_reply()
-    assert reply is not None
-    return reply.finish == "refusal" or (reply.finish == "max_tokens" and reply.parts[-1] is use)
+def _was_cut_off(reply: Message, use: ToolUse) -> bool:
+    """Whether the reply may have ended within this call, whose arguments can be valid and yet not whole."""
+    if reply.finish == "refusal":
+        return True
+    return reply.finish == "max_tokens" and reply.parts[-1] is use
 
 
 def _with_distinct_ids(reply: Message, stem: str) -> Message:
-    """Some servers leave a call's id out, or give all the same one."""
+    """Gives all calls new ids if any lacks one or two share one, as with some servers."""
     ids = [use.id for use in reply.calls]
-    if len(set(ids) - {""}) == len(ids):
+    if "" not in ids and len(set(ids)) == len(ids):
         return reply
-    parts = (
-        replace(part, id=f"call_{stem}_{place}") if isinstance(part, ToolUse) else part
-        for place, part in enumerate(reply.parts)
-    )
+    parts = []
+    for position, part in enumerate(reply.parts):
+        if isinstance(part, ToolUse):
+            part = replace(part, id=f"call_{stem}_{position}")
+        parts.append(part)
     return replace(reply, parts=tuple(parts))

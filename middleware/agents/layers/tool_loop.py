@@ -1,13 +1,12 @@
-import secrets
+"""The loop of a turn. The layers outside it run once for the turn, and those inside once for each step."""
 
-from middleware.agents.layers.compaction import view_of
-from middleware.agents.layers.tool_dispatch import close_open_calls
+from middleware.agents.history import view_of
+from middleware.agents.recording import record_input
 from middleware.context import Step, Turn
 from middleware.events import TurnResult
 from middleware.layer import Layer, Next
-from middleware.messages import Message, Text, plain
+from middleware.messages import plain
 from middleware.tools import Pause
-from middleware.transcript import Began
 
 
 class ToolLoop(Layer):
@@ -19,28 +18,31 @@ class ToolLoop(Layer):
     async def __call__(self, ctx: Turn, next: Next) -> TurnResult:
         transcript = ctx.run.transcript
         if not ctx.run.begun:
-            begin(ctx)
+            record_input(ctx)
         # A turn that is taken up again first finishes the step that it was in, without the model.
         ctx.run.replaying = transcript.messages[-1].role != "user"
         while True:
-            ctx.step, ctx.messages = transcript.steps + (not ctx.run.replaying), view_of(transcript)
+            ctx.step = transcript.steps if ctx.run.replaying else transcript.steps + 1
+            ctx.messages = view_of(transcript)
             ctx.run.view = tuple(ctx.messages)
             try:
                 step: Step = await next(ctx)
-            except Pause as pause:  # for the reply itself
+            except Pause as pause:  # the reply itself waits for approval
                 return ctx.result("paused", pause.pending.kind, (pause.pending,))
             ctx.run.replaying = False
-            if step.pending:
-                return ctx.result("paused", step.pending[0].kind, step.pending)
-            if step.stop_reason:
-                return ctx.result("stopped", plain(str(step.stop_reason)))
-            if step.final:
-                finish = step.message.finish
-                return ctx.result("stopped" if finish else "completed", finish or "end_turn")
+            result = _result_after(ctx, step)
+            if result is not None:
+                return result
 
 
-def begin(ctx: Turn) -> None:
-    close_open_calls(ctx, "the user wrote again", announce=False)
-    message = Message("user", (*([Text(plain(ctx.input))] if ctx.input else ()), *ctx.run.attachments))
-    ctx.run.transcript.add(Began(secrets.token_hex(12), message))
-    ctx.run.begun = True
+def _result_after(ctx: Turn, step: Step) -> TurnResult | None:
+    """Returns the turn's result if this step was its last."""
+    if step.pending:
+        return ctx.result("paused", step.pending[0].kind, step.pending)
+    if step.stop_reason:
+        return ctx.result("stopped", plain(str(step.stop_reason)))  # a hook may have set it to anything
+    if not step.final:
+        return None
+    if step.message.finish:  # the reply was cut off, or the model refused
+        return ctx.result("stopped", step.message.finish)
+    return ctx.result("completed", "end_turn")

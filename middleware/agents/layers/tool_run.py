@@ -1,84 +1,126 @@
-"""Runs one tool, for a turn or for a caller outside, and puts what came of it into words."""
+"""Runs one tool, for a turn or for a caller outside, and puts what came of it into words.
+
+A tool runs only with arguments that fit its schema. In a turn, all that led to the call is stored first,
+and so is the start of a call that is not idempotent. No message from here holds a secret of the config.
+"""
 
 import asyncio
 import logging
 from typing import Any
 
-from middleware.context import ToolCall
+from middleware.context import ToolCall, ToolHost
 from middleware.errors import DeadlineMissed, Failure, UpstreamError
 from middleware.messages import plain
 from middleware.tools import NotRun, Pause, Tool, Unanswered
 from middleware.transcript import Started
 
-UNKNOWN = "Its outcome is unknown: it may or may not have taken effect. Check before calling it again."
+UNKNOWN_OUTCOME = (
+    "Its outcome is unknown: it may or may not have taken effect. Check before calling it again."
+)
 MAX_SHOWN_NAME = 100
-_MAX_ERROR = 2_000
+"""How many characters of an unknown tool's name are repeated anywhere."""
+_MAX_ERROR_CHARACTERS = 2_000
 
 log = logging.getLogger("scallion.agents")
 
 
-def fitting_tool(call: ToolCall) -> Tool:
-    if (tool := call.run.tools.get(call.tool)) is None:
+def require_valid(call: ToolCall) -> Tool:
+    """Returns the call's tool. Raises `NotRun` if there is none, or the arguments don't fit it."""
+    tool = call.run.tools.get(call.tool)
+    if tool is None:
         raise no_such_tool(call)
     try:
         tool.check(call.arguments)
     except (ValueError, RecursionError) as error:
-        raise NotRun(f"Not run: the arguments don't fit the schema. {str(error)[:_MAX_ERROR]}") from None
+        cause = str(error)[:_MAX_ERROR_CHARACTERS]
+        raise NotRun(f"Not run: the arguments don't fit the schema. {cause}") from None
     return tool
 
 
 async def run_tool(call: ToolCall) -> Any:
-    tool, turn = fitting_tool(call), call.turn
+    """Runs the call's tool within its concurrency and its timeout, and returns what it returned."""
+    tool = require_valid(call)
     call.idempotent = tool.idempotent  # a layer may have named another tool
     async with tool.slots:
-        call.run.began |= not tool.idempotent
-        if turn is not None:
+        if not tool.idempotent:
+            call.run.may_have_acted = True
+        if call.turn is not None:
+            transcript = call.turn.run.transcript
             if not tool.idempotent:
-                turn.run.transcript.add(Started(call.id))
-            await turn.run.transcript.flush()
-        task = asyncio.current_task()
-        assert task is not None
-        cancelling = task.cancelling()
-        try:
-            async with asyncio.timeout(None) as deadline:
-                timer = call.run.host.clock.call_later(tool.timeout, lambda: deadline.reschedule(0))
-                try:
-                    result = await tool.run(call)
-                finally:
-                    timer.cancel()
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
-            if task.cancelling() > cancelling:
-                raise asyncio.CancelledError(*error.args[:1]) from None
-            if isinstance(error, Failure | Pause) and not deadline.expired():
-                raise
-            if deadline.expired():
-                raise DeadlineMissed(f"The tool `{tool.name}` timed out after {tool.timeout:g} s.") from None
-            log.warning("%s: the tool `%s` failed", call.request_id, tool.name, exc_info=error)
-            cause = call.run.host.scrub(f"{type(error).__name__}: {error}")[:_MAX_ERROR]
-            kind = Unanswered if isinstance(error, TimeoutError) else UpstreamError
-            raise kind(f"The tool `{tool.name}` failed with {cause.removesuffix(': ')}") from None
-    if task.cancelling() > cancelling:  # the tool caught its cancellation, and the turn must still end
+                transcript.add(Started(call.id))
+            await transcript.flush()
+        return await _run_with_timeout(tool, call)
+
+
+async def _run_with_timeout(tool: Tool, call: ToolCall) -> Any:
+    """Raises only a `Failure`, a `Pause`, or a cancellation that came from outside the tool."""
+    task = asyncio.current_task()
+    assert task is not None
+    cancellations_before = task.cancelling()
+    try:
+        # This is `deadline_after`, written out to spare each call an async generator.
+        async with asyncio.timeout(None) as deadline:
+            timer = _host_of(call).clock.call_later(tool.timeout, lambda: deadline.reschedule(0))
+            try:
+                result = await tool.run(call)
+            finally:
+                timer.cancel()
+    except (Exception, SystemExit, asyncio.CancelledError) as error:  # a user's code can raise any of them
+        if task.cancelling() > cancellations_before:
+            raise asyncio.CancelledError(*error.args[:1]) from None
+        if deadline.expired():
+            raise DeadlineMissed(f"The tool `{tool.name}` timed out after {tool.timeout:g} s.") from None
+        if isinstance(error, Failure | Pause):
+            raise
+        log.warning("%s: the tool `%s` failed", call.request_id, tool.name, exc_info=error)
+        raise _as_failure(tool, call, error) from None
+    if task.cancelling() > cancellations_before:  # the tool caught its cancellation; the turn must still end
         raise asyncio.CancelledError
     return result
 
 
+def _as_failure(tool: Tool, call: ToolCall, error: BaseException) -> UpstreamError:
+    cause = _host_of(call).scrub(f"{type(error).__name__}: {error}")
+    cause = cause[:_MAX_ERROR_CHARACTERS].removesuffix(": ")
+    message = f"The tool `{tool.name}` failed with {cause}"
+    if isinstance(error, TimeoutError):
+        return Unanswered(message)
+    return UpstreamError(message)
+
+
 def no_such_tool(call: ToolCall) -> NotRun:
-    return NotRun(
-        f"Not run: there is no tool `{call.tool[:MAX_SHOWN_NAME]}`. "
-        f"The tools are: {', '.join(call.run.tools) or 'none'}."
-    )
+    """Returns the error for a call of a tool that the caller doesn't have."""
+    known = ", ".join(call.run.tools) or "none"
+    return NotRun(f"Not run: there is no tool `{call.tool[:MAX_SHOWN_NAME]}`. The tools are: {known}.")
 
 
 def describe_failure(call: ToolCall, error: Exception) -> str:
-    if not isinstance(error, Failure):
+    """Returns what the caller is told of an error in a call's chain. One that is no `Failure` is logged."""
+    if isinstance(error, Failure):
+        message = error.message
+        outcome_is_unknown = isinstance(error, DeadlineMissed | Unanswered)
+    else:
         log.error("%s: a layer around the tool `%s` failed", call.request_id, call.tool, exc_info=error)
-    message = error.message if isinstance(error, Failure) else "The gateway failed while handling this call."
-    unsure = isinstance(error, DeadlineMissed | Unanswered) or not isinstance(error, Failure)
-    return str(call.run.host.scrub(f"{message} {UNKNOWN}" if call.run.began and unsure else message))
+        message = "The gateway failed while handling this call."
+        outcome_is_unknown = True
+    if outcome_is_unknown and call.run.may_have_acted:
+        message = f"{message} {UNKNOWN_OUTCOME}"
+    return str(_host_of(call).scrub(message))
 
 
-def for_its_reader(call: ToolCall, tool: Tool | None, text: str) -> str:
-    limit = tool.max_output if tool else _MAX_ERROR
+def text_to_show(call: ToolCall, tool: Tool | None, text: str) -> str:
+    """Returns a result's text as its caller gets it: cut to the tool's bound, with the call's note."""
+    limit = tool.max_output if tool else _MAX_ERROR_CHARACTERS
     if len(text) > limit:
         text = f"{text[:limit]}\n[Cut: these are the first {limit:,} of {len(text):,} characters.]"
-    return plain(f"{text}\n{call.run.note}" if call.run.note else text)
+    if call.run.note:
+        text = f"{text}\n{call.run.note}"
+    return plain(text)
+
+
+for_its_reader = text_to_show  # ALIAS: for_its_reader -> text_to_show
+
+
+def _host_of(call: ToolCall) -> ToolHost:
+    assert call.run.host is not None
+    return call.run.host

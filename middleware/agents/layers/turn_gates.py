@@ -1,19 +1,25 @@
-"""Where a turn's input and a model's reply wait for a person. Neither is in the transcript until approved."""
+"""Where a turn's input and a model's reply wait for a person.
+
+Neither is in the transcript until it is approved. An approver's edit is checked by the guardrails again,
+which can still block it, but ask for no second approval.
+"""
 
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from middleware.agents.layers.tool_dispatch import close_open_calls
+from middleware.agents.recording import close_earlier_calls
 from middleware.context import Turn
 from middleware.events import Pending, TurnResult
-from middleware.governance.approvals import Approval, ApprovalRequest, binding_of
-from middleware.governance.oversight import Oversight, needing_the_store
-from middleware.guardrails import Guardrail, Subject
+from middleware.governance.approval_record import Approval, ApprovalRequest, binding_of
+from middleware.governance.oversight import Oversight, failing_turn_on_store_error
+from middleware.guardrails.guardrail import Guardrail
 from middleware.guardrails.review import Blocked
 from middleware.guardrails.tool_calls import check_texts, joined
+from middleware.guardrails.verdict import Subject
 from middleware.layer import Layer, Next
 from middleware.messages import Message, Reasoning, Text, plain
 from middleware.reply import Answer
@@ -25,57 +31,72 @@ class InputGate(Layer):
 
     name = "input_gate"
 
-    def __init__(self, oversight: Oversight, own: Sequence[Guardrail]) -> None:
-        self._oversight, self._own = oversight, own
+    def __init__(self, oversight: Oversight, agent_guardrails: Sequence[Guardrail]) -> None:
+        self._oversight = oversight
+        self._agent_guardrails = agent_guardrails
 
     async def before(self, ctx: Turn) -> TurnResult | None:
-        return await self.admit(ctx)
-
-    async def admit(self, ctx: Turn) -> TurnResult | None:
-        """Returns a result if the turn must pause."""
+        """Returns a result if the turn must pause. Raises `Blocked` if its input may not pass."""
         if ctx.run.begun:
             return None
-        with needing_the_store():
+        with failing_turn_on_store_error():
             if ctx.run.held_input:
-                approval = await self._oversight.approvals.get(ctx.run.held_input)
-                if approval is None:
-                    raise Blocked("This input needed approval, and that has expired.")
-                binding, plea = approval.binding, None
-            elif request := await self._check(ctx):
-                binding, plea = (
-                    binding_of("input", ctx.request_id, ctx.session),
-                    ApprovalRequest("input", "", {"text": ctx.input}, request),
-                )
+                approval = await self._earlier_approval(ctx)
             else:
-                return None
-            approval = await self._oversight.approvals.obtain(binding, ctx.session, ctx, plea)
-        assert approval is not None
+                reason = await self._check(ctx)
+                if not reason:
+                    return None
+                approval = await self._ask_approval(ctx, reason)
         if approval.status == "pending":
-            close_open_calls(ctx, "the user wrote again", announce=False)
-            return ctx.result(
-                "paused", "approval", (Pending(approval.id, "approval", "", {"input": ctx.input}),)
-            )
+            close_earlier_calls(ctx)
+            pending = Pending(id=approval.id, kind="approval", tool="", arguments={"input": ctx.input})
+            return ctx.result("paused", "approval", (pending,))
         ctx.input = _approved_text(approval, "This input")
         if approval.edited:
             await self._check(ctx)
         return None
 
+    async def _ask_approval(self, ctx: Turn, reason: str) -> Approval:
+        binding = binding_of("input", ctx.request_id, ctx.session)
+        request = ApprovalRequest(point="input", arguments={"text": ctx.input}, reason=reason)
+        return await self._obtain(ctx, binding, request)
+
+    async def _earlier_approval(self, ctx: Turn) -> Approval:
+        """Returns the approval that the input was held for, as it stands now."""
+        earlier = await self._oversight.approvals.get(ctx.run.held_input)
+        if earlier is None:
+            raise Blocked("This input needed approval, and that has expired.")
+        return await self._obtain(ctx, earlier.binding, request=None)
+
+    async def _obtain(self, ctx: Turn, binding: str, request: ApprovalRequest | None) -> Approval:
+        approvals = self._oversight.approvals
+        approval = await approvals.obtain(binding, taker=ctx.session, ctx=ctx, request=request)
+        assert approval is not None
+        return approval
+
     async def _check(self, ctx: Turn) -> str:
-        request = ""
-        for guardrail in self._oversight.guardrails_on(ctx.team, self._own):
+        """Lets each guardrail block or rewrite the input. Returns why approval is needed, if it is."""
+        reasons = ""
+        for guardrail in self._oversight.guardrails_on(ctx.identity, self._agent_guardrails):
             subject = Subject(ctx.input, "user")
-            if ctx.input and "input" in guardrail.points and guardrail.covers("input", subject):
-                try:
-                    (text,), held = await check_texts(guardrail, ctx, "input", [subject], ctx.can_pause)
-                except Blocked:
-                    await self._oversight.audit.flush()
-                    raise
-                ctx.input, request = plain(text), joined(request, held)
-        return request
+            applies = "input" in guardrail.points and guardrail.covers("input", subject)
+            if not ctx.input or not applies:
+                continue
+            try:
+                texts, reason = await check_texts(guardrail, ctx, "input", [subject], ctx.can_pause)
+            except Blocked:
+                await self._oversight.audit.flush()
+                raise
+            ctx.input = plain(texts[0])
+            reasons = joined(reasons, reason)
+        return reasons
 
 
 class AnsweredInput(Layer):
-    """A layer that answers in place of the model keeps the input from its gate, and yet it is stored."""
+    """Checks the input of a turn that an agent's own layer answered in place of the model.
+
+    Such an input never reaches its gate, and yet it is stored.
+    """
 
     name = "answered_input"
 
@@ -83,68 +104,91 @@ class AnsweredInput(Layer):
         self._gate = gate
 
     async def after(self, ctx: Turn, result: Any) -> Any:
-        return (await self._gate.admit(ctx) or result) if isinstance(result, Answer | str) else result
+        if not isinstance(result, Answer | str):
+            return result
+        paused = await self._gate.before(ctx)
+        return result if paused is None else paused
 
 
 class ReplyGate(Layer):
-    """Just outside the model call. On a resume, the reply that was held stands in for it."""
+    """Holds a reply that a guardrail wants approved. On a resume, that reply stands in for the model call."""
 
     name = "reply_gate"
 
-    def __init__(self, oversight: Oversight, own: Sequence[Guardrail]) -> None:
-        self._oversight, self._own = oversight, own
+    def __init__(self, oversight: Oversight, agent_guardrails: Sequence[Guardrail]) -> None:
+        self._oversight = oversight
+        self._agent_guardrails = agent_guardrails
 
-    async def __call__(self, ctx: Turn, next: Next) -> Any:
-        if (approval := await self._obtain(ctx, None) if ctx.run.resumed else None) is None:
-            ctx.run.held, ctx.run.held_calls = "", ()
-            reply: Message = await next(ctx)
-            if not ctx.run.held:
-                return reply
-            approval = await self._obtain(
-                ctx, ApprovalRequest("output", "", _shown(reply), ctx.run.held, reply)
-            )
+    async def __call__(self, ctx: Turn, next: Next) -> Message:
+        if ctx.run.resumed:
+            approval = await self._approval_of_reply(ctx, request=None)
+            if approval is not None:
+                return await self._approved_reply(ctx, approval)
+
+        # The guardrails around the model call set these two.
+        ctx.run.held = ""
+        ctx.run.held_calls = ()
+        reply: Message = await next(ctx)
+        if not ctx.run.held:
+            return reply
+        request = ApprovalRequest(
+            point="output", arguments=_for_the_approver(reply), reason=ctx.run.held, held=reply
+        )
+        approval = await self._approval_of_reply(ctx, request)
         assert approval is not None
+        return await self._approved_reply(ctx, approval)
+
+    async def _approval_of_reply(self, ctx: Turn, request: ApprovalRequest | None) -> Approval | None:
+        turn_id = ctx.run.transcript.turn_id
+        binding = binding_of("output", turn_id, ctx.step)
+        with failing_turn_on_store_error():
+            return await self._oversight.approvals.obtain(binding, taker=turn_id, ctx=ctx, request=request)
+
+    async def _approved_reply(self, ctx: Turn, approval: Approval) -> Message:
+        """Returns the held reply as the approver left it. Raises `Pause` until then, or `Blocked`."""
         if approval.status == "pending":
-            raise Pause(Pending(approval.id, "approval", "", {}), "output", approval.reason)
-        text, reply = _approved_text(approval, "The reply"), msgspec.convert(approval.held, Message)
+            pending = Pending(id=approval.id, kind="approval", tool="", arguments={})
+            raise Pause(pending, "output", approval.reason)
+        text = _approved_text(approval, "The reply")
+        reply = msgspec.convert(approval.held, Message)
         if approval.edited:
-            for guardrail in self._oversight.guardrails_on(ctx.team, self._own):
-                if "output" in guardrail.points:
-                    (text,), _ = await check_texts(
-                        guardrail, ctx, "output", [Subject(text, "assistant")], True
-                    )
+            text = await self._check_edit(ctx, text)
             reply = _with_text(reply, plain(text))
         ctx.run.held_calls = ()  # the approver has seen them
         ctx.emit_whole(reply)
         return reply
 
-    async def _obtain(self, ctx: Turn, plea: ApprovalRequest | None) -> Approval | None:
-        taker = ctx.run.transcript.turn_id
-        with needing_the_store():
-            return await self._oversight.approvals.obtain(
-                binding_of("output", taker, ctx.step), taker, ctx, plea
-            )
+    async def _check_edit(self, ctx: Turn, text: str) -> str:
+        """Returns an approver's text as the guardrails let it pass."""
+        for guardrail in self._oversight.guardrails_on(ctx.identity, self._agent_guardrails):
+            if "output" in guardrail.points:
+                subject = Subject(text, "assistant")
+                texts, _ = await check_texts(guardrail, ctx, "output", [subject], can_pause=True)
+                text = texts[0]
+        return text
 
 
-def _shown(reply: Message) -> dict[str, Any]:
+def _for_the_approver(reply: Message) -> dict[str, Any]:
+    """Returns the reply's text, and its reasoning and its tool calls if it has any."""
+    shown: dict[str, Any] = {"text": reply.text}
+    reasoning = [part.text for part in reply.parts if isinstance(part, Reasoning) and part.text]
+    if reasoning:
+        shown["reasoning"] = "\n\n".join(reasoning)
     calls = [{"tool": use.name, "arguments": use.parsed() or use.arguments} for use in reply.calls]
-    reasoning = "\n\n".join(part.text for part in reply.parts if isinstance(part, Reasoning) and part.text)
-    return {
-        "text": reply.text,
-        **({"reasoning": reasoning} if reasoning else {}),
-        **({"calls": calls} if calls else {}),
-    }
+    if calls:
+        shown["calls"] = calls
+    return shown
 
 
 def _approved_text(approval: Approval, what: str) -> str:
+    """Returns the text that was approved. Raises `Blocked`, naming `what`, if none was."""
     if approval.status != "approved":
         raise Blocked(approval.refusal(what))
     return str(approval.arguments["text"])
 
 
 def _with_text(reply: Message, text: str) -> Message:
-    first = next(
-        (at for at, part in enumerate(reply.parts) if not isinstance(part, Reasoning)), len(reply.parts)
-    )
-    rest = (part for part in reply.parts[first:] if not isinstance(part, Text))
-    return replace(reply, parts=(*reply.parts[:first], Text(text), *rest))
+    """Replaces all of a reply's text by one part, which follows the reasoning that the reply opens with."""
+    opening = list(takewhile(lambda part: isinstance(part, Reasoning), reply.parts))
+    rest = [part for part in reply.parts[len(opening) :] if not isinstance(part, Text)]
+    return replace(reply, parts=(*opening, Text(text), *rest))

@@ -1,3 +1,5 @@
+"""Approvals and the audit log, on every store: asking, deciding, editing, expiry, bounds and races."""
+
 import asyncio
 import hashlib
 import json

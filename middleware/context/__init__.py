@@ -1,0 +1,37 @@
+"""Contexts: what the layers around one turn, model call or tool call share.
+
+A layer mutates its context and never replaces it. This package belongs to the core, so it imports none
+of the library's other folders. Import its names from here.
+"""
+
+from middleware.context.base import Context
+from middleware.context.model_call import (
+    BYTES_PER_TOKEN,
+    DEFAULT_OUTPUT_CEILING,
+    Correctable,
+    Estimate,
+    ModelCall,
+    tokens_in,
+)
+from middleware.context.tool_call import ToolCall, ToolCallState, ToolHost, is_mcp_content
+from middleware.context.turn import HeldCall, Passage, Step, Turn, TurnState, side_call
+
+__all__ = [
+    "BYTES_PER_TOKEN",
+    "DEFAULT_OUTPUT_CEILING",
+    "Context",
+    "Correctable",
+    "Estimate",
+    "HeldCall",
+    "ModelCall",
+    "Passage",
+    "Step",
+    "ToolCall",
+    "ToolCallState",
+    "ToolHost",
+    "Turn",
+    "TurnState",
+    "is_mcp_content",
+    "side_call",
+    "tokens_in",
+]

@@ -1,0 +1,177 @@
+"""The context of one call to a model, and the estimate of its size.
+
+Every proxied request makes one `ModelCall`. For speed, its fields are flat, its lists are plain tuples,
+and only its sink and its headers have defaults that allocate. Money is in nano-dollars, and time in
+nanoseconds unless a name says otherwise.
+"""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol
+
+from msgspec import Struct, field
+from multidict import CIMultiDict
+
+from middleware.context.base import Context
+from middleware.context.turn import Turn
+from middleware.request import EMPTY_REQUEST, Request
+from middleware.usage import NANO, NO_USAGE, Price, Usage
+
+BYTES_PER_TOKEN = 4
+"""The rule of thumb for text that no provider has counted."""
+DEFAULT_OUTPUT_CEILING = 32_000
+"""The most output tokens to expect of a model whose own ceiling is unknown."""
+
+
+def tokens_in(text_bytes: int) -> int:
+    """Estimates the tokens in that many bytes of text, rounding up."""
+    return -(-text_bytes // BYTES_PER_TOKEN)
+
+
+class Estimate(Struct, frozen=True, gc=False):
+    """What is known of a call's size before it runs."""
+
+    input_tokens: int
+    most_output_tokens: int
+    capped: bool
+    """Whether the caller set that maximum. If not, it is the model's ceiling."""
+
+
+class Correctable(Protocol):
+    """A reservation against limits, as a terminal sees it."""
+
+    def correct(self, prompt: Usage) -> None:
+        """Replaces the estimate of the prompt by the provider's own count."""
+
+
+class ModelCall(Context, kw_only=True):
+    """One call to a model, with all of its attempts. Its result is a `Reply`, or a layer's `Answer`.
+
+    On the way in, a layer may change `model`, `request` and `headers`. On the way out, `usage` and `usd`
+    say what the call used:
+
+        async def tag_and_log(ctx, next):
+            ctx.request = ctx.request.replace(user=ctx.team)
+            result = await next(ctx)
+            print(ctx.model, ctx.usage.output_tokens, ctx.usd)
+            return result
+
+    Without the gateway, make one yourself: `ModelCall(team="search", model="fast", price=Price(...))`.
+    Your terminal then reports what it used with `charge`.
+    """
+
+    # What is asked for.
+    dialect: str = ""
+    """The wire format of the request, such as `chat`, `messages` or `responses`."""
+    stream: bool = False
+    """Whether the reply is wanted as a stream of events, in `sink`."""
+    request: Request = EMPTY_REQUEST
+    """The body. It is immutable, so assign an edited copy."""
+    headers: CIMultiDict[str] = field(default_factory=CIMultiDict)
+    """The headers that go to the provider. They hold no key."""
+    provider: str = ""
+    """The name of the provider that serves the call."""
+    price: Price | None = None
+    """The model's price. Without one, the call costs nothing."""
+    input_tokens: int | None = None
+    """An estimate of the prompt. Without one, the size of the body is used."""
+    output_cap: int | None = None
+    """The most output tokens that the request allows, if it says."""
+
+    # What has happened so far.
+    usage: Usage = NO_USAGE
+    """The tokens that all attempts have used."""
+    cost: int = 0
+    """What all attempts have cost."""
+    estimated_cost: int = 0
+    """The part of `cost` that is for usage which no provider reported."""
+    attempts: tuple[tuple[str, str], ...] = ()
+    """The provider and the outcome of each attempt."""
+    handovers: tuple[tuple[int, str, Usage, int], ...] = ()
+    """An entry for each failover from a provider that has charged.
+
+    It has the number of attempts so far, that provider, and the usage and the cost so far.
+    """
+    connect_seconds: float = 10
+    """How long an attempt may take to connect."""
+    upstream_ns: int = 0
+    """The time from the start of the first attempt to the end of the last."""
+    waited_ns: int = 0
+    """The time spent in a queue for a limit."""
+    status: int = 200
+    """The HTTP status of the reply, once the metrics layer has seen it."""
+
+    # For the layers that enforce limits.
+    claims: tuple[Any, ...] = ()
+    """The limits that bind the call. Each is a `limits.rules.Limit`, which the core can't import."""
+    booked: bool = True
+    """False for a stand-in that only draws on rates: no crash makes it anyone's spend."""
+    shadow_refusals: tuple[str, ...] = ()
+    """The labels of the shadow limits that would have refused the call."""
+    hold: Correctable | None = None
+    """The call's reservation against its limits, while it is admitted."""
+
+    # For hosted agents and guardrails.
+    turn: Turn | None = None
+    """The hosted turn that makes this call, if one does."""
+    once_vetted: list[Callable[[], Awaitable[None]]] | None = None
+    """A list while a guardrail is yet to see the reply: what to run once it has let that pass unchanged."""
+
+    @property
+    def usd(self) -> float:
+        """What the call has cost so far, in dollars."""
+        return self.cost / NANO
+
+    @property
+    def judging(self) -> bool:
+        """Whether a guardrail makes this call, to have a model judge another."""
+        return self.turn is not None and self.turn.run.judging
+
+    def estimate(self) -> Estimate:
+        """Returns the size that limits reserve for the call before it runs."""
+        size = self.input_tokens
+        if size is None:
+            size = tokens_in(len(self.request.body))
+        if self.output_cap is None:
+            return Estimate(size, DEFAULT_OUTPUT_CEILING, capped=False)
+        return Estimate(size, self.output_cap, capped=True)
+
+    def charge(self, reported: Usage, estimated: Usage = NO_USAGE) -> None:
+        """Adds to `usage` and `cost`. A terminal calls it once for each attempt that was served at all.
+
+        `reported` is what the provider counted. `estimated` is what it left uncounted, as when a stream
+        breaks off.
+        """
+        # The tests for NO_USAGE spare the usual call two additions.
+        usage = reported if estimated is NO_USAGE else reported + estimated
+        self.usage = usage if self.usage is NO_USAGE else self.usage + usage
+        if self.price is not None:
+            cost = self.price.cost(usage)
+            self.cost += cost
+            if usage is not reported:
+                self.estimated_cost += cost - self.price.cost(reported)
+
+    def checkpoint(self) -> Any:
+        return self.model, self.request, self.headers.copy()
+
+    def restore(self, saved: Any) -> None:
+        self.model, self.request, self.headers = saved
+
+    # A subclass that knows its dialects and providers, as the gateway's does, overrides what follows.
+
+    def text_locator(self) -> Any:
+        """Returns the guardrails' `TextLocator` for this dialect, or None to have every string checked."""
+        return None
+
+    def follow_edits(self) -> None:
+        """Derives `price` and other fields again, after layers may have changed `model` or `request`."""
+
+    def destination(self) -> tuple[str, ...] | None:
+        """Returns what decides the answer besides the request and its headers, for a cache's key.
+
+        None means that no two calls are equal.
+        """
+        return self.dialect, self.model
+
+    def _is_for_its_team_alone(self) -> bool:
+        """Whether the reply may name things at the provider that no other team may use."""
+        return False
