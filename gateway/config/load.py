@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import reduce
 from pathlib import Path
 
 from gateway.config.checks import check_config
@@ -54,7 +53,7 @@ class Loaded:
         """Loads the file as it is now. It is an error if it changes what only a restart can."""
         new = load(self.path, self.environment)
         for path in _NEED_A_RESTART:
-            if reduce(getattr, path, self.config) != reduce(getattr, path, new.config):
+            if _value_at(path, self.config) != _value_at(path, new.config):
                 new.errors.add(path, "a change to this takes a restart")
         new.errors.raise_any()
         return new
@@ -133,11 +132,19 @@ def _convert(data: bytes, errors: ConfigErrors, environment: Mapping[str, str]) 
     return config if converter.complete else None
 
 
+def _value_at(path: tuple[str, ...], config: Config) -> object:
+    value: object = config
+    for key in path:
+        value = getattr(value, key)
+    return value
+
+
 def _credentials_in(config: Config) -> Iterator[str]:
     for provider in config.providers.values():
         yield from provider.api_key
         if provider.proxy is not None and provider.proxy.password:
             yield provider.proxy.password
+    # Secrets are replaced in this order, so a key goes before a header that may be a part of it.
     for provider in config.providers.values():
         yield from secrets_among(provider.headers)
     for tool in config.tools.values():

@@ -31,6 +31,7 @@ def _build(options: CacheOptions, context: BuildContext) -> Cache:
 
 
 def _check(options: CacheOptions, context: CheckContext) -> None:
+    """`models` is checked only in the stacks that proxied calls pass through."""
     if context.scope in (LayerScope.ORG, LayerScope.TEAM):
         check_model_filter(options.models, (*context.path, "models"), context.models, context.errors)
 

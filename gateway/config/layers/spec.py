@@ -97,7 +97,10 @@ class LayerSpec(Generic[Options]):
     """All that the gateway knows about one built-in layer."""
 
     options: type[Options]
-    """The keys that the layer takes. It is `Section` itself for a layer that takes none."""
+    """The keys that the layer takes, or `Section` itself if it takes none.
+
+    The JSON Schema knows a section by the name of its class, so no other section may have that name.
+    """
 
     build: Callable[[Options, BuildContext], Middleware | None]
     """Makes the layer for one listing, or returns None to add none.

@@ -1,10 +1,12 @@
 """Builds a `ConfigSnapshot`: every part of one config, each from the parts before it.
 
-The parts form two real circles, and `build_snapshot` closes both with a function that looks its answer up
-only when it is called. That happens while calls are served, and never while the snapshot is being built.
+The parts form two real circles. `build_snapshot` closes both with a forward reference, which is followed
+only while calls are served, and never while the snapshot is being built:
 
-- A guardrail's judge calls a model, through the very chains that hold the guardrail.
-- Agents call each other as tools, and an agent is built from its tools.
+- A guardrail's judge calls a model through the very chains that hold the guardrail. So the guardrail is
+  given `ask_judge`, which refers to the `models` that are built after the chains.
+- An agent is built from its tools, and a tool may be an agent. So the toolbox is given `agents` while it is
+  still empty.
 """
 
 from collections.abc import Awaitable
@@ -50,7 +52,7 @@ def build_snapshot(
     ledger = services.stores.ledger
 
     def ask_judge(ctx: Context, model: str, instructions: str, text: str) -> Awaitable[str]:
-        return models.judge(ctx, model, instructions, text)
+        return models.judge(ctx, model, instructions, text)  # a forward reference: see above
 
     # Model calls
     carryover = LimitCarryover(previous.carryover if previous else None)
@@ -78,7 +80,7 @@ def build_snapshot(
     check_prices(loaded, router=router, budgets=stacks.budget.limits, callers=callers)
 
     # Tools and agents
-    agents: dict[str, Agent] = {}
+    agents: dict[str, Agent] = {}  # a forward reference: see above
     toolbox = Toolbox(loaded, agents, services.scrub, previous.toolbox if previous else None)
     check_policy_arguments(config, toolbox.fixed, loaded.errors)
     approval_upkeep = build_approvals(config, services, webhooks)
