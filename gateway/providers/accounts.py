@@ -13,6 +13,7 @@ from multidict import CIMultiDict
 from gateway.config import schema
 from gateway.config.presets import Preset, preset_of
 from gateway.config.rules import rules_in
+from gateway.dialects import DIALECTS
 from gateway.providers.credentials.base import Credentials, Signer
 from gateway.providers.credentials.static_key import StaticKey
 from gateway.transport.headers import NOT_FROM_CLIENTS, Outbound, header_lines
@@ -20,6 +21,7 @@ from gateway.transport.pool import Pool
 from middleware.limits.rules import Limit, rate_limits
 
 _HOSTS_THAT_REFUSE_MAX_TOKENS = ("api.openai.com", ".azure.com")
+_CLAUDE = "claude"
 
 
 def credentials_of(section: schema.Provider) -> list[Credentials]:
@@ -36,6 +38,11 @@ def quotas_of(name: str, section: schema.Provider) -> list[Limit]:
     for rule in rules_in(section.limits):
         quotas.extend(rate_limits(rule, name))
     return quotas
+
+
+def is_claudes_dialect(dialect: str) -> bool:
+    """Whether a preset's `claude_path` and `drop_for_claude` apply to calls in this dialect."""
+    return DIALECTS[dialect].model_family == _CLAUDE
 
 
 class Provider:
@@ -72,10 +79,9 @@ class Provider:
         """Returns the dialects in which the provider serves `model`, in the config's order."""
         if not self.preset.claude_path:
             return self.dialects
-        if "claude" in model:
-            fitting = [dialect for dialect in self.dialects if dialect == "messages"]
-        else:
-            fitting = [dialect for dialect in self.dialects if dialect != "messages"]
+        # Such a provider serves Claude in Claude's own dialect alone, and no other model in that one.
+        is_claude = _CLAUDE in model
+        fitting = [dialect for dialect in self.dialects if is_claudes_dialect(dialect) == is_claude]
         return fitting or self.dialects
 
 
@@ -157,14 +163,16 @@ def _max_tokens_field(section: schema.Provider, preset: Preset) -> str:
 
 def _base_path(section: schema.Provider, preset: Preset, dialect: str) -> str:
     path = section.base_url.path.rstrip("/")
-    if dialect == "messages" and preset.claude_path:
+    if preset.claude_path and is_claudes_dialect(dialect):
         return path.removesuffix(preset.path) + preset.claude_path
     return path
 
 
 def _key_header(preset: Preset, dialect: str) -> str:
-    if dialect == "messages" and not preset.bearer_for_messages:
-        return "x-api-key"
+    """Returns the header in which the provider takes an API key for calls in `dialect`."""
+    own_header = DIALECTS[dialect].key_header
+    if own_header and not preset.bearer_for_messages:
+        return own_header
     return "authorization"
 
 

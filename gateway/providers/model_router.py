@@ -10,10 +10,10 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from gateway.config import schema
-from gateway.dialects import CONVERSING
+from gateway.dialects import CONVERSING, DIALECTS
 from gateway.dialects.translation import TranslationTarget
 from gateway.providers import prices
-from gateway.providers.accounts import Provider, ProviderAccount
+from gateway.providers.accounts import Provider, ProviderAccount, is_claudes_dialect
 from gateway.providers.breaker import Breaker
 from gateway.providers.targets import Target, Targets
 from middleware import Refusal
@@ -23,7 +23,6 @@ from middleware.errors import invalid
 from middleware.patterns import matches
 
 _MAX_WILDCARD_NAMES = 4_096
-_CACHED_DIALECTS_PER_MODEL = 4
 _MAX_NAME_SHOWN = 256
 
 
@@ -52,7 +51,7 @@ class ModelRouter:
         self._breakers: WeakValueDictionary[tuple[ProviderAccount, str], Breaker] = WeakValueDictionary()
         self._pinned_breakers: set[Breaker] = set()
 
-        max_targets = _MAX_WILDCARD_NAMES + _CACHED_DIALECTS_PER_MODEL * len(models)
+        max_targets = _MAX_WILDCARD_NAMES + len(DIALECTS) * len(models)
         self.targets = lru_cache(maxsize=max_targets)(self._find_targets)
         self.window = lru_cache(maxsize=_MAX_WILDCARD_NAMES)(self._find_context_window)
         self.dialect_for_agents = lru_cache(maxsize=_MAX_WILDCARD_NAMES)(self._find_dialect_for_agents)
@@ -215,7 +214,7 @@ class ModelRouter:
     ) -> prices.Pricing | None:
         if section is None:
             return prices.look_up(model, provider.url, provider.name, self._clock)
-        if section.output is None and dialect in CONVERSING:
+        if section.output is None and DIALECTS[dialect].has_output:
             return None  # a price for input alone can't cover a call that writes output
         return prices.ConfiguredPricing(section)
 
@@ -231,7 +230,7 @@ def _translations(
         if spoken not in CONVERSING:
             continue
         drop = provider.drop
-        if spoken == "messages":
+        if is_claudes_dialect(spoken):
             drop += provider.preset.drop_for_claude
         translation = TranslationTarget(
             spoken,

@@ -8,7 +8,7 @@ import asyncio
 
 from msgspec.structs import replace
 
-from gateway.dialects.meter import UsageMeter
+from gateway.dialects.common.meter import UsageMeter
 from gateway.providers.targets import Target
 from gateway.proxy.call import ProxiedCall
 from gateway.proxy.exchange import Exchange

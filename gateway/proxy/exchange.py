@@ -11,7 +11,7 @@ import time
 
 from multidict import CIMultiDict
 
-from gateway.dialects.meter import Malformed, UsageMeter
+from gateway.dialects.common.meter import Malformed, UsageMeter
 from gateway.providers.accounts import ProviderAccount
 from gateway.proxy.failures import error_in_a_200, http_error
 from gateway.proxy.relay import Relay

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 from multidict import CIMultiDict
 
-from gateway.dialects.messages import ERROR_TYPES
+from gateway.dialects import ERROR_STATUSES
 from gateway.providers.accounts import ProviderAccount
 from gateway.transport.errors import StreamError as StreamError  # ALIAS: -> gateway.transport.errors
 from middleware import Reply, UpstreamError
@@ -27,15 +27,6 @@ _is_too_large_for_a_quota = re.compile(rb'"message": ?"Request too large').searc
 _is_about_the_request = re.compile(r"^(?:invalid|unsupported)_|image|policy|content_filter").search
 _is_plain_code = re.compile(r"[a-z_]{1,64}").fullmatch
 
-_STATUS_OF_ERROR = {
-    **{error_type: status for status, error_type in ERROR_TYPES.items()},
-    "rate_limit_exceeded": 429,
-    "insufficient_quota": 429,
-    "context_length_exceeded": 400,
-    "invalid_prompt": 400,
-    "invalid_api_key": 401,
-}
-"""By an error's code or type."""
 _RETRY_AFTER_UNITS_PER_SECOND = {"retry-after-ms": 1000, "retry-after": 1}
 
 
@@ -128,8 +119,8 @@ def _status_of(error: dict[str, Any]) -> int:
     if isinstance(code, int) and 400 <= code < 600:
         return code
     for name in (str(code), str(error.get("type"))):
-        if name in _STATUS_OF_ERROR:
-            return _STATUS_OF_ERROR[name]
+        if name in ERROR_STATUSES:
+            return ERROR_STATUSES[name]
     return 400 if _is_about_the_request(str(code)) else 502
 
 

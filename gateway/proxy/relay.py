@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from gateway.dialects import sse
-from gateway.dialects.meter import Kind, UsageMeter
+from gateway.dialects.common.meter import Kind, UsageMeter
 from gateway.providers.accounts import ProviderAccount
 from gateway.proxy.failures import error_in_a_200, stream_error
 from gateway.transport.errors import BadReply

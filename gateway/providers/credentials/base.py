@@ -53,9 +53,11 @@ class Credentials:
 class Signer(Credentials, ABC):
     """Credentials that are applied to each request, such as a token that expires or a signature.
 
-    class BearerToken(Signer):
-        async def sign(self, request: OutgoingRequest) -> None:
-            request.headers["authorization"] = f"Bearer {await self._fresh_token()}"
+    For example:
+
+        class BearerToken(Signer):
+            async def sign(self, request: OutgoingRequest) -> None:
+                request.headers["authorization"] = f"Bearer {await self._fresh_token()}"
     """
 
     @abstractmethod
