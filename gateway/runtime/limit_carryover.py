@@ -1,48 +1,83 @@
-"""Carries counters over a reload. A store knows a limit by its object, so one that stays keeps its object."""
+"""Carries counters and the queue of waiting calls over a reload.
+
+A store knows a limit by its object, so a limit that stays in the config keeps its object. Nothing of the
+config before is changed until `commit`, since the new one may yet be refused.
+"""
 
 from collections import Counter
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from middleware.layers import RateLimit
-from middleware.layers.waiting import FairQueue
+from middleware.layers.admission import LimitLayer
+from middleware.layers.waiting.queue import FairQueue, QueueSettings
 from middleware.limits.counter_set import CounterSet
-from middleware.limits.rules import Limit, LimitIndex
+from middleware.limits.rules import Limit
+
+
+class _Likeness(NamedTuple):
+    """What must be equal for a limit of a new config to be an edit of an old one."""
+
+    kind: str
+    stored_name: str
+    per: str | None
+    shadow: bool
+
+
+_LimitId = tuple[_Likeness, int]
+"""Limits of one config that are alike are told apart by their order."""
+
+
+class _Edit(NamedTuple):
+    kept: Limit
+    edited: Limit
 
 
 class LimitCarryover:
-    """Nothing of the config before is changed until `commit`, since the new one may yet be refused."""
+    """The limits and the queue of one config. `before` is that of the config which it replaces, if any."""
 
     def __init__(self, before: "LimitCarryover | None") -> None:
-        self._before = before.limits if before else {}
+        self.limits: dict[_LimitId, Limit] = {}
+        """Every limit that this config uses."""
+        self._earlier_limits: dict[_LimitId, Limit] = before.limits if before else {}
+        self._seen: Counter[_Likeness] = Counter()
+        self._edits: list[_Edit] = []
         self._queue: FairQueue | None = before._queue if before else None
-        self._queue_settings: FairQueue | None = None
-        self._seen: Counter[tuple[object, ...]] = Counter()
-        self._edits: list[tuple[Limit, Limit]] = []
-        self.limits: dict[tuple[object, ...], Limit] = {}
+        self._queue_settings: QueueSettings | None = None
 
     def adopt(self, limits: Iterable[Limit]) -> list[Limit]:
+        """Returns the limits to use: each one's object from the config before, if it had one."""
         adopted = []
         for new in limits:
-            self._seen[kind := (new.kind, new.stored_name, new.rule.per, new.rule.shadow)] += 1
-            name = (*kind, self._seen[kind])
-            limit = self.limits[name] = self._before.get(name, new)
-            adopted.append(limit)
-            if limit.rule != new.rule:
-                self._edits.append((limit, new))
+            likeness = _Likeness(new.kind, new.stored_name, new.rule.per, new.rule.shadow)
+            self._seen[likeness] += 1
+            limit_id = (likeness, self._seen[likeness])
+            kept = self._earlier_limits.get(limit_id, new)
+            self.limits[limit_id] = kept
+            adopted.append(kept)
+            if kept.rule != new.rule:
+                self._edits.append(_Edit(kept, new))
         return adopted
 
-    def adopt_layer(self, layer: RateLimit) -> None:
-        layer.limits = LimitIndex(self.adopt(layer.limits.all))
-        layer.tool_limits = LimitIndex(self.adopt(layer.tool_limits.all))
-        if layer._queue is not None:  # those who wait keep their places
-            self._queue_settings = layer._queue
-            layer._queue = self._queue or layer._queue
-        self._queue = layer._queue
+    def adopt_layer(self, layer: LimitLayer) -> None:
+        """Adopts the limits and the queue of a new `RateLimit` or `Budget`, before it is in a stack."""
+        layer.substitute_limits(self.adopt)
+        if isinstance(layer, RateLimit):
+            self._adopt_queue(layer)
 
     def commit(self, ledger: CounterSet) -> None:
-        for limit, new in self._edits:
-            vars(limit).update(vars(new))
-        ledger.retune([limit for limit, _ in self._edits])
+        """Applies this config's edits to what was kept, now that the config is accepted."""
+        for edit in self._edits:
+            edit.kept.update_from(edit.edited)
+        ledger.retune([edit.kept for edit in self._edits])
         if self._queue is not None and self._queue_settings is not None:
-            self._queue.take_settings(self._queue_settings)
-        self._before, self._edits = {}, []
+            self._queue.reconfigure(self._queue_settings)
+        self._earlier_limits = {}
+        self._edits = []
+
+    def _adopt_queue(self, layer: RateLimit) -> None:
+        """Keeps the queue if both configs have one, so that the calls that wait keep their places."""
+        if layer.fair_queue is not None and self._queue is not None:
+            self._queue_settings = layer.fair_queue.settings
+            layer.share_queue(self._queue)
+        self._queue = layer.fair_queue

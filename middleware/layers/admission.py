@@ -1,78 +1,79 @@
 """The one step that admits a call against all of its limits or none, and settles it however it ends.
 
-Nobody lists it: a stack puts it just inside the last of the layers that bring limits.
+Nobody lists this layer: a stack puts it just inside the last of the layers that bring limits. Each
+reservation that `enter` makes is settled or withdrawn by `exit`, exactly once.
 """
 
-from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Sequence
 
 from middleware.context import ModelCall
 from middleware.errors import Refusal, StackError, Unserved
 from middleware.layer import Layer, name_of
-from middleware.layers.waiting import FairQueue
+from middleware.layers.waiting.queue import FairQueue
+from middleware.limits.lookup import LimitFinder
 from middleware.limits.reservation import Reservation
 from middleware.limits.rules import USD, Limit, LimitIndex
 from middleware.store.base import AdmissionMode, Store, unavailable
 from middleware.store.sqlite.store import EmbeddedStore
 
-_MAX_REMEMBERED = 50_000
+Substitute = Callable[[list[Limit]], list[Limit]]
+"""Given some limits, returns the limits to use in their place."""
 
 
 class LimitLayer(Layer):
-    """Brings limits to its stack's admission."""
+    """Brings limits to its stack's admission. It has no hooks of its own."""
 
     outside_of = ("retry",)  # inside it, one call would be admitted once for each attempt
-    _queue: FairQueue | None = None
 
-    def __init__(self, store: Store, limits: Iterable[Limit]) -> None:
-        self._store = store
+    def __init__(self, store: Store, limits: Iterable[Limit], fair_queue: FairQueue | None = None) -> None:
+        self.store = store
         self.limits = LimitIndex(limits)
+        self.fair_queue = fair_queue
+        """Where calls wait for room under any of the stack's limits. Without one they are refused."""
+
+    def substitute_limits(self, substitute: Substitute) -> None:
+        """Swaps the layer's limits for others. A reload uses it to keep those that have counters."""
+        self.limits.replace_all(substitute(self.limits.all))
 
     @staticmethod
     def _companion(limit_layers: Sequence["LimitLayer"]) -> Layer:
+        """The stack calls this once, with all of its limit layers."""
         first, *others = limit_layers
         for other in others:
-            if other._store is not first._store:
+            if other.store is not first.store:
                 raise StackError(f"`{name_of(first)}` and `{name_of(other)}` must share one store")
-        return admission(first._store, limit_layers)
+        return admission(first.store, limit_layers)
 
 
 def admission(store: Store, limit_layers: Sequence[LimitLayer] = ()) -> Layer:
-    queue = next((limit_layer._queue for limit_layer in limit_layers if limit_layer._queue), None)
-    if queue is None and isinstance(store, EmbeddedStore):
-        return _AtOnce(store, limit_layers)
-    return _Awaited(store, limit_layers, queue)
+    """The admission layer for these layers' limits. With none, it only records usage."""
+    queues = [layer.fair_queue for layer in limit_layers if layer.fair_queue is not None]
+    if queues:
+        return _AsyncAdmission(store, limit_layers, queues[0])
+    if isinstance(store, EmbeddedStore):
+        return _SyncAdmission(store, limit_layers)
+    return _AsyncAdmission(store, limit_layers, None)
 
 
-class Claims:
-    """Finds the limits on a call. Equal calls get the same tuple, under which a store keeps their plan."""
-
+# ALIAS: Claims(layers).on(team, key, model) -> LimitFinder(indexes).limits_on(call)
+class Claims(LimitFinder):
     def __init__(self, limit_layers: Sequence[LimitLayer]) -> None:
-        self._indexes = [limit_layer.limits for limit_layer in dict.fromkeys(limit_layers)]
-        self.on = lru_cache(maxsize=_MAX_REMEMBERED)(self._find)
-        for index in self._indexes:
-            index.on_change.append(self.on.cache_clear)
+        super().__init__(layer.limits for layer in limit_layers)
 
-    def _find(self, team: str, key: str, model: str) -> tuple[Limit, ...]:
-        return tuple(
-            each for index in self._indexes for each in index.on_key(team, key) if each.covers(model)
-        )
+    def on(self, team: str, key: str, model: str) -> tuple[Limit, ...]:
+        return self.limits_on(ModelCall(team=team, key=key, model=model))
 
 
 class _Admission(Layer):
+    """What the two kinds share. Each has the first lines of `enter` written out, to save a call."""
+
     def __init__(self, limit_layers: Sequence[LimitLayer]) -> None:
         self.name = "_".join(["admit", *map(name_of, limit_layers)])
-        self._claims_on = Claims(limit_layers).on
-
-    def _claim(self, ctx: ModelCall) -> None:
-        ctx.follow_edits()
-        ctx.claims = self._claims_on(ctx.team, ctx.key, ctx.model)
-        if ctx.price is None:
-            refuse_unpriced(ctx)
+        self._finder = LimitFinder(layer.limits for layer in limit_layers)
 
 
-class _AtOnce(_Admission):
-    """With nothing to wait for, the hooks can be sync."""
+class _SyncAdmission(_Admission):
+    """For the embedded store with no queue. There is nothing to wait for, so the hooks needn't await."""
 
     def __init__(self, store: EmbeddedStore, limit_layers: Sequence[LimitLayer]) -> None:
         super().__init__(limit_layers)
@@ -82,9 +83,13 @@ class _AtOnce(_Admission):
         store = self._store
         if not store.up and store.refuse_when_down:
             raise unavailable()
-        self._claim(ctx)
-        hold = ctx.hold = store.ledger.admit(ctx)
-        return hold
+        ctx.follow_edits()
+        ctx.claims = self._finder.limits_on(ctx)
+        if ctx.price is None:
+            refuse_unpriced(ctx)
+        reservation = store.ledger.admit(ctx)
+        ctx.hold = reservation
+        return reservation
 
     def exit(self, ctx: ModelCall, token: Reservation, error: BaseException | None) -> None:
         ctx.hold = None
@@ -94,41 +99,47 @@ class _AtOnce(_Admission):
             self._store.ledger.settle(token)
 
 
-class _Awaited(_Admission):
+class _AsyncAdmission(_Admission):
+    """For a store that is elsewhere, or for calls that may wait in a queue."""
+
     def __init__(self, store: Store, limit_layers: Sequence[LimitLayer], queue: FairQueue | None) -> None:
         super().__init__(limit_layers)
         self._store = store
         self._queue = queue
 
     async def enter(self, ctx: ModelCall) -> Reservation:
-        self._claim(ctx)
+        ctx.follow_edits()
+        ctx.claims = self._finder.limits_on(ctx)
+        if ctx.price is None:
+            refuse_unpriced(ctx)
         if self._queue is None:
-            hold = await self._store.granted(self._store.request(ctx, AdmissionMode.NOW_OR_NEVER))
+            reservation = await self._store.granted(self._store.request(ctx, AdmissionMode.NOW_OR_NEVER))
         else:
-            hold = await self._queue.admit(ctx)
-        ctx.hold = hold
-        return hold
+            reservation = await self._queue.admit(ctx)
+        ctx.hold = reservation
+        return reservation
 
     async def exit(self, ctx: ModelCall, token: Reservation, error: BaseException | None) -> None:
         ctx.hold = None
+        settled = None
         if error is not None and _went_nowhere(ctx, error):
             self._store.withdraw(token)
-            settled = None
         else:
             settled = self._store.settle(token)
         if self._queue is not None:
-            self._queue.on_room(ctx)
-        # The settlement is on its way whether or not this wait is cancelled.
+            self._queue.on_call_ended(ctx)
+        # A cancelled call doesn't wait. The settlement is on its way whether or not anyone waits for it.
         if settled is not None and isinstance(error, Exception | None):
             await settled
 
 
 def _went_nowhere(ctx: ModelCall, error: BaseException) -> bool:
+    """Whether the call was sent to no provider, and so takes nothing from its limits."""
     return isinstance(error, Unserved) and not ctx.attempts
 
 
 def refuse_unpriced(ctx: ModelCall) -> None:
-    """For a call without a price: it may go on only if no budget in dollars binds it."""
+    """Refuses a call that has no price, if a budget in dollars binds it."""
     for limit in ctx.claims:
         if limit.measure == USD and not limit.rule.shadow:
             message = f"The model `{ctx.model}` has no price, so the budget {limit.label} can't count it."

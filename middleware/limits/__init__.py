@@ -1,1 +1,11 @@
-"""Rules, counters and reservations. Nothing here does I/O."""
+"""Rules, counters and reservations: the arithmetic of rate limits and budgets.
+
+Nothing here does I/O, awaits, or knows of a store. From the bottom up:
+
+- `rules`: a `Rule` as people state it, and the single `Limit`s that it comes to.
+- `lookup`: which limits are on a call.
+- `counters`: the running state of one limit. `counter_set` keeps them, and `plan` groups those of a call.
+- `reservation`: what an admitted call has taken from its counters.
+- `daily_usage`: what finished calls used, which budgets are read from.
+- `ledger`: all of the above together, for one process.
+"""

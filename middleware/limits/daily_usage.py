@@ -9,11 +9,19 @@ from middleware.limits.rules import Limit
 from middleware.usage import Usage
 
 MAX_MODELS_A_DAY = 200
-"""For one key. Callers choose the names that a wildcard matches; the excess is booked as `ANY_MODEL`."""
+"""For one key. Callers choose the names that a wildcard matches. The excess is recorded as `ANY_MODEL`."""
 ANY_MODEL = "*"
+
+UsageKey = tuple[int, str, str, str]
+"""Names a row of usage: day, team, key, model. It is a plain tuple, because one is made for every call."""
+
+NOTHING_USED = (0, 0, 0, 0, 0, 0)
+"""By measure."""
 
 
 class Totals(Struct, gc=False, array_like=True):
+    """The sums of one row of usage. Costs are nano-dollars. The order of the fields is stored."""
+
     requests: int = 0
     input_tokens: int = 0
     output_tokens: int = 0
@@ -23,6 +31,7 @@ class Totals(Struct, gc=False, array_like=True):
     estimated_cost: int = 0
 
     def count(self, usage: Usage, cost: int, estimated_cost: int) -> None:
+        """Adds one call."""
         self.requests += 1
         self.input_tokens += usage.input_tokens
         self.output_tokens += usage.output_tokens
@@ -33,72 +42,103 @@ class Totals(Struct, gc=False, array_like=True):
 
     @classmethod
     def sum(cls, rows: Iterable["Totals"]) -> "Totals":
-        return cls(*map(sum, zip(*map(astuple, rows), strict=True)))
-
-
-Entry = tuple[int, str, str, str]
-"""Day, team, key, model."""
+        columns = zip(*map(astuple, rows), strict=True)
+        return cls(*map(sum, columns))
 
 
 def measures(usage: Usage | Totals, cost: int) -> tuple[int, ...]:
     """What one call counts for, in the order of the measures in `rules`."""
-    counted_input = usage.input_tokens + usage.cache_write_tokens
-    tokens = counted_input + usage.output_tokens
-    return 1, tokens, counted_input, usage.output_tokens, tokens + usage.cache_read_tokens, cost
+    input_tokens = usage.input_tokens + usage.cache_write_tokens
+    tokens = input_tokens + usage.output_tokens
+    return 1, tokens, input_tokens, usage.output_tokens, tokens + usage.cache_read_tokens, cost
+
+
+_ByModel = dict[str, Totals]
+_ByDayAndKey = dict[tuple[int, str], _ByModel]
 
 
 class DailyUsage:
-    def __init__(self) -> None:
-        self._teams: dict[str, dict[tuple[int, str], dict[str, Totals]]] = {}
-        self._first_day = 0
-        self.unsaved: dict[Entry, Totals] = {}
+    """The rows of the days that an open period or a running call can still need. Older ones are on disk."""
 
-    def load(self, entry: Entry, totals: Totals) -> None:
-        day, team, key, model = entry
-        self._teams.setdefault(team, {}).setdefault((day, key), {})[model] = totals
+    def __init__(self) -> None:
+        self._teams: dict[str, _ByDayAndKey] = {}
+        self._first_day = 0
+        self.unsaved: dict[UsageKey, Totals] = {}
+        """The rows that have changed since the last `take_unsaved`. They are totals, not increments."""
+
+    def load(self, usage_key: UsageKey, totals: Totals) -> None:
+        """Sets a row as it was saved."""
+        day, team, key, model = usage_key
+        self._models_of(day, team, key)[model] = totals
         self._first_day = min(self._first_day, day)
 
-    def add(self, entry: Entry, more: Totals) -> bool:
-        """Unless the day is one of those that are only in the file."""
-        day, team, key, model = entry
+    def add(self, usage_key: UsageKey, more: Totals) -> bool:
+        """Adds to a row. Returns False, and adds nothing, if its day is kept only on disk."""
+        day, team, key, model = usage_key
         if day < self._first_day:
             return False
-        models = self._teams.setdefault(team, {}).setdefault((day, key), {})
-        self.unsaved[entry] = models[model] = Totals.sum((models.get(model, Totals()), more))
+        models = self._models_of(day, team, key)
+        totals = Totals.sum((models.get(model, Totals()), more))
+        models[model] = totals
+        self.unsaved[usage_key] = totals
         return True
 
-    def record(self, entry: Entry, usage: Usage, cost: int, estimated_cost: int) -> None:
-        day, team, key, model = entry
+    def record(self, usage_key: UsageKey, usage: Usage, cost: int, estimated_cost: int) -> None:
+        """Adds one call to its row."""
+        day, team, key, model = usage_key
         try:
             totals = self._teams[team][day, key][model]
         except KeyError:
-            models = self._teams.setdefault(team, {}).setdefault((day, key), {})
+            models = self._models_of(day, team, key)
             if len(models) >= MAX_MODELS_A_DAY:
-                entry = (day, team, key, ANY_MODEL)
-            totals = models.setdefault(entry[3], Totals())
+                model = ANY_MODEL
+                usage_key = (day, team, key, model)
+            totals = models.setdefault(model, Totals())
         totals.count(usage, cost, estimated_cost)
-        self.unsaved[entry] = totals
+        self.unsaved[usage_key] = totals
+
+    def take_unsaved(self) -> dict[UsageKey, Totals]:
+        """Hands over the changed rows, which then count as saved."""
+        unsaved = self.unsaved
+        self.unsaved = {}
+        return unsaved
+
+    def restore_unsaved(self, unsaved: dict[UsageKey, Totals]) -> None:
+        """Takes back rows whose save failed."""
+        self.unsaved = unsaved | self.unsaved
 
     def teams(self) -> list[str]:
         return list(self._teams)
 
     def totals(self, days: range, team: str | None, key: str | None = None) -> Totals:
+        """The sum over these days. A `team` or `key` of None stands for all."""
         return Totals.sum(totals for _, totals in self._rows(days, team, key))
 
     def spent(self, limit: Limit, days: range) -> int:
+        """What a budget counts of these days. It counts `ANY_MODEL` whatever models it names."""
         rows = self._rows(days, limit.rule.team or None, limit.rule.key or None)
         total = Totals.sum(totals for model, totals in rows if model == ANY_MODEL or limit.covers(model))
         return measures(total, total.cost)[limit.measure]
 
     def forget_before(self, first_day: int) -> None:
         self._first_day = first_day
-        for team, pages in self._teams.items():
-            self._teams[team] = {page: models for page, models in pages.items() if page[0] >= first_day}
+        for team, rows in self._teams.items():
+            self._teams[team] = {
+                (day, key): models for (day, key), models in rows.items() if day >= first_day
+            }
+
+    def _models_of(self, day: int, team: str, key: str) -> _ByModel:
+        return self._teams.setdefault(team, {}).setdefault((day, key), {})
 
     def _rows(self, days: range, team: str | None, key: str | None) -> Iterator[tuple[str, Totals]]:
-        for pages in self._teams.values() if team is None else (self._teams.get(team, {}),):
-            wanted = (
-                (page for page in pages if page[0] in days) if key is None else ((day, key) for day in days)
-            )
-            for page in wanted:
-                yield from pages.get(page, {}).items()
+        """The model and the totals of each row that matches."""
+        teams = list(self._teams) if team is None else [team]
+        for name in teams:
+            rows = self._teams.get(name, {})
+            if key is None:
+                for (day, _), models in rows.items():
+                    if day in days:
+                        yield from models.items()
+            else:
+                for day in days:
+                    yield from rows.get((day, key), {}).items()

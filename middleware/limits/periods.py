@@ -1,20 +1,23 @@
-"""Calendar periods in UTC. A day is its number since the Unix epoch; a week starts on Monday."""
+"""Calendar periods in UTC. A day is its number since the Unix epoch, and a week starts on Monday."""
 
 from datetime import date, timedelta
 
 _EPOCH = date(1970, 1, 1)
 _KEPT_MONTHS = 13
+_MORE_THAN_A_MONTH = timedelta(days=32)
 
 
 def period_of(day: int, period: str) -> range:
+    """The days of the `day`, `week` or `month` that this day is in."""
     if period == "day":
         return range(day, day + 1)
     today = date_of(day)
     if period == "week":
-        return range(day - today.weekday(), day - today.weekday() + 7)
+        monday = day - today.weekday()
+        return range(monday, monday + 7)
     first = today.replace(day=1)
-    following = (first + timedelta(32)).replace(day=1)
-    return range(day_of(first), day_of(following))
+    first_of_next = (first + _MORE_THAN_A_MONTH).replace(day=1)
+    return range(day_of(first), day_of(first_of_next))
 
 
 def earliest_open_day(day: int) -> int:
@@ -23,9 +26,10 @@ def earliest_open_day(day: int) -> int:
 
 
 def earliest_kept_day(day: int) -> int:
-    """Usage is kept for this month and the thirteen whole ones before it."""
+    """The first day whose usage is kept: that of this month and of the thirteen whole ones before it."""
     today = date_of(day)
-    year, month = divmod(today.year * 12 + today.month - 1 - _KEPT_MONTHS, 12)
+    months_since_year_zero = today.year * 12 + today.month - 1
+    year, month = divmod(months_since_year_zero - _KEPT_MONTHS, 12)
     return day_of(date(year, month + 1, 1))
 
 
@@ -38,4 +42,5 @@ def day_of(when: date) -> int:
 
 
 def midnight(day: int) -> str:
+    """The instant at which the day begins, in RFC 3339."""
     return f"{date_of(day)}T00:00:00Z"

@@ -1,6 +1,7 @@
 """The counters that bind one kind of call, sorted by kind once so that each call runs short loops.
 
-`sizes` are what a call holds: one for each of `metered`, which is the token buckets and then the accounts.
+A call takes one from each of `slots` and `call_buckets`. What it takes from the other counters is in
+`sizes`, which has one number for each of `metered`: the token buckets, and then the accounts.
 """
 
 from collections.abc import Iterable, Sequence
@@ -10,10 +11,12 @@ from middleware.limits.counters import Account, Bucket, Counter, Slots, TokenBuc
 
 
 class Plan:
+    """The counters of a call. Calls under the same limits share one, unless it is `by_session`."""
+
     __slots__ = (
         "slots",
-        "calls",
-        "tokens",
+        "call_buckets",
+        "token_buckets",
         "accounts",
         "metered",
         "measures",
@@ -25,49 +28,54 @@ class Plan:
 
     def __init__(self, counters: Iterable[Counter]) -> None:
         self.slots: list[Slots] = []
-        self.calls: list[Bucket] = []
-        self.tokens: list[TokenBucket] = []
+        self.call_buckets: list[Bucket] = []
+        self.token_buckets: list[TokenBucket] = []
         self.accounts: list[Account] = []
-        self.strict = self.by_session = False
+        self.strict = False
+        """Whether any of the limits reserves the worst case."""
+        self.by_session = False
+        """Whether any of the counters is one session's copy."""
         rates: dict[str, list[Bucket]] = {}
         for counter in counters:
             limit = counter.limit
-            self.strict |= limit.strict
-            self.by_session |= limit.rule.per is not None
+            if limit.strict:
+                self.strict = True
+            if limit.rule.per is not None:
+                self.by_session = True
             if type(counter) is Slots:
                 self.slots.append(counter)
             elif type(counter) is Account:
                 self.accounts.append(counter)
             elif type(counter) is TokenBucket:
-                self.tokens.append(counter)
+                self.token_buckets.append(counter)
             elif type(counter) is Bucket:
-                self.calls.append(counter)
+                self.call_buckets.append(counter)
             if limit.kind == "rate" and not limit.rule.shadow:
                 rates.setdefault(limit.unit, []).append(counter)  # type: ignore[arg-type]
-        self.metered: list[Counter] = [*self.tokens, *self.accounts]
+        self.metered: list[Counter] = [*self.token_buckets, *self.accounts]
         self.measures = [counter.measure for counter in self.metered]
         self.rates = list(rates.values())
-        """The buckets that can refuse, by unit."""
+        """The buckets that can refuse a call, in one list for each unit."""
         self.spec: Any = None
-        """For a store that keeps the real counters elsewhere."""
+        """A store that keeps the real counters elsewhere caches here how the plan is known there."""
 
     def take(self, sizes: Sequence[int], now: int) -> list[Counter]:
-        """Takes from each counter that has room, and returns those that have none."""
+        """Takes from each counter that has room, and returns the counters that have none."""
         full: list[Counter] = []
         for slots in self.slots:
             if slots.free > 0:
                 slots.free -= 1
             else:
                 full.append(slots)
-        for calls in self.calls:
-            if not calls.take_one(now):
-                full.append(calls)
-        each_size = iter(sizes)
-        for tokens in self.tokens:
-            if not tokens.take(next(each_size), now):
-                full.append(tokens)
+        for call_bucket in self.call_buckets:
+            if not call_bucket.take_one(now):
+                full.append(call_bucket)
+        sizes_left = iter(sizes)
+        for token_bucket in self.token_buckets:
+            if not token_bucket.take(next(sizes_left), now):
+                full.append(token_bucket)
         for account in self.accounts:
-            held = account.held + next(each_size)
+            held = account.held + next(sizes_left)
             if account.spent + held <= account.amount:
                 account.held = held
             else:
@@ -75,26 +83,29 @@ class Plan:
         return full
 
     def resize(self, sizes: Sequence[int], new_sizes: Sequence[int], taken_at: int, now: int) -> None:
-        for counter, held, size in zip(self.metered, sizes, new_sizes, strict=True):
+        """Changes what a running call has reserved. It is never refused."""
+        for counter, old_size, new_size in zip(self.metered, sizes, new_sizes, strict=True):
             if isinstance(counter, TokenBucket):
-                counter.resize(held, size, taken_at, now)
+                counter.resize(old_size, new_size, taken_at, now)
             elif isinstance(counter, Account):
-                counter.held += size - held
+                counter.held += new_size - old_size
 
     def settle(self, sizes: Sequence[int], used: Sequence[int], taken_at: int, now: int) -> None:
-        """`used` is by measure."""
+        """Frees a call's slots, and replaces what it reserved with what it `used`, which is by measure."""
         for slots in self.slots:
             slots.free += 1
-        each_size = iter(sizes)
-        for tokens in self.tokens:
-            tokens.resize(next(each_size), used[tokens.measure], taken_at, now)
+        sizes_left = iter(sizes)
+        for token_bucket in self.token_buckets:
+            token_bucket.resize(next(sizes_left), used[token_bucket.measure], taken_at, now)
         for account in self.accounts:
-            account.held -= next(each_size)
+            account.held -= next(sizes_left)
             account.spent += used[account.measure]
 
     def session_accounts(self) -> list[Account]:
-        return [account for account in self.accounts if account.holder]
+        return [account for account in self.accounts if account.partition]
 
     def by_counter(self, sizes: Sequence[int]) -> dict[Counter, int]:
-        ones: dict[Counter, int] = dict.fromkeys((*self.slots, *self.calls), 1)
-        return ones | dict(zip(self.metered, sizes, strict=True))
+        """What a call with these `sizes` takes from each counter of the plan."""
+        taken: dict[Counter, int] = dict.fromkeys((*self.slots, *self.call_buckets), 1)
+        taken.update(zip(self.metered, sizes, strict=True))
+        return taken

@@ -1,55 +1,84 @@
-"""What one admitted call has reserved."""
+"""What one admitted call has reserved, and how that is estimated.
 
+A call's usage isn't known until it ends, so it reserves an estimate. Each reservation is ended exactly
+once, by its store. Most of this runs for every call, so it passes plain tuples.
+"""
+
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from middleware.clock import Clock
 from middleware.context import ModelCall
 from middleware.limits.counters import Account, Counter, Full
-from middleware.limits.daily_usage import Entry, measures
+from middleware.limits.daily_usage import UsageKey, measures
 from middleware.limits.plan import Plan
 from middleware.limits.rules import TOKENS, USD
 from middleware.usage import NO_USAGE, Usage
 
 MAX_EXPECTED_OUTPUT = 4_096
-"""Agents ask for caps that they almost never reach; holding those would refuse calls that fit."""
+"""Agents ask for caps that they almost never reach. Reserving those would refuse calls that fit."""
+_UNCAPPED_DIVISOR = 10
+"""A call with no cap on its output reserves at most a tenth of a limit for that."""
 _MAX_SIZE = 2**53
-"""A caller can name any cap, and a hold must be exact in Lua. This is $9 million."""
+"""A caller can name any cap, and a reservation must be exact in Lua. This is $9 million."""
+
+
+class _Charged(NamedTuple):
+    """What a call had been charged when it was admitted."""
+
+    usage: Usage
+    cost: int
+    estimated_cost: int
 
 
 class Reservation:
-    __slots__ = ("call", "entry", "plan", "sizes", "taken_at", "before", "prompt", "_clock")
+    """What a call takes from the counters of its plan. Making one works out the sizes, and takes nothing."""
+
+    __slots__ = ("call", "usage_key", "plan", "sizes", "taken_at", "prompt", "_charged_before", "_clock")
 
     def __init__(self, call: ModelCall, day: int, plan: Plan, now: int, clock: Clock) -> None:
         self.call = call
-        self.entry: Entry = (day, call.team, call.key, call.model)
+        self.usage_key: UsageKey = (day, call.team, call.key, call.model)
         self.plan = plan
         self.taken_at = now
-        self.before = None if call.usage is NO_USAGE else (call.usage, call.cost, call.estimated_cost)
-        """A layer that repeats admission brings a call that was charged already."""
-        self._clock = clock
         self.prompt: Usage | None = None
-        self.sizes = self._sizes() if plan.metered else []
+        """The provider's count of the prompt, once it has given one."""
+        self._clock = clock
+        self._charged_before: _Charged | None = None
+        if call.usage is not NO_USAGE:  # an outer layer repeats a call that was charged already
+            self._charged_before = _Charged(call.usage, call.cost, call.estimated_cost)
+        self.sizes = self._estimate_sizes() if plan.metered else []
+        """What the call reserves of each of `plan.metered`."""
 
     def correct(self, prompt: Usage) -> None:
-        """The provider has counted the prompt: hold that, and earlier attempts, in place of the estimate."""
-        held = self.resize(prompt)
-        self.plan.resize(held, self.sizes, self.taken_at, self._clock.now())
+        """Reserves the provider's count of the prompt, and any earlier attempts, in place of the estimate."""
+        old_sizes = self.resize(prompt)
+        self.plan.resize(old_sizes, self.sizes, self.taken_at, self._clock.now())
 
     def resize(self, prompt: Usage) -> list[int]:
-        """Returns the sizes that it had."""
-        self.prompt, held = prompt, self.sizes
+        """Works out `sizes` again from a counted prompt, and returns the old ones. It changes no counter."""
+        old_sizes = self.sizes
+        self.prompt = prompt
         if self.plan.metered:
-            self.sizes = self._sizes()
-        return held
+            self.sizes = self._estimate_sizes()
+        return old_sizes
 
     def refusal(self, full: Sequence[Counter], now: int) -> Full | None:
-        """Given the counters that had no room. If they are all shadows, the call goes on without them."""
+        """The error for a call that found no room in the counters `full`.
+
+        If they are all shadows there is none, and the reservation goes on without them.
+        """
         sizes = self.plan.by_counter(self.sizes)
-        self.call.shadow_refusals = tuple(each.limit.label for each in full if each.limit.rule.shadow)
-        if binding := [each for each in full if not each.limit.rule.shadow]:
-            refusal = max((each.refusal(sizes[each], now) for each in binding), key=_wait)
-            refusal.limits = tuple(each.limit for each in binding)
-            return refusal
+        self.call.shadow_refusals = tuple(
+            counter.limit.label for counter in full if counter.limit.rule.shadow
+        )
+        enforced = [counter for counter in full if not counter.limit.rule.shadow]
+        if enforced:
+            refusals = (counter.refusal(sizes[counter], now) for counter in enforced)
+            longest = max(refusals, key=_seconds_to_wait)
+            longest.limits = tuple(counter.limit for counter in enforced)
+            return longest
         # A call that a shadow rate would have refused takes nothing from it. Spend is real either way.
         for counter in full:
             if isinstance(counter, Account):
@@ -60,64 +89,96 @@ class Reservation:
         self.sizes = [sizes[counter] for counter in self.plan.metered]
         return None
 
-    def charge(self) -> tuple[Entry, Usage, int, int]:
-        """Where to book the call, its usage, its cost, and the part of that which is an estimate."""
+    def charge(self) -> tuple[UsageKey, Usage, int, int]:
+        """Where to record the ended call, its usage, its cost, and the part of that which is an estimate."""
         call = self.call
-        usage, cost, estimated_cost = call.usage, call.cost, call.estimated_cost
-        if (before := self.before) is not None:
-            usage, cost, estimated_cost = usage - before[0], cost - before[1], estimated_cost - before[2]
-        # A name that no provider served is the caller's invention, and gets no row.
-        return (*self.entry[:3], "") if usage is NO_USAGE else self.entry, usage, cost, estimated_cost
+        usage = call.usage
+        cost = call.cost
+        estimated_cost = call.estimated_cost
+        before = self._charged_before
+        if before is not None:
+            usage -= before.usage
+            cost -= before.cost
+            estimated_cost -= before.estimated_cost
+        if usage is NO_USAGE:
+            # A model's name that no provider served is the caller's invention, and gets no row.
+            day, team, key, _ = self.usage_key
+            return (day, team, key, ""), usage, cost, estimated_cost
+        return self.usage_key, usage, cost, estimated_cost
 
     def expected(self) -> tuple[Usage, int]:
         """The usage and cost to assume if the call's end is never heard of."""
-        estimate, price = self.call.estimate(), self.call.price
-        output = min(estimate.most_output_tokens, MAX_EXPECTED_OUTPUT)
-        usage = (
-            Usage(estimate.input_tokens, output) if self.prompt is None else self.prompt + Usage(0, output)
-        )
-        return usage, price.cost(usage) if price else 0
+        estimate = self.call.estimate()
+        price = self.call.price
+        output_tokens = min(estimate.most_output_tokens, MAX_EXPECTED_OUTPUT)
+        if self.prompt is None:
+            usage = Usage(estimate.input_tokens, output_tokens)
+        else:
+            usage = self.prompt + Usage(0, output_tokens)
+        cost = price.cost(usage) if price else 0
+        return usage, cost
 
-    def held(self, usage: Usage, cost: int) -> tuple[int, int]:
-        """Tokens and nano-dollars: the most that any limit holds, or else what is expected."""
-        tokens = dollars = -1
+    def held(self, expected_usage: Usage, expected_cost: int) -> tuple[int, int]:
+        """The tokens and nano-dollars to report as held.
+
+        Each is the most that the call reserves of any limit, or what is expected if no limit counts it.
+        """
+        tokens = -1
+        cost = -1
         for measure, size in zip(self.plan.measures, self.sizes, strict=True):
             if measure == TOKENS and size > tokens:
                 tokens = size
-            elif measure == USD and size > dollars:
-                dollars = size
-        return measures(usage, cost)[TOKENS] if tokens < 0 else tokens, cost if dollars < 0 else dollars
+            elif measure == USD and size > cost:
+                cost = size
+        if tokens < 0:
+            tokens = measures(expected_usage, expected_cost)[TOKENS]
+        if cost < 0:
+            cost = expected_cost
+        return tokens, cost
 
-    def _sizes(self) -> list[int]:
-        prompt, output, capped = self._parts(False)
+    def _estimate_sizes(self) -> list[int]:
+        prompt, output, capped = self._estimate_parts(worst_case=False)
         sizes = [prompt[measure] + output[measure] for measure in self.plan.measures]
         if not capped:
             for index, counter in enumerate(self.plan.metered):
-                if output[counter.measure] * 10 > counter.amount:
-                    sizes[index] = prompt[counter.measure] + counter.amount // 10
+                if output[counter.measure] * _UNCAPPED_DIVISOR > counter.amount:
+                    sizes[index] = prompt[counter.measure] + counter.amount // _UNCAPPED_DIVISOR
         if self.plan.strict:
-            prompt, output, _ = self._parts(worst=True)
+            prompt, output, _ = self._estimate_parts(worst_case=True)
             for index, counter in enumerate(self.plan.metered):
                 if counter.limit.strict:
                     sizes[index] = min(prompt[counter.measure] + output[counter.measure], _MAX_SIZE)
         return sizes
 
-    def _parts(self, worst: bool) -> tuple[Sequence[int], Sequence[int], bool]:
-        """The prompt's and the output's part of the hold by measure, and whether the output is capped."""
-        call, known = self.call, self.prompt
-        estimate, price = call.estimate(), call.price
-        size = estimate.input_tokens if known is None else known.prompt_tokens
-        most = estimate.most_output_tokens
-        if most > MAX_EXPECTED_OUTPUT and not worst:
-            most = MAX_EXPECTED_OUTPUT
-        input_cost, output_cost = price.quote(size, most, worst) if price else (0, 0)
-        output = (0, most, 0, most, most, output_cost)
-        if known is None:
-            return (1, size, size, 0, size, input_cost), output, estimate.capped
-        usage_before, cost_before, _ = self.before or (NO_USAGE, 0, 0)
-        cost = call.cost - cost_before + (price.cost(known) if price else 0)
-        return measures(call.usage - usage_before + known, cost), output, estimate.capped
+    def _estimate_parts(self, worst_case: bool) -> tuple[Sequence[int], Sequence[int], bool]:
+        """What to reserve for the prompt and for the output, by measure, and whether the output is capped."""
+        call = self.call
+        counted = self.prompt
+        estimate = call.estimate()
+        price = call.price
+        prompt_tokens = estimate.input_tokens if counted is None else counted.prompt_tokens
+        output_tokens = estimate.most_output_tokens
+        if output_tokens > MAX_EXPECTED_OUTPUT and not worst_case:
+            output_tokens = MAX_EXPECTED_OUTPUT
+        input_cost, output_cost = price.quote(prompt_tokens, output_tokens, worst_case) if price else (0, 0)
+
+        # `measures`, written out for speed: calls, tokens, input, output, total tokens, cost.
+        output = (0, output_tokens, 0, output_tokens, output_tokens, output_cost)
+        if counted is None:
+            prompt = (1, prompt_tokens, prompt_tokens, 0, prompt_tokens, input_cost)
+            return prompt, output, estimate.capped
+
+        # Earlier attempts under this reservation have been charged to the call, but not yet settled.
+        usage = call.usage
+        cost = call.cost
+        if self._charged_before is not None:
+            usage -= self._charged_before.usage
+            cost -= self._charged_before.cost
+        if price:
+            cost += price.cost(counted)
+        return measures(usage + counted, cost), output, estimate.capped
 
 
-def _wait(refusal: Full) -> float:
-    return float("inf") if refusal.retry_after is None else refusal.retry_after
+def _seconds_to_wait(refusal: Full) -> float:
+    """A spent budget has no `retry_after`, and counts as the longest wait."""
+    return math.inf if refusal.retry_after is None else refusal.retry_after

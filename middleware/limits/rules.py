@@ -1,42 +1,68 @@
-"""Rules as people state them, and the single limits that they come to."""
+"""Rules as people state them, the single limits that they come to, and an index of those by owner.
+
+A store knows a limit by its object. So a limit that outlives a reload is edited in place, never replaced.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Final, Literal
+from typing import Final, Literal, NamedTuple
 
 from msgspec import Struct
 
-from middleware import units
+from middleware.identity import Identity
 from middleware.patterns import matches_any
+from middleware.units import parse_positive_count, parse_rate, parse_token_budget, parse_usd_budget
 
+# The measures. Each is a position in a tuple of what a call reserves or used. The Lua has the same numbers.
 CALLS: Final = 0
 TOKENS: Final = 1
 INPUT_TOKENS: Final = 2
 OUTPUT_TOKENS: Final = 3
 TOTAL_TOKENS: Final = 4
 USD: Final = 5
-"""Measures: the positions in a tuple of what a call holds or used."""
 
-TOKEN_MEASURES = {
+_MEASURE_OF_UNIT: Final = {
+    "requests": CALLS,
+    "concurrency": CALLS,
+    "tool_calls": CALLS,
+    "usd": USD,
     "tokens": TOKENS,
     "input_tokens": INPUT_TOKENS,
     "output_tokens": OUTPUT_TOKENS,
     "total_tokens": TOTAL_TOKENS,
 }
-_MEASURES = {"requests": CALLS, "concurrency": CALLS, "tool_calls": CALLS, "usd": USD, **TOKEN_MEASURES}
+
+ORG_DEPTH: Final = 0
+_DEPTH_OF_SCOPE: Final = {"org": ORG_DEPTH, "team": 1, "key": 2}
+_PER_SESSION_DEPTH: Final = 3
+"""Added to the scope's depth, so that any per-session limit is deeper than any shared one."""
 
 Kind = Literal["rate", "concurrency", "budget"]
 
 
 class Rule(Struct, frozen=True, kw_only=True):
-    """Binds the org; with `team`, that team; with `key` as well, that key."""
+    """Whom to limit, and to how much. Give it to `RateLimit` or `Budget`.
+
+        Rule(requests="600/min", concurrency=50)                # all calls together
+        Rule(team="search", usd="200/month")                    # one team
+        Rule(team="search", key="ci", tokens="100k/min")        # one of its keys
+
+    Each amount in a rule is a limit of its own. A contradictory rule raises `ValueError`.
+    """
 
     team: str = ""
+    """The team that the rule binds. Without one, it binds the whole org."""
     key: str = ""
+    """The name of one of the team's keys, to bind only that key."""
     name: str = ""
+    """Follows the limit's label in errors and logs."""
     models: Sequence[str] = ()
+    """Names or patterns. The rule covers only these models, which share it."""
     per: Literal["session"] | None = None
+    """Gives each session its own copy of the limit."""
     shadow: bool = False
+    """Refuses nothing, and reports what it would have refused."""
     enforce: Literal["estimate", "strict"] = "estimate"
+    """For a budget: `strict` reserves each call's worst case."""
 
     requests: str | None = None
     concurrency: int | None = None
@@ -58,8 +84,25 @@ class Rule(Struct, frozen=True, kw_only=True):
             raise ValueError("`enforce` is estimate or strict")
 
 
+class Owner(NamedTuple):
+    """Whom a rule binds: the org, a team, or one key of a team."""
+
+    team: str = ""
+    key: str = ""
+
+
+def owner_of(rule: Rule) -> Owner:
+    return Owner(rule.team, rule.key)
+
+
+def owners_over(identity: Identity) -> list[Owner]:
+    """The owners whose rules bind this caller, from the widest to the narrowest, each once."""
+    owners = (Owner(), Owner(identity.team), Owner(identity.team, identity.key))
+    return list(dict.fromkeys(owners))
+
+
 class Limit:
-    """One amount of one unit, for one scope."""
+    """One amount of one unit, for one scope. With `provider`, it is that provider's own quota."""
 
     def __init__(
         self, rule: Rule, kind: Kind, unit: str, amount: int, period: str = "", provider: str = ""
@@ -67,72 +110,122 @@ class Limit:
         self.rule = rule
         self.kind = kind
         self.unit = unit
-        self.measure = _MEASURES[unit]
+        self.measure = _MEASURE_OF_UNIT[unit]
         self.amount = amount
         self.period = period
         self.strict = rule.enforce == "strict"
-        self.scope = "key" if rule.key else "team" if rule.team else "org"
-        self.depth = bool(rule.team) + bool(rule.key) + 3 * bool(rule.per)
-        """The more, the fewer calls it binds."""
-        self.owner = f"{rule.team}/{rule.key}" if rule.key else rule.team
+
+        self.scope, self.owner = _scope_and_owner(rule)
+        self.depth = _DEPTH_OF_SCOPE[self.scope]
+        """The deeper a limit is, the fewer calls it binds."""
+        if rule.per:
+            self.depth += _PER_SESSION_DEPTH
         if provider:
-            self.scope, self.owner = "provider", provider
+            self.scope = "provider"
+            self.owner = provider
+
         what = f"{unit}/{period}" if period else unit
         self.label = ":".join(part for part in (self.scope, self.owner, what, rule.name) if part)
+        """How errors, logs and metrics name the limit."""
         self.stored_name = " ".join((self.scope, self.owner, what, *sorted(rule.models)))
-        """Leaves out the amount and the name, so that editing either keeps the spend."""
+        """How a store names it. It has neither amount nor rule name, so editing those keeps the spend."""
 
     def covers(self, model: str) -> bool:
         return not self.rule.models or matches_any(self.rule.models, model)
 
+    def update_from(self, edited: "Limit") -> None:
+        """Takes on the settings of a limit that has the same kind, `stored_name`, `per` and `shadow`.
+
+        Its counters keep the old amount until `CounterSet.retune`.
+        """
+        self.rule = edited.rule
+        self.amount = edited.amount
+        self.strict = edited.strict
+        self.label = edited.label
+
+
+def _scope_and_owner(rule: Rule) -> tuple[str, str]:
+    if rule.key:
+        return "key", f"{rule.team}/{rule.key}"
+    if rule.team:
+        return "team", rule.team
+    return "org", ""
+
 
 def rate_limits(rule: Rule, provider: str = "") -> Iterator[Limit]:
+    """The rates and the concurrency limit that a rule states. Raises `ValueError`."""
     if rule.usd is not None or rule.enforce == "strict":
         raise ValueError("`usd` and `enforce` belong in a budget, not in a rate limit")
-    for unit, text in _amounts(rule):
+    for unit, text in _amounts(rule).items():
         if unit == "concurrency":
-            yield Limit(rule, "concurrency", unit, units.parse_positive_count(text), provider=provider)
+            yield Limit(rule, "concurrency", unit, parse_positive_count(text), provider=provider)
         else:
-            yield Limit(rule, "rate", unit, *units.parse_rate(text), provider)
+            amount, period = parse_rate(text)
+            yield Limit(rule, "rate", unit, amount, period, provider=provider)
 
 
 def budgets(rule: Rule) -> Iterator[Limit]:
+    """The budgets that a rule states. Raises `ValueError`."""
     if rule.requests is not None or rule.concurrency is not None or rule.tool_calls is not None:
         raise ValueError("`requests`, `tool_calls` and `concurrency` belong in a rate limit, not in a budget")
-    for unit, text in _amounts(rule):
-        parse = units.parse_usd_budget if unit == "usd" else units.parse_token_budget
-        yield Limit(rule, "budget", unit, *parse(text))
+    for unit, text in _amounts(rule).items():
+        if unit == "usd":
+            amount, period = parse_usd_budget(text)
+        else:
+            amount, period = parse_token_budget(text)
+        yield Limit(rule, "budget", unit, amount, period)
 
 
-def _amounts(rule: Rule) -> list[tuple[str, str]]:
-    amounts = [(unit, str(value)) for unit in _MEASURES if (value := getattr(rule, unit)) is not None]
+def _amounts(rule: Rule) -> dict[str, str]:
+    """The amounts that a rule gives, as text, by unit."""
+    amounts = {}
+    for unit in _MEASURE_OF_UNIT:
+        value = getattr(rule, unit)
+        if value is not None:
+            amounts[unit] = str(value)
     if not amounts:
         raise ValueError("the rule limits nothing: give it an amount")
     return amounts
 
 
 class LimitIndex:
-    """Finds the limits on a call in a time that doesn't grow with the number of teams."""
+    """Limits by owner. It finds a caller's limits in a time that doesn't grow with the number of teams."""
 
     def __init__(self, limits: Iterable[Limit]) -> None:
-        self.on_change: list[Callable[[], None]] = []
-        self._by_owner: dict[tuple[str, str], list[Limit]] = {}
+        self._subscribers: list[Callable[[], None]] = []
+        self._by_owner: dict[Owner, list[Limit]] = {}
         self.change(added=limits)
 
     @property
     def all(self) -> list[Limit]:
         return [limit for limits in self._by_owner.values() for limit in limits]
 
+    def for_identity(self, identity: Identity) -> list[Limit]:
+        """The limits that bind this caller, whatever the model, from the widest to the narrowest."""
+        found: list[Limit] = []
+        for owner in owners_over(identity):
+            found += self._by_owner.get(owner, ())
+        return found
+
+    def on_key(self, team: str, key: str) -> list[Limit]:  # ALIAS: on_key -> for_identity(identity)
+        return self.for_identity(Identity(team=team, key=key))
+
+    def subscribe(self, on_change: Callable[[], None]) -> None:
+        """Calls `on_change` after every change from now on."""
+        self._subscribers.append(on_change)
+
     def change(self, added: Iterable[Limit] = (), removed: Iterable[Limit] = ()) -> None:
+        """Removes some limits and adds others, as when a key is revoked or issued."""
         for limit in removed:
-            (limits := self._by_owner[owner := (limit.rule.team, limit.rule.key)]).remove(limit)
-            if not limits:
+            owner = owner_of(limit.rule)
+            self._by_owner[owner].remove(limit)
+            if not self._by_owner[owner]:
                 del self._by_owner[owner]
         for limit in added:
-            self._by_owner.setdefault((limit.rule.team, limit.rule.key), []).append(limit)
-        for forget in self.on_change:
-            forget()
+            self._by_owner.setdefault(owner_of(limit.rule), []).append(limit)
+        for on_change in self._subscribers:
+            on_change()
 
-    def on_key(self, team: str, key: str) -> list[Limit]:
-        owners = dict.fromkeys((("", ""), (team, ""), (team, key)))
-        return [limit for owner in owners for limit in self._by_owner.get(owner, ())]
+    def replace_all(self, limits: Sequence[Limit]) -> None:
+        self._by_owner.clear()
+        self.change(added=limits)

@@ -1,4 +1,8 @@
-"""Where limits are counted, spend is kept and replies are cached."""
+"""Where limits are counted, spend is kept and replies are cached.
+
+There are four interfaces: `base` for the ledger, `sessions`, `oversight` and `cache`. `sqlite` implements
+them for one process, and `redis` for many. `transfer` is the file in which a ledger moves between stores.
+"""
 
 from middleware.store.base import StoreError
 from middleware.store.cache import MemoryCache

@@ -1,4 +1,8 @@
-"""What a store does, whether it is in this process or in Redis. One suite of tests holds both to it."""
+"""What a store of the ledger does, whether in this process or in Redis. One suite of tests holds both to it.
+
+`request` admits a call against all of its limits or none. Each reservation that it gives is ended exactly
+once: by `settle`, `settle_rates` or `withdraw`.
+"""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -10,7 +14,7 @@ from middleware.context import ModelCall
 from middleware.errors import Refusal
 from middleware.limits.counter_set import CounterSet
 from middleware.limits.counters import Counter
-from middleware.limits.daily_usage import Entry, Totals
+from middleware.limits.daily_usage import Totals, UsageKey
 from middleware.limits.reservation import Reservation
 from middleware.limits.rules import Limit
 from middleware.store.transfer import Record
@@ -18,24 +22,29 @@ from middleware.store.transfer import Record
 OWNER_RETENTION_DAYS = 31
 
 Ownership = tuple[str, str, str]
-"""Object, team, provider."""
+"""An object's id, the team that made it, and the provider that keeps it. Plain, as it is made in a call."""
 Payer = tuple[str, str | None]
-"""A team, and one of its keys or None for all."""
+"""A team, and one of its keys or None for all of them."""
 
 
 class StoreError(Exception):
-    """The store can't be opened, read or written."""
+    """The store can't be opened, read or written. The message says why, and holds no password."""
 
 
 class AdmissionMode(IntEnum):
-    """How a call asks to be admitted."""
+    """How a call asks to be admitted. It matters where replicas take turns. The Lua has the same numbers."""
 
     NOW_OR_NEVER = 0
+    """The call won't wait, and takes any room that there is."""
     WILLING_TO_WAIT = 1
+    """The call leaves alone the room that other replicas' waiting calls are due."""
     WAITING = 2
+    """The call is in a queue. If it is refused, its replica gets a turn at the limit."""
 
 
 class Report(NamedTuple):
+    """What a payer has used, and what its calls in flight have reserved."""
+
     totals: Totals
     held_tokens: int
     held_cost: int
@@ -44,21 +53,27 @@ class Report(NamedTuple):
 class Owners(Protocol):
     """Which team made each object that a provider keeps, such as a stored response."""
 
-    def record(self, objects: Iterable[str], team: str, provider: str) -> None: ...
+    def record(self, objects: Iterable[str], team: str, provider: str) -> None:
+        """Notes who made these objects. `of` knows at once, and the store is written later."""
 
-    async def of(self, objects: Collection[str]) -> set[Ownership]: ...
+    async def of(self, objects: Collection[str]) -> set[Ownership]:
+        """All that is known of these objects. Raises `StoreError`."""
 
 
 class Store(ABC):
+    """Counts limits and keeps usage. The methods that are awaited raise `StoreError`."""
+
     ledger: CounterSet
+    """This process's counters. In a shared store they only mirror the real ones."""
     owners: Owners
     refuse_when_down: bool
+    """Whether calls are refused while spend can't be saved."""
     shared: bool
     """Whether other processes draw on the same limits."""
     up: bool
     """Whether spend is being saved."""
     resets = 0
-    """How often the ledger was found to have lost what it held."""
+    """How often the ledger was found to have lost spend."""
 
     @abstractmethod
     async def __aenter__(self) -> Self: ...
@@ -66,48 +81,17 @@ class Store(ABC):
     @abstractmethod
     async def __aexit__(self, *_: object) -> None: ...
 
+    # Admitting calls, and ending them.
+
     @abstractmethod
     def request(self, call: ModelCall, mode: AdmissionMode) -> asyncio.Future[Reservation]:
-        """Admits a call against all of its claims or none, after the calls that asked before it."""
+        """Admits a call against all of its limits or none, after the calls that asked before it.
 
-    @abstractmethod
-    def settle(self, hold: Reservation) -> asyncio.Future[None] | None:
-        """Once for each hold. The future, if any, is done when other processes can rely on it."""
-
-    @abstractmethod
-    def withdraw(self, hold: Reservation) -> None:
-        """In place of `settle`, for a call that left before it could run: it takes nothing."""
-
-    @abstractmethod
-    def let_go(self, hold: Reservation) -> None:
-        """In place of `settle`, for a call that counts only towards rates, and is not `booked`."""
-
-    @abstractmethod
-    async def standings(self, limits: Sequence[Limit], holder: str = "") -> list[Counter]: ...
-
-    @abstractmethod
-    async def teams(self) -> list[str]:
-        """At least those with usage this month."""
-
-    @abstractmethod
-    async def month_to_date(self, payers: Sequence[Payer]) -> list[Report]: ...
-
-    @abstractmethod
-    def usage(self, days: range) -> AsyncIterator[list[tuple[Entry, Totals]]]:
-        """A page at a time, in no order."""
-
-    @abstractmethod
-    async def ledger_id(self) -> str:
-        """Made when the ledger was, and lost with it."""
-
-    @abstractmethod
-    def export(self) -> AsyncIterator[list[Record]]: ...
-
-    @abstractmethod
-    async def take_in(self, source: str, records: Sequence[Record]) -> None:
-        """Adds what the ledger `source` has and this one lacks. So it can be repeated."""
+        The future fails with a `Refusal`. Await it through `granted`.
+        """
 
     async def granted(self, admission: asyncio.Future[Reservation]) -> Reservation:
+        """Waits for an admission. If the wait is cancelled, the call takes nothing."""
         try:
             return await admission
         except asyncio.CancelledError:
@@ -118,6 +102,60 @@ class Store(ABC):
         finally:
             del admission  # it holds a refusal, whose traceback holds this frame
 
+    @abstractmethod
+    def settle(self, reservation: Reservation) -> asyncio.Future[None] | None:
+        """Charges a call what it used. The future, if any, is done when other processes can rely on that."""
+
+    @abstractmethod
+    def settle_rates(self, reservation: Reservation) -> None:
+        """Settles a call that counts only towards rates, and isn't `booked`. No usage is recorded."""
+
+    def let_go(self, hold: Reservation) -> None:  # ALIAS: let_go -> settle_rates
+        self.settle_rates(hold)
+
+    @abstractmethod
+    def withdraw(self, reservation: Reservation) -> None:
+        """Gives back all that a call took, because it left before it could run."""
+
+    # Reports.
+
+    @abstractmethod
+    async def read_counters(self, limits: Sequence[Limit], partition: str = "") -> list[Counter]:
+        """The counter of each limit, up to date. `partition` picks the copy of those that are per session."""
+
+    async def standings(self, limits: Sequence[Limit], holder: str = "") -> list[Counter]:
+        return await self.read_counters(limits, holder)  # ALIAS: standings -> read_counters
+
+    @abstractmethod
+    async def teams(self) -> list[str]:
+        """The names of at least those teams that have usage this month."""
+
+    @abstractmethod
+    async def month_to_date(self, payers: Sequence[Payer]) -> list[Report]:
+        """One report for each payer, on this calendar month."""
+
+    @abstractmethod
+    def usage(self, days: range) -> AsyncIterator[list[tuple[UsageKey, Totals]]]:
+        """The rows of usage of these days, a page at a time and in no order."""
+
+    # Export and import.
+
+    @abstractmethod
+    async def ledger_id(self) -> str:
+        """The ledger's id, which was made when the ledger was, and is lost with it."""
+
+    @abstractmethod
+    def export(self) -> AsyncIterator[list[Record]]:
+        """All the usage, the sessions' spend and the objects' owners, a page at a time."""
+
+    @abstractmethod
+    async def take_in(self, source: str, records: Sequence[Record]) -> None:
+        """Imports records that the ledger with the id `source` exported.
+
+        It adds only what this ledger lacks, so it can be repeated.
+        """
+
 
 def unavailable() -> Refusal:
+    """The refusal of a call while the store is down."""
     return Refusal("The gateway can't record spend just now.", code="store_unavailable", retry_after=1)

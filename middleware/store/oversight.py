@@ -1,20 +1,27 @@
-"""Where approvals, the audit log and the register of issued keys and grants are kept."""
+"""Where approvals, the audit log, and issued keys and grants are kept.
+
+The store doesn't look inside their data. A change is a compare-and-swap, and its lines of the audit log
+are written with it or not at all.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
 MAX_ENTRIES = 200_000
-"""On each shelf of the log, so that a flood of one kind can't push another out."""
+"""In each category of the audit log, so that a flood of one kind of entry can't push another out."""
 MAX_PENDING = 1_000
-"""For one team."""
+"""The most approvals that can be pending for one team."""
 PAGE_BYTES = 4 * 2**20
+"""A page of approvals ends early once it is this large."""
 
-Line = tuple[str, bytes]
-"""An entry of the log, after the name of its shelf. No two are equal."""
+AuditLine = tuple[str, bytes]
+"""A category of the audit log, and an entry in it. No two entries are equal."""
 
 
-class Record(NamedTuple):
+class ApprovalRecord(NamedTuple):
+    """An approval's data, and the fields by which the store finds it."""
+
     name: str
     revision: str
     team: str
@@ -24,56 +31,99 @@ class Record(NamedTuple):
     data: bytes
 
 
+Line = AuditLine  # ALIAS: Line -> AuditLine
+Record = ApprovalRecord  # ALIAS: oversight.Record -> ApprovalRecord
+
+
 class TooManyPending(Exception):
-    pass
+    """The team has `MAX_PENDING` approvals pending already."""
 
 
 class OversightStore(ABC):
     """A failure is a `StoreError`, after which a write may or may not have been made."""
 
     async def check(self) -> None:  # noqa: B027
-        """Called twice a second."""
+        """Lets the store notice that its server has moved. It is called twice a second."""
 
     async def close(self) -> None:  # noqa: B027
-        pass
+        """Closes any connections of the store's own."""
+
+    async def lead(self, process: str, milliseconds: int) -> bool:
+        """Makes this process the leader for so long, unless another is, and returns whether it leads.
+
+        Zero milliseconds gives the lead up. In a store for one process, that process always leads.
+        """
+        return True
+
+    # Approvals.
 
     @abstractmethod
-    async def read(self, name: str) -> bytes | None: ...
+    async def read_approval(self, name: str) -> bytes | None:
+        """The data of the approval, or None if there is none by that name."""
 
     @abstractmethod
-    async def swap(self, revision: str, new: Record, lines: Sequence[Line]) -> bool:
-        """Writes it and the lines, or neither if its stored revision, "" for none, is not `revision`.
+    async def swap_approval(self, revision: str, new: ApprovalRecord, lines: Sequence[AuditLine]) -> bool:
+        """Writes an approval and the lines if the stored revision is `revision`, and returns whether it did.
 
-        Without data, the record is removed. Raises `TooManyPending`.
+        The revision of an approval that isn't stored is "". A record without data removes the approval.
+        Raises `TooManyPending`.
         """
 
     @abstractmethod
-    async def pending(self, after: tuple[int, str], limit: int) -> list[bytes]:
-        """By `due` and then name. A page ends early once it has `PAGE_BYTES`."""
+    async def pending_approvals(self, after: tuple[int, str], limit: int) -> list[bytes]:
+        """A page of the pending approvals that come after a `due` and a name, in the order of those."""
 
     @abstractmethod
-    async def due(self, now: int, limit: int) -> list[bytes]:
-        """Likewise."""
+    async def due_approvals(self, now: int, limit: int) -> list[bytes]:
+        """A page of the approvals, pending or not, that are due by `now`, the earliest first."""
 
     @abstractmethod
     async def count_pending(self) -> dict[str, int]:
-        """By team."""
+        """How many approvals are pending, by team."""
+
+    # The audit log.
 
     @abstractmethod
-    async def append(self, lines: Sequence[Line]) -> None: ...
+    async def append_audit(self, lines: Sequence[AuditLine]) -> None:
+        """Adds entries. Each gets a number that is higher than any before, whatever its category."""
 
     @abstractmethod
+    async def read_audit(self, categories: Sequence[str], before: int, limit: int) -> list[tuple[int, bytes]]:
+        """The entries whose numbers are below `before`, with those numbers, the newest first."""
+
+    # Issued keys and grants.
+
+    @abstractmethod
+    async def read_issued(self, known_version: str) -> tuple[str, dict[str, bytes]] | None:
+        """The current version, and every issued key and grant by name. None if that is `known_version`."""
+
+    @abstractmethod
+    async def swap_issued(self, name: str, old: bytes, new: bytes, lines: Sequence[AuditLine]) -> bool:
+        """Writes a key or a grant and the lines if `old` is what is stored, and returns whether it did.
+
+        Empty bytes stand for none, so an empty `new` removes it.
+        """
+
+    async def read(self, name: str) -> bytes | None:
+        return await self.read_approval(name)  # ALIAS: read -> read_approval
+
+    async def swap(self, revision: str, new: ApprovalRecord, lines: Sequence[AuditLine]) -> bool:
+        return await self.swap_approval(revision, new, lines)  # ALIAS: swap -> swap_approval
+
+    async def pending(self, after: tuple[int, str], limit: int) -> list[bytes]:
+        return await self.pending_approvals(after, limit)  # ALIAS: pending -> pending_approvals
+
+    async def due(self, now: int, limit: int) -> list[bytes]:
+        return await self.due_approvals(now, limit)  # ALIAS: due -> due_approvals
+
+    async def append(self, lines: Sequence[AuditLine]) -> None:
+        await self.append_audit(lines)  # ALIAS: append -> append_audit
+
     async def lines(self, shelves: Sequence[str], before: int, limit: int) -> list[tuple[int, bytes]]:
-        """With their numbers, the newest first."""
+        return await self.read_audit(shelves, before, limit)  # ALIAS: lines -> read_audit
 
-    @abstractmethod
     async def register(self, known: str) -> tuple[str, dict[str, bytes]] | None:
-        """Its version and all of its entries by name, unless that version is the `known` one."""
+        return await self.read_issued(known)  # ALIAS: register -> read_issued
 
-    @abstractmethod
-    async def enter(self, name: str, old: bytes, new: bytes, lines: Sequence[Line]) -> bool:
-        """Writes the entry and the lines, or neither if the entry is not `old`. Empty means none."""
-
-    async def lead(self, process: str, milliseconds: int) -> bool:
-        """Whether this process is the one to speak for all, for so long. Zero gives that up."""
-        return True
+    async def enter(self, name: str, old: bytes, new: bytes, lines: Sequence[AuditLine]) -> bool:
+        return await self.swap_issued(name, old, new, lines)  # ALIAS: enter -> swap_issued

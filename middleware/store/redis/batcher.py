@@ -2,109 +2,142 @@
 
 Batches are numbered, and Redis applies only the one that it expects next. After any fault the replica
 joins again, which tells it the last batch that Redis has. It sends again the spend of those after that,
-even of ones that a master acknowledged before it failed over, and restates all of its holds.
+even of ones that a master acknowledged before it failed over, and restates all of its reservations.
+
+Waits are counted in ticks: see `TICK_SECONDS`.
 """
 
 import asyncio
 import logging
 import secrets
-from collections import deque
 from itertools import count
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec import Struct
 
 from middleware.clock import SECOND, SYSTEM_CLOCK, Clock
+from middleware.limits.counters import MILLISECOND
 from middleware.limits.periods import earliest_kept_day
 from middleware.store.base import StoreError
-from middleware.store.redis.changes import Holdings, Spend
-from middleware.store.redis.client import LEDGER, PATIENCE, TICK_SECONDS, RedisClient, script_of
+from middleware.store.redis.changes import Spend
+from middleware.store.redis.client import TICK_SECONDS, TIMEOUT_TICKS, RedisClient
+from middleware.store.redis.errors import timed_out
+from middleware.store.redis.journal import Journal
 from middleware.store.redis.ledger import Batch, ReplicaLedger, Verdicts
-from middleware.store.redis.specs import pack
+from middleware.store.redis.packing import pack
+from middleware.store.redis.scripts import LEDGER_FILES, script_of
 
-# In ticks.
-_WATCHER_PATIENCE = 3
-_REJOIN_PATIENCE = 100
-_HEARTBEAT = 10
+_WATCHER_TIMEOUT_TICKS = 3
+_REJOIN_TIMEOUT_TICKS = 100
+_QUICK_TICKS = TIMEOUT_TICKS // 2
+"""The store is up again once a batch takes no longer than this."""
+_HEARTBEAT_TICKS = 10
+_MIN_HEARTBEATS_A_LEASE = 4
 _RETRY_SECONDS = 0.2
-_JOURNAL_SECONDS, _JOURNAL_BATCHES = 60, 50_000
-_MILLISECOND = SECOND // 1000
+_SWEEP_GRACE_AT_START = SECOND
+_SWEEP_GRACE_AFTER_OUTAGE = 3 * SECOND
 
 log = logging.getLogger("scallion.store")
-_verdicts = msgspec.msgpack.Decoder(Verdicts | bool)
+_decode_verdicts = msgspec.msgpack.Decoder(Verdicts | bool).decode
 
 
 class _Joined(NamedTuple):
+    """Redis's answer to a join."""
+
     now: int
     ledger_id: str
-    applied: int
-    verdicts: Any
+    last_applied: int
+    """The number of this replica's last batch that Redis has."""
+    last_verdicts: Any
+    """Its answer to that batch, which may never have arrived."""
+
+
+class _InFlight(Struct):
+    number: int
+    batch: Batch
 
 
 class Batcher:
-    def __init__(self, link: RedisClient, lease: float, refuse_when_down: bool, clock: Clock) -> None:
-        self.ledger = ReplicaLedger(clock, self._want)
+    """One replica's connection to the ledger. `run` is its task, and `lease` is in seconds."""
+
+    def __init__(self, client: RedisClient, lease: float, refuse_when_down: bool, clock: Clock) -> None:
+        self.ledger = ReplicaLedger(clock, on_change=self._wake)
         self.up = False
         self.fault: Exception | None = None
+        """Why the store is down."""
         self.tried = asyncio.Event()
         """Set once the first attempt to join has ended, either way."""
         self.ledger_id = ""
         self.resets = 0
-        self._link = link
-        self._script = script_of(*LEDGER)
+
+        self._client = client
+        self._script = script_of(*LEDGER_FILES)
         self._clock = clock
-        self._lease = max(round(lease * 1000), 1)
-        self._heartbeat = max(1, min(_HEARTBEAT, int(lease / 4 / TICK_SECONDS)))
-        self._refuse = refuse_when_down
+        self._refuse_when_down = refuse_when_down
         self._replica = secrets.token_hex(8)
+        self._lease_ms = max(round(lease * 1000), 1)
+        heartbeat_for_lease = int(lease / _MIN_HEARTBEATS_A_LEASE / TICK_SECONDS)
+        self._heartbeat_ticks = max(1, min(_HEARTBEAT_TICKS, heartbeat_for_lease))
+
         self._numbers = count(1)
-        self._sent: tuple[int, Batch] | None = None
-        self._journal: deque[tuple[int, int, bytes]] = deque()
-        """Of batches that were acknowledged: the number, the tick and the packed spend."""
-        self._unjournalled = 0
-        """The last batch with spend that has left the journal."""
-        self._wanted = asyncio.Event()
+        self._in_flight: _InFlight | None = None
+        """The batch that was sent and not yet answered. It outlasts a fault, until the next join."""
+        self._journal = Journal()
+        self._has_work = asyncio.Event()
+
         self._ticks = 0
-        self._wanted_at: int | None = None
-        self._sent_at: int | None = None
-        """When the first thing in the exchange under way began to wait."""
+        self._work_since: int | None = None
+        """The tick at which the first thing in the next batch began to wait."""
+        self._waiting_since: int | None = None
+        """The tick at which the first thing in the exchange under way began to wait."""
         self._deadline: asyncio.Timeout | None = None
         self._sweep_due = True
-        self._sweep_from = 0
-        self._aged_at = clock.now() // _MILLISECOND
+        self._no_sweep_before = 0
+        self._backlog_aged_at_ms = clock.now() // MILLISECOND
 
-    async def ask(self, operation: str, *arguments: object) -> bytes:
-        now = "" if self._clock is SYSTEM_CLOCK else self._clock.wall() // _MILLISECOND
-        answer: bytes = await self._link.run(self._script, operation, now, pack(arguments))
-        return answer
-
-    def watch(self) -> asyncio.Future[None]:
-        """Done when all that has happened so far is in Redis, or when that takes too long."""
-        watcher = asyncio.get_running_loop().create_future()
-        self.ledger.batch.watchers.append(watcher)
-        self._want()
-        return watcher
-
-    @property
-    def unsent(self) -> list[Spend]:
-        parts = [self.ledger.batch.spend, *([self._sent[1].spend] if self._sent else [])]
-        return [spend for spend in parts if spend]
+    # For the store.
 
     async def run(self) -> None:
+        """Sends batches until it is cancelled."""
         self._tick()
         try:
             while True:
                 served = await self._serve_until_fault()
-                self._sent_at = self._sent_at if self.up else None
-                await self._link.disconnect()
+                if not self.up:
+                    self._waiting_since = None
+                await self._client.disconnect()
                 # A connection that was closed while idle is no outage, so a first fault gets a second try.
                 if not (self.up and served):
                     self._go_down()
-                    await self._wait_out()
+                    await asyncio.sleep(_RETRY_SECONDS)
+                    self._age_backlog()
         finally:
             self._ticker.cancel()
             self.up = False
             self._answer_unchecked()
+
+    def watch(self) -> asyncio.Future[None]:
+        """A future that is done when all that has happened so far is in Redis, or that takes too long."""
+        watcher = asyncio.get_running_loop().create_future()
+        self.ledger.batch.watchers.append(watcher)
+        self._wake()
+        return watcher
+
+    @property
+    def unsent(self) -> list[Spend]:
+        """The spend that Redis hasn't acknowledged."""
+        return [batch.spend for batch in self._open_batches() if batch.spend]
+
+    def require_up(self) -> None:
+        if not self.up:
+            raise StoreError(str(self.fault or "the store is not open"))
+
+    async def query(self, operation: str, *arguments: object) -> Any:
+        """Runs one of the script's operations beside the batches, and decodes its answer."""
+        self.require_up()
+        answer = await self._client.with_timeout(lambda: self._run_script(operation, *arguments))
+        return msgspec.msgpack.decode(answer)
 
     def interrupt(self) -> None:
         """Gives up on the connection, and joins again."""
@@ -112,34 +145,25 @@ class Batcher:
             self._deadline.reschedule(0)
 
     async def leave(self) -> None:
-        """Never retried, and only when all is acknowledged: Redis forgets which batches it has seen."""
-        await self.ask("leave", self._replica)
+        """Ends the lease. Redis forgets which batches it has seen, so call it once, with nothing unsent."""
+        await self._run_script("leave", self._replica)
+
+    # Joining, and exchanging batches.
 
     async def _serve_until_fault(self) -> bool:
-        """Whether it got as far as serving."""
+        """Joins, catches up, and serves. Returns whether it got as far as serving, and sets `fault`."""
         served = False
         try:
             async with asyncio.timeout(None) as self._deadline:
                 await self._join()
-                while (part := self.ledger.part_of_backlog()) is not None:
-                    await self._exchange(part)
-                self.ledger.restate()
-                await self._exchange(self.ledger.next_batch(), restate=True)
-                while not self.up:
-                    began = self._ticks
-                    await self._exchange(self.ledger.next_batch())
-                    if self._ticks - began > PATIENCE // 2:
-                        await asyncio.sleep(_RETRY_SECONDS)
-                        self.fault = self.fault or StoreError(f"{self._link.address} is too slow")
-                        self.tried.set()
-                    else:
-                        self._come_up()
+                await self._send_backlog()
+                await self._probe_until_quick()
                 served = True
                 while True:
-                    await self._wanted.wait()
-                    await self._exchange(self.ledger.next_batch())
+                    await self._has_work.wait()
+                    await self._exchange(self.ledger.take_batch())
         except TimeoutError:
-            self.fault = StoreError(f"{self._link.address} doesn't answer in time")
+            self.fault = timed_out(self._client.address)
         except Exception as error:
             self.fault = error
         finally:
@@ -147,125 +171,196 @@ class Batcher:
         return served
 
     async def _join(self) -> None:
-        self._sent_at = self._ticks if self._sent_at is None else self._sent_at
-        new_id = secrets.token_hex(16)
-        answer = await self.ask("join", self._replica, next(self._numbers), self._lease, new_id)
+        """Learns which batches Redis has, and puts all that it lacks in the next."""
+        if self._waiting_since is None:
+            self._waiting_since = self._ticks
+        id_if_new = secrets.token_hex(16)
+        answer = await self._run_script("join", self._replica, next(self._numbers), self._lease_ms, id_if_new)
         joined = msgspec.msgpack.decode(answer, type=_Joined)
-        self._set_clock(joined.now)
-        if self._sent is not None:
-            (number, batch), self._sent = self._sent, None
-            if number == joined.applied:
-                self._acknowledge(
-                    number, batch, pack(batch.spend), msgspec.convert(joined.verdicts, Verdicts)
-                )
-            else:
-                self.ledger.take_back(batch)
-        if not self.ledger_id:
-            if joined.ledger_id == new_id:
-                log.warning("%s had no ledger, so one was begun: all budgets are unspent", self._link.address)
+        self._follow_clock(joined.now)
+        self._resolve_in_flight(joined)
+        self._check_for_loss(joined, id_if_new)
+        self.ledger_id = joined.ledger_id
+        for spend in self._journal.rewind_to(joined.last_applied):
+            self.ledger.batch.spend.merge(spend)
+
+    def _resolve_in_flight(self, joined: _Joined) -> None:
+        """Finishes the batch that a fault cut off: it has either run, or now never will."""
+        sent = self._in_flight
+        if sent is None:
+            return
+        self._in_flight = None
+        if sent.number != joined.last_applied:
+            self.ledger.take_back(sent.batch)
+            return
+        verdicts = msgspec.convert(joined.last_verdicts, Verdicts)
+        if sent.batch.spend:
+            self._journal.add(sent.number, self._ticks, pack(sent.batch.spend))
+        self.ledger.apply_verdicts(sent.batch, verdicts)
+
+    def _check_for_loss(self, joined: _Joined, id_if_new: str) -> None:
+        """Says so if Redis has lost spend that this replica can't send again."""
+        is_first_join = not self.ledger_id
+        if is_first_join:
+            if joined.ledger_id == id_if_new:
+                address = self._client.address
+                log.warning("%s had no ledger, so one was begun: all budgets are unspent", address)
         elif joined.ledger_id != self.ledger_id:
             self._report_loss("came back EMPTY")
             self._journal.clear()
             self.ledger.forget_takes()
-        elif joined.applied < self._unjournalled:
+        elif not self._journal.reaches_back_to(joined.last_applied):
             self._report_loss("came back with an OLD copy of the ledger")
-        self.ledger_id = joined.ledger_id
-        self._unjournalled = min(self._unjournalled, joined.applied)
-        while self._journal and self._journal[-1][0] > joined.applied:
-            self.ledger.batch.spend.merge(msgspec.msgpack.decode(self._journal.pop()[2], type=Spend))
+
+    async def _send_backlog(self) -> None:
+        """Sends what has piled up, in small parts, and with the last of it all the open reservations."""
+        while True:
+            part = self.ledger.take_part_of_backlog()
+            if part is None:
+                break
+            await self._exchange(part)
+        self.ledger.restate_lease()
+        await self._exchange(self.ledger.take_batch(), restate=True)
+
+    async def _probe_until_quick(self) -> None:
+        """Brings the store up once Redis answers quickly, so that a slow one doesn't come and go."""
+        while not self.up:
+            began = self._ticks
+            await self._exchange(self.ledger.take_batch())
+            if self._ticks - began <= _QUICK_TICKS:
+                self._come_up()
+            else:
+                await asyncio.sleep(_RETRY_SECONDS)
+                if self.fault is None:
+                    self.fault = StoreError(f"{self._client.address} is too slow")
+                self.tried.set()
 
     async def _exchange(self, batch: Batch, restate: bool = False) -> None:
-        self._sent = (number := next(self._numbers)), batch
-        if self._sent_at is None:
-            self._sent_at = self._wanted_at if self.up and self._wanted_at is not None else self._ticks
-        self._wanted.clear()
-        self._wanted_at = None
-        sweep: int | bool = False
-        if self._sweep_due and self.up and self._clock.now() >= self._sweep_from:
-            sweep, self._sweep_due = earliest_kept_day(self.ledger.today()), False
-        spend = pack(batch.spend)
-        head = (self._replica, number, self._lease, restate, sweep)
-        answer = await self.ask(
-            "exchange", *head, msgspec.Raw(spend), batch.holdings, batch.rates, *batch.admissions()
+        """Sends one batch, and acts on the answer. With `restate`, it replaces all that the lease covers."""
+        number = next(self._numbers)
+        self._in_flight = _InFlight(number, batch)
+        if self._waiting_since is None:
+            if self.up and self._work_since is not None:
+                self._waiting_since = self._work_since
+            else:
+                self._waiting_since = self._ticks
+        self._has_work.clear()
+        self._work_since = None
+
+        sweep_before: int | bool = False  # the first day whose usage is kept, or False for no sweep
+        if self._sweep_due and self.up and self._clock.now() >= self._no_sweep_before:
+            sweep_before = earliest_kept_day(self.ledger.today())
+            self._sweep_due = False
+
+        packed_spend = pack(batch.spend)
+        plans, calls = batch.encode_requests()
+        answer = await self._run_script(
+            "exchange",
+            self._replica,
+            number,
+            self._lease_ms,
+            restate,
+            sweep_before,
+            msgspec.Raw(packed_spend),
+            batch.lease,
+            batch.rates,
+            plans,
+            calls,
         )
-        if isinstance(verdicts := _verdicts.decode(answer), bool):
-            raise StoreError(f"{self._link.address} has lost track of this replica")
-        self._sent = self._sent_at = None
-        if sweep:
-            self._set_clock(verdicts.now)
-        self._acknowledge(number, batch, spend, verdicts)
+        verdicts = _decode_verdicts(answer)
+        if isinstance(verdicts, bool):
+            raise StoreError(f"{self._client.address} has lost track of this replica")
 
-    def _acknowledge(self, number: int, batch: Batch, spend: bytes, verdicts: Verdicts) -> None:
+        self._in_flight = None
+        self._waiting_since = None
+        if sweep_before:
+            self._follow_clock(verdicts.now)
         if batch.spend:
-            journal, oldest = self._journal, self._ticks - _JOURNAL_SECONDS / TICK_SECONDS
-            journal.append((number, self._ticks, spend))
-            while len(journal) > _JOURNAL_BATCHES or journal[0][1] < oldest:
-                self._unjournalled = journal.popleft()[0]
-        self.ledger.hear(batch, verdicts)
+            self._journal.add(number, self._ticks, packed_spend)
+        self.ledger.apply_verdicts(batch, verdicts)
 
-    def _want(self) -> None:
-        if self._wanted_at is None:
-            self._wanted_at = self._ticks
-            self._wanted.set()
+    async def _run_script(self, operation: str, *arguments: object) -> bytes:
+        # The script reads Redis's clock, unless a test has one of its own.
+        now = "" if self._clock is SYSTEM_CLOCK else self._clock.wall() // MILLISECOND
+        answer: bytes = await self._client.run(self._script, operation, now, pack(arguments))
+        return answer
+
+    def _follow_clock(self, redis_milliseconds: int) -> None:
+        if self._clock is SYSTEM_CLOCK:
+            self.ledger.set_store_time(redis_milliseconds * MILLISECOND)
+
+    # Heartbeats, timeouts and outages.
+
+    def _wake(self) -> None:
+        """Has the next batch sent as soon as may be."""
+        if self._work_since is None:
+            self._work_since = self._ticks
+            self._has_work.set()
 
     def _tick(self) -> None:
+        """Renews the lease now and then, and gives up on an exchange that takes too long."""
         self._ticker = asyncio.get_running_loop().call_later(TICK_SECONDS, self._tick)
         self._ticks += 1
-        if self._ticks % self._heartbeat == 0:
+        if self._ticks % self._heartbeat_ticks == 0:
             self._sweep_due = True
-            self._want()
-        waited = 0 if self._sent_at is None else self._ticks - self._sent_at
-        if waited > _WATCHER_PATIENCE:
-            for batch in self._batches():
+            self._wake()
+        if self._waiting_since is None:
+            return
+        waited = self._ticks - self._waiting_since
+        if waited > _WATCHER_TIMEOUT_TICKS:
+            for batch in self._open_batches():
                 batch.release_watchers()
-        if waited >= (PATIENCE if self.up else _REJOIN_PATIENCE):
-            self.fault = StoreError(f"{self._link.address} doesn't answer in time")
+        timeout = TIMEOUT_TICKS if self.up else _REJOIN_TIMEOUT_TICKS
+        if waited >= timeout:
+            self.fault = timed_out(self._client.address)
             self._go_down()
             self.interrupt()
 
-    def _batches(self) -> list[Batch]:
-        return [self._sent[1], self.ledger.batch] if self._sent else [self.ledger.batch]
+    def _open_batches(self) -> list[Batch]:
+        """The batch in flight, if any, and then the one that is being gathered."""
+        if self._in_flight is None:
+            return [self.ledger.batch]
+        return [self._in_flight.batch, self.ledger.batch]
 
     def _come_up(self) -> None:
+        grace = _SWEEP_GRACE_AT_START
         if self.tried.is_set():
-            log.warning("%s is back, and the usage from its absence is being settled", self._link.address)
+            log.warning("%s is back, and the usage from its absence is being settled", self._client.address)
+            grace = _SWEEP_GRACE_AFTER_OUTAGE
         # The other replicas' leases may have run on while none could renew them.
-        grace = 3 * SECOND if self.tried.is_set() else SECOND
-        self._sweep_from = self._clock.now() + min(self._lease * _MILLISECOND, grace)
-        self.up, self.fault = True, None
+        self._no_sweep_before = self._clock.now() + min(self._lease_ms * MILLISECOND, grace)
+        self.up = True
+        self.fault = None
         self.tried.set()
 
     def _go_down(self) -> None:
         if self.up:
-            policy = "refused" if self._refuse else "let through unchecked"
+            policy = "refused" if self._refuse_when_down else "let through unchecked"
             log.error("the store is down, and calls are %s until it is back: %s", policy, self.fault)
-            self._aged_at = self._clock.now() // _MILLISECOND
-        self.up, self._sent_at = False, None
+            self._backlog_aged_at_ms = self._clock.now() // MILLISECOND
+        self.up = False
+        self._waiting_since = None
         self.tried.set()
         self._answer_unchecked()
 
     def _answer_unchecked(self) -> None:
-        for batch in self._batches():
+        """Answers all who wait for Redis, by the policy for an outage."""
+        for batch in self._open_batches():
             batch.release_watchers()
-            for hold, _, admission in batch.calls:
-                if not admission.done():
-                    self.ledger.answer_unchecked(hold.call, admission, self._refuse)
+            for request in batch.requests:
+                if not request.admission.done():
+                    call = request.reservation.call
+                    self.ledger.answer_unchecked(call, request.admission, self._refuse_when_down)
 
-    async def _wait_out(self) -> None:
-        await asyncio.sleep(_RETRY_SECONDS)
-        now = self._clock.now() // _MILLISECOND
-        self.ledger.batch.holdings = Holdings()  # they will be restated
-        self.ledger.batch.rates.age(now - self._aged_at)
-        self._aged_at = now
+    def _age_backlog(self) -> None:
+        now_ms = self._clock.now() // MILLISECOND
+        self.ledger.age_backlog(now_ms - self._backlog_aged_at_ms)
+        self._backlog_aged_at_ms = now_ms
 
-    def _set_clock(self, redis_milliseconds: int) -> None:
-        if self._clock is SYSTEM_CLOCK:
-            self.ledger.clock_error = redis_milliseconds * _MILLISECOND - self._clock.wall()
-
-    def _report_loss(self, what: str) -> None:
+    def _report_loss(self, what_happened: str) -> None:
         self.resets += 1
         log.critical(
             "%s %s: budgets have FORGOTTEN spend. Restore it with `scallion usage --import`",
-            self._link.address,
-            what,
+            self._client.address,
+            what_happened,
         )

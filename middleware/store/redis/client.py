@@ -1,113 +1,96 @@
-"""One redis-py client, for a single node, a Sentinel's master or a cluster. It raises only `StoreError`."""
+"""One redis-py client, for a single node, a Sentinel's master or a cluster.
+
+It raises only `StoreError`. It never retries a command that may have run: only the caller knows whether
+that is safe.
+"""
 
 import asyncio
-import hashlib
 import ssl
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import cache
-from importlib.resources import files
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-from middleware.store.base import StoreError
 from middleware.store.redis.address import RedisAddress
+from middleware.store.redis.errors import PermanentStoreError, store_error, timed_out
+from middleware.store.redis.scripts import Script
 
-FORMAT_VERSION = 1
-LEDGER = ("state", "buckets", "books", "leases", "admission", "operations")
 TICK_SECONDS = 0.05
-"""Waits are counted in these and not by a clock, so that our own loop's stall isn't blamed on Redis."""
-PATIENCE = 12
+"""Waits are counted in ticks and not by a clock, so that our own loop's stall isn't blamed on Redis."""
+TIMEOUT_TICKS = 12
 """Ticks without an answer, after which Redis counts as down."""
+_QUEUED_TIMEOUT_FACTOR = 10
+"""A command that waits for a connection while others are answered gets this many times as long."""
 _CONNECT_SECONDS = 2
+_DISCONNECT_SECONDS = 0.5
 _SENTINEL_SECONDS = 0.5
 _CLUSTER_SECONDS = 2
-"""After which a node that doesn't answer is passed over. Callers have shorter deadlines of their own."""
+"""After this a node that doesn't answer is passed over. Callers have shorter deadlines of their own."""
+_CLUSTER_REFRESH_SECONDS = 5 * _CLUSTER_SECONDS
 _MAX_AT_ONCE = 32
 
 Result = TypeVar("Result")
-
-
-class Unfit(StoreError):
-    """A fault that waiting won't mend, such as a wrong password."""
-
-
-class Script(NamedTuple):
-    source: bytes
-    digest: str
-
-
-@cache
-def script_of(*parts: str) -> Script:
-    source = b"\n".join((files(__package__) / "lua" / f"{part}.lua").read_bytes() for part in parts)
-    return Script(source, hashlib.sha1(source, usedforsecurity=False).hexdigest())
+Argument = bytes | str | int
 
 
 class RedisClient:
-    def __init__(self, address: RedisAddress, prefix: str) -> None:
-        """Connects only when first used. `prefix` begins every key, and holds the hash tag."""
-        import redis.asyncio as redis  # a fifth of a second, which the embedded store shouldn't pay
-        from redis import exceptions
-        from redis.asyncio.retry import Retry
-        from redis.backoff import NoBackoff
+    """Runs scripts on the keys under one `prefix`, which holds their hash tag. It connects on first use."""
 
-        _check_files(address)
+    def __init__(self, address: RedisAddress, prefix: str) -> None:
+        # Importing redis-py takes a fifth of a second, which the embedded store shouldn't pay.
+        from redis.exceptions import NoScriptError
+
+        _check_tls_files(address)
         self.address = address
         self.prefix = prefix
-        # Neither exists. While a cluster moves their slot, it answers a script that names two missing keys
-        # with TRYAGAIN, and so none runs on a node that has only half of the ledger.
+        # A script is given a count of two keys, and neither exists. While a cluster moves their slot, it
+        # answers a script that names two missing keys with TRYAGAIN. So none runs on half of the ledger.
         self._keys = (2, prefix, f"{prefix}-")
-        self._errors = exceptions
+        self._no_script_error = NoScriptError
+        self._redis, self._sentinel = _new_clients(address)
         self._connections = asyncio.Semaphore(_MAX_AT_ONCE)
-        self._answers = 0
+        self._answer_count = 0
         self._refreshing: asyncio.Task[None] | None = None
-        options: dict[str, Any] = {
-            "username": address.login[0] or None,
-            "password": address.login[1] or None,
-            "protocol": 2,
-            "retry": Retry(NoBackoff(), 0),
-            "socket_connect_timeout": _CONNECT_SECONDS,
-            "socket_timeout": None,
-            "max_connections": 4 * _MAX_AT_ONCE,
-        }
-        tls: dict[str, Any] = {name: str(path) for name, path in address.tls_files.items()}
-        tls["ssl"] = address.tls
-        self._client: Any
-        self._sentinel: Any = None
-        if address.kind == "cluster":
-            options |= {"socket_timeout": _CLUSTER_SECONDS, "require_full_coverage": False}
-            nodes = [redis.cluster.ClusterNode(*node) for node in address.nodes]
-            self._client = redis.RedisCluster(startup_nodes=nodes, **options, **tls)
-        elif address.kind == "sentinel":
-            asking = (
-                options | tls | dict.fromkeys(("socket_timeout", "socket_connect_timeout"), _SENTINEL_SECONDS)
-            )
-            asking["username"], asking["password"] = (part or None for part in address.sentinel_login)
-            self._sentinel = redis.Sentinel(address.nodes, sentinel_kwargs=asking)
-            self._client = self._sentinel.master_for(address.service, db=address.db, **options, **tls)
-        else:
-            host, port = address.nodes[0]
-            self._client = redis.Redis(host=host, port=port, db=address.db, **options, **tls)
 
-    async def run(self, script: Script, *arguments: bytes | str | int) -> Any:
+    async def run(self, script: Script, *arguments: Argument) -> Any:
+        """Runs a script, and sends its source if Redis lacks that. It has no deadline: see `with_timeout`."""
         try:
             try:
-                return await self._client.execute_command("EVALSHA", script.digest, *self._keys, *arguments)
-            except self._errors.NoScriptError:
-                return await self._client.execute_command("EVAL", script.source, *self._keys, *arguments)
-        except Exception as error:  # redis-py also lets ssl's, and others, through
-            raise self._described(error) from None
+                return await self._redis.execute_command("EVALSHA", script.digest, *self._keys, *arguments)
+            except self._no_script_error:
+                return await self._redis.execute_command("EVAL", script.source, *self._keys, *arguments)
+        except Exception as error:  # redis-py also lets ssl's errors, and others, through
+            raise store_error(error, self.address) from None
 
-    async def in_time(self, work: Callable[[], Awaitable[Result]], patience: int = PATIENCE) -> Result:
-        """Waiting for a connection doesn't count while others are answered, unless that lasts too."""
-        loop, answers = asyncio.get_running_loop(), self._answers
-        silent, waited, sent, began_at = 0, 0, False, answers
+    async def get(self, key: str) -> bytes | None:
+        """The value of a key under the prefix. It has no deadline: see `with_timeout`."""
+        try:
+            value: bytes | None = await self._redis.execute_command("GET", self.prefix + key)
+        except Exception as error:
+            raise store_error(error, self.address) from None
+        return value
+
+    async def with_timeout(self, work: Callable[[], Awaitable[Result]], ticks: int = TIMEOUT_TICKS) -> Result:
+        """Runs `work` once a connection is free, and gives up when Redis has been silent for `ticks`.
+
+        Waiting for a connection doesn't count while others are answered, unless that lasts too.
+        """
+        loop = asyncio.get_running_loop()
+        answers_at_start = self._answer_count
+        answers_at_last_tick = self._answer_count
+        silent_ticks = 0
+        all_ticks = 0
+        sent = False
         timer: asyncio.TimerHandle
 
         def tick() -> None:
-            nonlocal timer, answers, silent, waited
-            silent = silent + 1 if sent or self._answers == answers else 0
-            waited, answers = waited + 1, self._answers
-            if silent < patience and waited < 10 * patience:
+            nonlocal timer, answers_at_last_tick, silent_ticks, all_ticks
+            all_ticks += 1
+            if sent or self._answer_count == answers_at_last_tick:
+                silent_ticks += 1
+            else:
+                silent_ticks = 0
+            answers_at_last_tick = self._answer_count
+            if silent_ticks < ticks and all_ticks < _QUEUED_TIMEOUT_FACTOR * ticks:
                 timer = loop.call_later(TICK_SECONDS, tick)
             else:
                 deadline.reschedule(0)
@@ -118,63 +101,44 @@ class RedisClient:
                 sent = True
                 result = await work()
         except TimeoutError:
-            if (
-                self.address.kind == "cluster"
-                and sent
-                and self._answers == began_at
-                and self._refreshing is None
-            ):
-                # The node may have been replaced, which redis-py learns only from a failure of its own.
-                self._refreshing = loop.create_task(self._refresh())
-            raise StoreError(f"{self.address} doesn't answer in time") from None
+            if sent and self._answer_count == answers_at_start:
+                self._refresh_cluster_soon()
+            raise timed_out(self.address) from None
         finally:
             timer.cancel()
-        self._answers += 1
+        self._answer_count += 1
         return result
-
-    async def get(self, key: str) -> bytes | None:
-        try:
-            value: bytes | None = await self._client.execute_command("GET", self.prefix + key)
-        except Exception as error:
-            raise self._described(error) from None
-        return value
 
     async def settings(self) -> dict[str, Any]:
         """What the server will tell of its INFO, and of `save`. Hosted ones often refuse CONFIG."""
         found: dict[str, Any] = {}
         with suppress(Exception):
-            cluster = self.address.kind == "cluster"
-            node = {"target_nodes": self._client.get_node_from_key(self.prefix)} if cluster else {}
+            options = {}
+            if self.address.kind == "cluster":
+                options["target_nodes"] = self._redis.get_node_from_key(self.prefix)
             async with asyncio.timeout(_CONNECT_SECONDS):
-                found |= await self._client.info(**node)
-                found |= await self._client.config_get("save", **node)
+                found |= await self._redis.info(**options)
+                found |= await self._redis.config_get("save", **options)
         return found
 
     async def has_moved(self) -> bool:
         """Whether Sentinel names another master. The old one can go on taking writes for some seconds."""
-        if self._sentinel is not None and (known := self._client.connection_pool.master_address):
+        if self._sentinel is None:
+            return False
+        known_master = self._redis.connection_pool.master_address
+        if known_master:
             with suppress(Exception):
-                return bool(await self._sentinel.discover_master(self.address.service) != known)
+                return bool(await self._sentinel.discover_master(self.address.service) != known_master)
         return False
 
     async def disconnect(self) -> None:
-        """The next use connects again, and finds the master or the cluster's layout anew."""
+        """Drops the connections. The next use connects again, and finds the master or the cluster anew."""
         with suppress(Exception):
-            async with asyncio.timeout(0.5):
+            async with asyncio.timeout(_DISCONNECT_SECONDS):
                 if self.address.kind == "cluster":
-                    await self._client.aclose()
+                    await self._redis.aclose()
                 else:
-                    await self._client.connection_pool.disconnect()
-
-    async def _refresh(self) -> None:
-        try:
-            await self.disconnect()
-            async with asyncio.timeout(5 * _CLUSTER_SECONDS):
-                await self._client.initialize()
-        except Exception:
-            pass  # the next use reports it
-        finally:
-            self._refreshing = None
+                    await self._redis.connection_pool.disconnect()
 
     async def close(self) -> None:
         if self._refreshing is not None:
@@ -184,36 +148,62 @@ class RedisClient:
             with suppress(Exception):
                 await self._sentinel.aclose()
 
-    def _described(self, error: BaseException) -> StoreError:
-        causes = [error]
-        while (cause := causes[-1].__cause__ or causes[-1].__context__) and len(causes) < 8:
-            causes.append(cause)
-        text = str(error) or type(error).__name__
-        for _, password in (self.address.login, self.address.sentinel_login):
-            text = text.replace(password, "[redacted]") if password else text
-        if any(isinstance(each, self._errors.AuthenticationError) for each in causes) or (
-            "AuthenticationError" in text
-        ):
-            return Unfit(f"{self.address} refuses the user name or password, or wants one")
-        if str(error).startswith("FORMAT "):
-            return Unfit(f"{self.address} has format {text.split()[1]}; this release reads {FORMAT_VERSION}")
-        if isinstance(error, self._errors.MovedError) and self.address.kind != "cluster":
-            return Unfit(f"{self.address} is part of a cluster: use redis+cluster://")
-        if type(error).__name__ == "MasterNotFoundError":
-            return StoreError(
-                f"{self.address}: no Sentinel there knows a live master `{self.address.service}`"
-            )
-        if self.address.tls and text.startswith("Timeout connecting"):
-            text += "; does that port speak TLS?"
-        for_good = (ssl.SSLCertVerificationError, self._errors.NoPermissionError)
-        services = any(isinstance(each, for_good) for each in causes) or any(
-            words in text for words in ("DB index is out of range", "Cluster mode is not enabled")
-        )
-        return (Unfit if services else StoreError)(f"{self.address}: {text[:300]}")
+    def _refresh_cluster_soon(self) -> None:
+        """A silent node may have been replaced, which redis-py learns only from a failure of its own."""
+        if self.address.kind == "cluster" and self._refreshing is None:
+            self._refreshing = asyncio.create_task(self._refresh_cluster())
+
+    async def _refresh_cluster(self) -> None:
+        try:
+            await self.disconnect()
+            async with asyncio.timeout(_CLUSTER_REFRESH_SECONDS):
+                await self._redis.initialize()
+        except Exception:
+            pass  # the next use reports it
+        finally:
+            self._refreshing = None
 
 
-def _check_files(address: RedisAddress) -> None:
-    paths, context = address.tls_files, ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+def _new_clients(address: RedisAddress) -> tuple[Any, Any]:
+    """redis-py's client for the data, and its client for the Sentinels or else None."""
+    import redis.asyncio as redis
+    from redis.asyncio.retry import Retry
+    from redis.backoff import NoBackoff
+
+    options: dict[str, Any] = {
+        "username": address.login.username or None,
+        "password": address.login.password or None,
+        "protocol": 2,
+        "retry": Retry(NoBackoff(), 0),
+        "socket_connect_timeout": _CONNECT_SECONDS,
+        "socket_timeout": None,
+        "max_connections": 4 * _MAX_AT_ONCE,
+        "ssl": address.tls,
+    }
+    for name, path in address.tls_files.items():
+        options[name] = str(path)
+
+    if address.kind == "cluster":
+        options["socket_timeout"] = _CLUSTER_SECONDS
+        nodes = [redis.cluster.ClusterNode(node.host, node.port) for node in address.nodes]
+        return redis.RedisCluster(startup_nodes=nodes, require_full_coverage=False, **options), None
+    if address.kind == "sentinel":
+        sentinel_options = options | {
+            "username": address.sentinel_login.username or None,
+            "password": address.sentinel_login.password or None,
+            "socket_timeout": _SENTINEL_SECONDS,
+            "socket_connect_timeout": _SENTINEL_SECONDS,
+        }
+        sentinel: Any = redis.Sentinel(address.nodes, sentinel_kwargs=sentinel_options)
+        return sentinel.master_for(address.service, db=address.db, **options), sentinel
+    node = address.nodes[0]
+    return redis.Redis(host=node.host, port=node.port, db=address.db, **options), None
+
+
+def _check_tls_files(address: RedisAddress) -> None:
+    """Loads the certificates now, so that a bad file is a permanent error and not a failure to connect."""
+    paths = address.tls_files
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     try:
         if "ssl_ca_certs" in paths:
             context.load_verify_locations(paths["ssl_ca_certs"])
@@ -221,4 +211,4 @@ def _check_files(address: RedisAddress) -> None:
             context.load_cert_chain(paths["ssl_certfile"], paths.get("ssl_keyfile"), password="")
     except OSError as error:
         cause = "it is not the PEM that was expected" if isinstance(error, ssl.SSLError) else error.strerror
-        raise Unfit(f"a certificate file of {address} can't be used: {cause}") from None
+        raise PermanentStoreError(f"a certificate file of {address} can't be used: {cause}") from None

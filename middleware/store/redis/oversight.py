@@ -1,75 +1,93 @@
-"""Approvals and the audit log in Redis, where any replica can decide and resume: see `lua/oversight.lua`."""
+"""Approvals, the audit log, and issued keys and grants, in Redis, where any replica can act on them.
+
+Each method is one operation of `lua/oversight.lua`, which has the rules and the keys.
+"""
 
 import secrets
 from collections.abc import Sequence
 from typing import Any
 
 from middleware.store import oversight
-from middleware.store.oversight import Line, OversightStore, Record, TooManyPending
+from middleware.store.oversight import ApprovalRecord, AuditLine, OversightStore, TooManyPending
 from middleware.store.redis.address import RedisAddress
-from middleware.store.redis.client import RedisClient, script_of
+from middleware.store.redis.client import Argument, RedisClient
+from middleware.store.redis.packing import pairs_of, sortable_time
+from middleware.store.redis.scripts import script_of
 
 
 class RedisOversight(OversightStore):
+    """The `OversightStore` that replicas share."""
+
     def __init__(self, address: RedisAddress) -> None:
-        self._link = RedisClient(address, f"{{{address.prefix}:oversight}}:")
+        self._client = RedisClient(address, f"{{{address.prefix}:oversight}}:")
 
     async def check(self) -> None:
-        if await self._link.has_moved():
-            await self._link.disconnect()
+        if await self._client.has_moved():
+            await self._client.disconnect()
 
     async def close(self) -> None:
-        await self._link.close()
+        await self._client.close()
 
-    async def read(self, name: str) -> bytes | None:
-        data: bytes | None = await self._ask("read", name)
+    async def lead(self, process: str, milliseconds: int) -> bool:
+        return bool(await self._run("lead", process, milliseconds))
+
+    async def read_approval(self, name: str) -> bytes | None:
+        data: bytes | None = await self._run("read_approval", name)
         return data
 
-    async def swap(self, revision: str, new: Record, lines: Sequence[Line]) -> bool:
+    async def swap_approval(self, revision: str, new: ApprovalRecord, lines: Sequence[AuditLine]) -> bool:
         await self.check()  # a deposed master would take a second decision
-        fields = (new.name, new.revision, new.team, int(new.pending), f"{new.due:015}", new.data)
+        pending = "1" if new.pending else "0"
+        fields = (new.name, new.revision, new.team, pending, sortable_time(new.due), new.data)
         bounds = (oversight.MAX_PENDING, oversight.MAX_ENTRIES)
-        if (answer := await self._ask("swap", revision, *fields, *bounds, *_flat(lines))) == b"full":
+        answer = await self._run("swap_approval", revision, *fields, *bounds, *_flattened(lines))
+        if answer == b"full":
             raise TooManyPending
         return bool(answer)
 
-    async def pending(self, after: tuple[int, str], limit: int) -> list[bytes]:
-        return list(
-            await self._ask(
-                "page", "pending", f"({after[0]:015} {after[1]}", "+", limit, oversight.PAGE_BYTES
-            )
-        )
+    async def pending_approvals(self, after: tuple[int, str], limit: int) -> list[bytes]:
+        due, name = after
+        return await self._page("pending", start=f"({sortable_time(due)} {name}", stop="+", limit=limit)
 
-    async def due(self, now: int, limit: int) -> list[bytes]:
-        return list(await self._ask("page", "due", "-", f"({now + 1:015}", limit, oversight.PAGE_BYTES))
+    async def due_approvals(self, now: int, limit: int) -> list[bytes]:
+        return await self._page("due", start="-", stop=f"({sortable_time(now + 1)}", limit=limit)
 
     async def count_pending(self) -> dict[str, int]:
-        flat = await self._ask("counts")
-        return {team.decode(): int(count) for team, count in zip(flat[::2], flat[1::2], strict=True)}
+        counts = await self._run("count_pending")
+        return {team.decode(): int(count) for team, count in pairs_of(counts)}
 
-    async def append(self, lines: Sequence[Line]) -> None:
-        await self._ask("append", oversight.MAX_ENTRIES, *_flat(lines))
+    async def append_audit(self, lines: Sequence[AuditLine]) -> None:
+        await self._run("append_audit", oversight.MAX_ENTRIES, *_flattened(lines))
 
-    async def lines(self, shelves: Sequence[str], before: int, limit: int) -> list[tuple[int, bytes]]:
-        flat = [part for shelf in await self._ask("lines", before, limit, *shelves) for part in shelf]
-        return sorted(zip(map(int, flat[1::2]), flat[::2], strict=True), reverse=True)[:limit]
+    async def read_audit(self, categories: Sequence[str], before: int, limit: int) -> list[tuple[int, bytes]]:
+        entries = []
+        for of_category in await self._run("read_audit", before, limit, *categories):
+            entries += [(int(number), entry) for entry, number in pairs_of(of_category)]
+        return sorted(entries, reverse=True)[:limit]
 
-    async def register(self, known: str) -> tuple[str, dict[str, bytes]] | None:
-        version, flat = await self._ask("register", known)
-        entries = {name.decode(): data for name, data in zip(flat[::2], flat[1::2], strict=True)}
-        return None if version.decode() == known else (version.decode(), entries)
+    async def read_issued(self, known_version: str) -> tuple[str, dict[str, bytes]] | None:
+        version, entries = await self._run("read_issued", known_version)
+        if version.decode() == known_version:
+            return None
+        return version.decode(), {name.decode(): data for name, data in pairs_of(entries)}
 
-    async def enter(self, name: str, old: bytes, new: bytes, lines: Sequence[Line]) -> bool:
-        await self.check()
+    async def swap_issued(self, name: str, old: bytes, new: bytes, lines: Sequence[AuditLine]) -> bool:
+        await self.check()  # a deposed master would take a second write
         version = secrets.token_hex(8)
-        return bool(await self._ask("enter", name, old, new, version, oversight.MAX_ENTRIES, *_flat(lines)))
+        arguments = (name, old, new, version, oversight.MAX_ENTRIES, *_flattened(lines))
+        return bool(await self._run("swap_issued", *arguments))
 
-    async def lead(self, process: str, milliseconds: int) -> bool:
-        return bool(await self._ask("lead", process, milliseconds))
+    async def _page(self, index: str, start: str, stop: str, limit: int) -> list[bytes]:
+        """Approvals from an index. `start` and `stop` are as ZRANGEBYLEX takes them."""
+        return list(await self._run("page", index, start, stop, limit, oversight.PAGE_BYTES))
 
-    async def _ask(self, operation: str, *arguments: bytes | str | int) -> Any:
-        return await self._link.in_time(lambda: self._link.run(script_of("oversight"), operation, *arguments))
+    async def _run(self, operation: str, *arguments: Argument) -> Any:
+        script = script_of("oversight")
+        return await self._client.with_timeout(lambda: self._client.run(script, operation, *arguments))
 
 
-def _flat(lines: Sequence[Line]) -> list[str | bytes]:
-    return [part for line in lines for part in line]
+def _flattened(lines: Sequence[AuditLine]) -> list[Argument]:
+    arguments: list[Argument] = []
+    for category, entry in lines:
+        arguments += (category, entry)
+    return arguments

@@ -1,1 +1,1 @@
-"""The embedded store, on one SQLite file."""
+"""The embedded store, on one SQLite file that one process owns. `schema` is the file's format."""

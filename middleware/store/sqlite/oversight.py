@@ -1,109 +1,133 @@
-"""Approvals and the audit log in the embedded store's file."""
+"""Approvals, the audit log, and issued keys and grants, in the embedded store's file.
+
+Each method is one transaction. In the file, an audit entry's category is its `shelf`, and keys and grants
+are in the table `register`.
+"""
 
 import sqlite3
 from collections.abc import Sequence
 
 from middleware.store import oversight
-from middleware.store.oversight import Line, OversightStore, Record, TooManyPending
+from middleware.store.oversight import ApprovalRecord, AuditLine, OversightStore, TooManyPending
 from middleware.store.sqlite.database import Database
 
 _TRIM_EVERY = 1_000
+"""The audit log is trimmed once for every so many entries."""
+_TRIM_CATEGORY = """
+DELETE FROM audit WHERE shelf = ?1
+AND number < (SELECT number FROM audit WHERE shelf = ?1 ORDER BY number DESC LIMIT 1 OFFSET ?2)
+"""
 
 
 class SqliteOversight(OversightStore):
+    """The `OversightStore` of the embedded store. Whoever made `database` closes it."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._version = 1
-        """Of the register. A file has one owner."""
+        self._issued_version = 1
+        """The version of the keys and grants. It can be kept in memory, because a file has one owner."""
 
-    async def read(self, name: str) -> bytes | None:
-        return next(iter(await self._page("SELECT data FROM approvals WHERE name = ?", name)), None)
+    async def read_approval(self, name: str) -> bytes | None:
+        found = await self._page("SELECT data FROM approvals WHERE name = ?", name)
+        return found[0] if found else None
 
-    async def swap(self, revision: str, new: Record, lines: Sequence[Line]) -> bool:
-        def write(connection: sqlite3.Connection) -> bool:
-            stored = connection.execute(
-                "SELECT revision FROM approvals WHERE name = ?", (new.name,)
-            ).fetchone()
-            if (stored[0] if stored else "") != revision:
+    async def swap_approval(self, revision: str, new: ApprovalRecord, lines: Sequence[AuditLine]) -> bool:
+        def swap(connection: sqlite3.Connection) -> bool:
+            row = connection.execute("SELECT revision FROM approvals WHERE name = ?", (new.name,)).fetchone()
+            stored_revision = row[0] if row else ""
+            if stored_revision != revision:
                 return False
-            others = "SELECT count(*) FROM approvals WHERE pending AND team = ? AND name != ?"
-            if (
-                new.pending
-                and connection.execute(others, (new.team, new.name)).fetchone()[0] >= oversight.MAX_PENDING
-            ):
+            if new.pending and _count_other_pending(connection, new) >= oversight.MAX_PENDING:
                 raise TooManyPending
             if new.data:
                 connection.execute("INSERT OR REPLACE INTO approvals VALUES (?, ?, ?, ?, ?, ?)", new)
             else:
                 connection.execute("DELETE FROM approvals WHERE name = ?", (new.name,))
-            _append(connection, lines)
+            _append_audit(connection, lines)
             return True
 
-        return await self._database.run(write)
+        return await self._database.run(swap)
 
-    async def pending(self, after: tuple[int, str], limit: int) -> list[bytes]:
+    async def pending_approvals(self, after: tuple[int, str], limit: int) -> list[bytes]:
         query = "SELECT data FROM approvals WHERE pending AND (due, name) > (?, ?) ORDER BY due, name LIMIT ?"
         return await self._page(query, *after, limit)
 
-    async def due(self, now: int, limit: int) -> list[bytes]:
+    async def due_approvals(self, now: int, limit: int) -> list[bytes]:
         return await self._page("SELECT data FROM approvals WHERE due <= ? ORDER BY due LIMIT ?", now, limit)
 
     async def count_pending(self) -> dict[str, int]:
         query = "SELECT team, count(*) FROM approvals WHERE pending GROUP BY team"
         return await self._database.run(lambda connection: dict(connection.execute(query)))
 
-    async def append(self, lines: Sequence[Line]) -> None:
-        await self._database.run(lambda connection: _append(connection, lines))
+    async def append_audit(self, lines: Sequence[AuditLine]) -> None:
+        await self._database.run(lambda connection: _append_audit(connection, lines))
 
-    async def lines(self, shelves: Sequence[str], before: int, limit: int) -> list[tuple[int, bytes]]:
+    async def read_audit(self, categories: Sequence[str], before: int, limit: int) -> list[tuple[int, bytes]]:
         query = "SELECT number, entry FROM audit WHERE shelf = ? AND number < ? ORDER BY number DESC LIMIT ?"
 
         def read(connection: sqlite3.Connection) -> list[tuple[int, bytes]]:
-            return [row for shelf in shelves for row in connection.execute(query, (shelf, before, limit))]
+            rows: list[tuple[int, bytes]] = []
+            for category in categories:
+                rows += connection.execute(query, (category, before, limit))
+            return rows
 
-        return sorted(await self._database.run(read), reverse=True)[:limit]
+        entries = await self._database.run(read)
+        return sorted(entries, reverse=True)[:limit]
 
-    async def register(self, known: str) -> tuple[str, dict[str, bytes]] | None:
-        if (version := str(self._version)) == known:
+    async def read_issued(self, known_version: str) -> tuple[str, dict[str, bytes]] | None:
+        version = str(self._issued_version)
+        if version == known_version:
             return None
-        return version, await self._database.run(lambda file: dict(file.execute("SELECT * FROM register")))
+        query = "SELECT name, data FROM register"
+        return version, await self._database.run(lambda connection: dict(connection.execute(query)))
 
-    async def enter(self, name: str, old: bytes, new: bytes, lines: Sequence[Line]) -> bool:
-        def write(connection: sqlite3.Connection) -> bool:
-            stored = connection.execute("SELECT data FROM register WHERE name = ?", (name,)).fetchone()
-            if (stored[0] if stored else b"") != old:
+    async def swap_issued(self, name: str, old: bytes, new: bytes, lines: Sequence[AuditLine]) -> bool:
+        def swap(connection: sqlite3.Connection) -> bool:
+            row = connection.execute("SELECT data FROM register WHERE name = ?", (name,)).fetchone()
+            stored = row[0] if row else b""
+            if stored != old:
                 return False
             connection.execute("DELETE FROM register WHERE name = ?", (name,))
             if new:
                 connection.execute("INSERT INTO register VALUES (?, ?)", (name, new))
-            _append(connection, lines)
+            _append_audit(connection, lines)
             return True
 
         try:
-            return await self._database.run(write)
+            return await self._database.run(swap)
         finally:
-            self._version += 1
+            self._issued_version += 1  # even after an error, since the write may have been made
 
     async def _page(self, query: str, *parameters: object) -> list[bytes]:
+        """The data that a query selects, up to the row that makes it `PAGE_BYTES`."""
+
         def read(connection: sqlite3.Connection) -> list[bytes]:
-            page, size = [], 0
+            page = []
+            size = 0
             for (data,) in connection.execute(query, parameters):
                 page.append(data)
-                if (size := size + len(data)) >= oversight.PAGE_BYTES:
+                size += len(data)
+                if size >= oversight.PAGE_BYTES:
                     break
             return page
 
         return await self._database.run(read)
 
 
-def _append(connection: sqlite3.Connection, lines: Sequence[Line]) -> None:
-    oldest_kept = "SELECT number FROM audit WHERE shelf = ?1 ORDER BY number DESC LIMIT 1 OFFSET ?2"
+def _count_other_pending(connection: sqlite3.Connection, approval: ApprovalRecord) -> int:
+    query = "SELECT count(*) FROM approvals WHERE pending AND team = ? AND name != ?"
+    (count,) = connection.execute(query, (approval.team, approval.name)).fetchone()
+    return int(count)
+
+
+def _append_audit(connection: sqlite3.Connection, lines: Sequence[AuditLine]) -> None:
     for line in lines:
         number = connection.execute("INSERT INTO audit (shelf, entry) VALUES (?, ?)", line).lastrowid or 0
-        if number % _TRIM_EVERY:
-            continue
-        for (shelf,) in connection.execute("SELECT DISTINCT shelf FROM audit").fetchall():
-            connection.execute(
-                f"DELETE FROM audit WHERE shelf = ?1 AND number < ({oldest_kept})",
-                (shelf, oversight.MAX_ENTRIES - 1),
-            )
+        if number % _TRIM_EVERY == 0:
+            _trim_audit(connection)
+
+
+def _trim_audit(connection: sqlite3.Connection) -> None:
+    """Keeps the newest `MAX_ENTRIES` of each category."""
+    for (category,) in connection.execute("SELECT DISTINCT shelf FROM audit").fetchall():
+        connection.execute(_TRIM_CATEGORY, (category, oversight.MAX_ENTRIES - 1))

@@ -1,4 +1,9 @@
-"""The store for one process: counters in memory, saved to SQLite four times a second."""
+"""The store for one process: counters in memory, saved to SQLite four times a second.
+
+No call waits for the file. A save is one transaction, with the spend of the calls that have ended and an
+estimate for each that hasn't, so after a crash a saved call is charged once. What a failed save held is
+kept for the next.
+"""
 
 import asyncio
 import logging
@@ -12,44 +17,55 @@ from os import PathLike
 from pathlib import Path
 from typing import Self
 
-import msgspec
-from msgspec.structs import astuple
-
 from middleware.clock import SYSTEM_CLOCK, Clock
 from middleware.context import ModelCall
 from middleware.errors import Refusal
-from middleware.limits.counters import Counter, SessionEntry
-from middleware.limits.daily_usage import Entry, Totals, measures
+from middleware.limits.counters import Counter
+from middleware.limits.daily_usage import Totals, UsageKey
 from middleware.limits.ledger import Ledger
-from middleware.limits.periods import earliest_kept_day, earliest_open_day, period_of
+from middleware.limits.periods import earliest_open_day, period_of
 from middleware.limits.reservation import Reservation
 from middleware.limits.rules import Limit
 from middleware.store.base import AdmissionMode, Payer, Report, Store, unavailable
-from middleware.store.sqlite import transfer as sqlite_transfer
 from middleware.store.sqlite.database import Database
-from middleware.store.sqlite.owners import FileOwners, save_owners
+from middleware.store.sqlite.owners import SqliteOwners, save_owners
+from middleware.store.sqlite.spend import (
+    clear_open_calls,
+    encode_open_call,
+    read_open_calls,
+    read_spend,
+    read_usage,
+    save_open_calls,
+    save_spend,
+    snapshot_usage,
+)
+from middleware.store.sqlite.transfer import export_records, import_records, read_ledger_id
 from middleware.store.transfer import Record
 from middleware.usage import Usage
 
 _SAVE_EVERY_SECONDS = 0.25
 
+_CallVersion = tuple[Reservation, Usage | None]
+"""A reservation with its counted prompt, since one that is corrected must be saved again."""
+
 log = logging.getLogger("scallion.store")
 
 
-class _OpenCall(msgspec.Struct):
-    """What to charge for a call in flight if the process dies. Part of the stored format."""
-
-    entry: Entry
-    usage: Usage
-    cost: int
-    sessions: list[tuple[SessionEntry, int]]
-
-
 class EmbeddedStore(Store):
-    """Without a path it keeps nothing. With one, use it as `async with EmbeddedStore(path) as store`."""
+    """Counts limits in this process, and keeps spend in the SQLite file at `path`.
+
+        async with EmbeddedStore("spend.db") as store:
+            stack = Stack().use(Budget(store, [Rule(usd="100/month")]))
+
+    Without a path it keeps nothing, and needs no `async with`. Entering it raises `StoreError` if the file
+    is in use by another process, is not ours, or is of a newer format.
+
+    While the file can't be written, spend is kept in memory, and calls are refused with
+    `store_unavailable` unless `refuse_when_down` is False.
+    """
 
     ledger: Ledger
-    owners: FileOwners
+    owners: SqliteOwners
     shared = False
 
     def __init__(
@@ -61,16 +77,17 @@ class EmbeddedStore(Store):
     ) -> None:
         self.database = Database(None if path is None else Path(path))
         self.ledger = Ledger(clock)
-        self.owners = FileOwners(self.database)
+        self.owners = SqliteOwners(self.database)
         self.up = path is None
         self.refuse_when_down = refuse_when_down
-        self._saved_holds: dict[tuple[Reservation, Usage | None], int] = {}
-        """With its prompt, since a hold that is corrected must be saved again."""
-        self._hold_ids = count()
+        self._saved_calls: dict[_CallVersion, int] = {}
+        """The calls in flight that the file has, and the ids of their rows."""
+        self._row_ids = count()
         self._closing = asyncio.Event()
         self._saving = asyncio.Lock()
 
     async def __aenter__(self) -> Self:
+        """Opens the file, charges the calls that the last stop cut off, and begins to save."""
         try:
             await self.database.run(self._load)
         except BaseException:
@@ -81,6 +98,7 @@ class EmbeddedStore(Store):
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        """Saves once more, and closes the file."""
         self._closing.set()
         try:
             await self._saver
@@ -88,6 +106,8 @@ class EmbeddedStore(Store):
         finally:
             self.up = False
             await self.database.close()
+
+    # Admitting calls, and ending them.
 
     def request(self, call: ModelCall, mode: AdmissionMode) -> asyncio.Future[Reservation]:
         admission: asyncio.Future[Reservation] = asyncio.get_running_loop().create_future()
@@ -99,79 +119,80 @@ class EmbeddedStore(Store):
             admission.set_exception(refusal.with_traceback(None))
         return admission
 
-    def settle(self, hold: Reservation) -> None:
-        self.ledger.settle(hold)
+    def settle(self, reservation: Reservation) -> None:
+        self.ledger.settle(reservation)
 
-    def withdraw(self, hold: Reservation) -> None:
-        self.ledger.withdraw(hold)
+    def settle_rates(self, reservation: Reservation) -> None:
+        self.ledger.settle_rates(reservation)
 
-    def let_go(self, hold: Reservation) -> None:
-        del self.ledger.holds[hold]
-        hold.plan.settle(hold.sizes, measures(hold.call.usage, 0), hold.taken_at, self.ledger.clock.now())
+    def withdraw(self, reservation: Reservation) -> None:
+        self.ledger.withdraw(reservation)
 
-    async def standings(self, limits: Sequence[Limit], holder: str = "") -> list[Counter]:
-        return self.ledger.counters(limits, holder)
+    # Reports.
+
+    async def read_counters(self, limits: Sequence[Limit], partition: str = "") -> list[Counter]:
+        return self.ledger.counters(limits, partition)
 
     async def teams(self) -> list[str]:
-        return self.ledger.books.teams()
+        return self.ledger.daily_usage.teams()
 
     async def month_to_date(self, payers: Sequence[Payer]) -> list[Report]:
-        month, holds = period_of(self.ledger.today(), "month"), defaultdict(list)
-        for hold in self.ledger.holds:
-            holds[hold.entry[1]].append(hold)
+        month = period_of(self.ledger.today(), "month")
+        reservations: dict[Payer, list[Reservation]] = defaultdict(list)
+        for reservation in self.ledger.reservations:
+            _, its_team, its_key, _ = reservation.usage_key
+            reservations[its_team, its_key].append(reservation)
+            reservations[its_team, None].append(reservation)
         reports = []
         for team, key in payers:
-            held = [hold.held(*hold.expected()) for hold in holds[team] if key in (None, hold.entry[2])]
-            totals = self.ledger.books.totals(month, team, key)
-            reports.append(Report(totals, sum(each[0] for each in held), sum(each[1] for each in held)))
+            totals = self.ledger.daily_usage.totals(month, team, key)
+            reports.append(_report(totals, reservations[team, key]))
         return reports
 
-    async def usage(self, days: range) -> AsyncIterator[list[tuple[Entry, Totals]]]:
-        def read(day: int, connection: sqlite3.Connection) -> list[tuple[Entry, Totals]]:
-            return [
-                (row[:4], Totals(*row[4:]))
-                for row in connection.execute("SELECT * FROM usage WHERE day = ?", (day,))
-            ]
-
+    async def usage(self, days: range) -> AsyncIterator[list[tuple[UsageKey, Totals]]]:
         await asyncio.shield(self._save())
         for day in days:
-            yield await self.database.run(partial(read, day))
+            yield await self.database.run(partial(read_usage, day))
+
+    # Export and import.
 
     async def ledger_id(self) -> str:
-        return await self.database.run(sqlite_transfer.ledger_id)
+        return await self.database.run(read_ledger_id)
 
     async def export(self) -> AsyncIterator[list[Record]]:
+        """Yields the whole ledger, a list of records at a time, for `take_in`. Raises `StoreError`."""
         await asyncio.shield(self._save())
-        async for page in sqlite_transfer.export(self.database):
+        async for page in export_records(self.database):
             yield page
 
     async def take_in(self, source: str, records: Sequence[Record]) -> None:
-        async def in_file_and_in_memory() -> None:
+        """Imports records from the store whose `ledger_id()` is `source`. Raises `StoreError`.
+
+        It adds only what this ledger lacks, so it can be repeated.
+        """
+
+        async def add_to_file_and_memory() -> None:
             async with self._saving:
                 await self._write_changes()
-                added = await self.database.run(partial(sqlite_transfer.take_in, source, records))
-                self.ledger.take_in(*added)
+                added = await self.database.run(partial(import_records, source, records))
+                self.ledger.add_imported(added)
 
-        self.ledger.today()
-        await asyncio.shield(in_file_and_in_memory())
+        self.ledger.today()  # which sets the days that are kept in memory
+        await asyncio.shield(add_to_file_and_memory())
+
+    # Loading and saving.
 
     def _load(self, connection: sqlite3.Connection) -> None:
-        """Runs on the store's thread, before any call is admitted."""
-        ledger, today = self.ledger, self.ledger.today()
-        stored = connection.execute("SELECT expected FROM open_calls").fetchall()
-        cut_off = [msgspec.json.decode(expected, type=_OpenCall) for (expected,) in stored]
-        first_day = min([earliest_open_day(today), *(call.entry[0] for call in cut_off)])
-        for row in connection.execute("SELECT * FROM usage WHERE day >= ?", (first_day,)):
-            ledger.books.load(row[:4], Totals(*row[4:]))
-        for row in connection.execute("SELECT * FROM session_spend WHERE end_day > ?", (today,)):
-            ledger.loaded_sessions[row[:3]] = row[3]
+        """Fills the ledger from the file. It runs on the database's thread, before any call is admitted."""
+        today = self.ledger.today()
+        cut_off = read_open_calls(connection)
+        first_day = min([earliest_open_day(today), *(call.day for call in cut_off)])
+        self.ledger.load(read_spend(connection, first_day, today))
         for call in cut_off:
-            ledger.books.record(call.entry, call.usage, call.cost, call.cost)
-            for session, amount in call.sessions:
-                ledger.loaded_sessions[session] = ledger.loaded_sessions.get(session, 0) + amount
-                ledger.unsaved_sessions[session] = ledger.loaded_sessions[session]
-        _save_spend(connection, _usage_rows(ledger.books.unsaved), ledger.unsaved_sessions, today)
-        connection.execute("DELETE FROM open_calls")
+            self.ledger.charge_by_estimate(call.entry, call.usage, call.cost, call.sessions)
+        charged = self.ledger.take_unsaved()
+        save_spend(connection, snapshot_usage(charged.usage), charged.sessions, today)
+        clear_open_calls(connection)
         if cut_off:
             log.warning("%d calls were in flight at the last stop, and are charged by estimate", len(cut_off))
 
@@ -195,66 +216,49 @@ class EmbeddedStore(Store):
             await self._write_changes()
 
     async def _write_changes(self) -> None:
-        ledger, books, owners = self.ledger, self.ledger.books, self.owners
-        live = {(hold, hold.prompt) for hold in ledger.holds if hold.call.booked}
-        began = {hold: next(self._hold_ids) for hold in live if hold not in self._saved_holds}
-        ended = {hold: number for hold, number in self._saved_holds.items() if hold not in live}
-        if self.up and not (books.unsaved or ledger.unsaved_sessions or owners.unsaved or began or ended):
+        """Writes all that has changed since the last save. The caller holds `_saving`."""
+        began, ended = self._calls_begun_and_ended()
+        has_changes = self.ledger.has_unsaved or self.owners.has_unsaved or began or ended
+        if self.up and not has_changes:  # a store that is down writes anyway, to find out when it is back
             return
-        usage, books.unsaved = books.unsaved, {}
-        sessions, ledger.unsaved_sessions = ledger.unsaved_sessions, {}
-        objects, owners.unsaved = owners.unsaved, {}
-        usage_rows, today = _usage_rows(usage), ledger.today()
-        open_rows = [(number, _describe(hold)) for (hold, _), number in began.items()]
+        spend = self.ledger.take_unsaved()
+        owners = self.owners.take_unsaved()
+        usage_rows = snapshot_usage(spend.usage)
+        today = self.ledger.today()
+        new_rows = {row_id: encode_open_call(reservation) for (reservation, _), row_id in began.items()}
 
         def write(connection: sqlite3.Connection) -> None:
-            _save_spend(connection, usage_rows, sessions, today)
-            save_owners(connection, objects.values(), today)
-            connection.executemany("INSERT INTO open_calls VALUES (?, ?)", open_rows)
-            connection.executemany("DELETE FROM open_calls WHERE id = ?", [(n,) for n in ended.values()])
+            save_spend(connection, usage_rows, spend.sessions, today)
+            save_owners(connection, owners, today)
+            save_open_calls(connection, new_rows, ended.values())
 
         try:
             await self.database.run(write)
         except Exception:
-            books.unsaved = usage | books.unsaved
-            ledger.unsaved_sessions = sessions | ledger.unsaved_sessions
-            for name, ownerships in objects.items():
-                owners.unsaved.setdefault(name, set()).update(ownerships)
+            self.ledger.restore_unsaved(spend)
+            self.owners.restore_unsaved(owners)
             raise
-        self._saved_holds.update(began)
-        for hold in ended:
-            del self._saved_holds[hold]
+        self._saved_calls.update(began)
+        for call in ended:
+            del self._saved_calls[call]
+
+    def _calls_begun_and_ended(self) -> tuple[dict[_CallVersion, int], dict[_CallVersion, int]]:
+        """The calls in flight that the file lacks, and the calls in the file that are over, with row ids."""
+        in_flight = {
+            (reservation, reservation.prompt)
+            for reservation in self.ledger.reservations
+            if reservation.call.booked
+        }
+        began = {call: next(self._row_ids) for call in in_flight if call not in self._saved_calls}
+        ended = {call: row_id for call, row_id in self._saved_calls.items() if call not in in_flight}
+        return began, ended
 
 
-def _describe(hold: Reservation) -> bytes:
-    usage, cost = hold.expected()
-    used = measures(usage, cost)
-    sessions = {account.session_entry(): used[account.measure] for account in hold.plan.session_accounts()}
-    return msgspec.json.encode(_OpenCall(hold.entry, usage, cost, list(sessions.items())))
-
-
-def _usage_rows(usage: dict[Entry, Totals]) -> list[tuple[object, ...]]:
-    return [(*entry, *astuple(totals)) for entry, totals in usage.items()]
-
-
-def _save_spend(
-    connection: sqlite3.Connection,
-    usage_rows: list[tuple[object, ...]],
-    sessions: dict[SessionEntry, int],
-    today: int,
-) -> None:
-    """Rows hold totals, not increments, so writing one twice does no harm."""
-    connection.executemany(
-        "INSERT OR REPLACE INTO usage VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", usage_rows
-    )
-    connection.executemany(
-        "INSERT OR REPLACE INTO session_spend VALUES (?, ?, ?, ?)",
-        [(*entry, spent) for entry, spent in sessions.items() if spent],
-    )
-    connection.executemany(
-        "DELETE FROM session_spend WHERE budget = ? AND holder = ? AND end_day = ?",
-        [entry for entry, spent in sessions.items() if not spent],
-    )
-    connection.execute("DELETE FROM session_spend WHERE end_day <= ?", (today,))
-    for table in ("usage", "imports"):
-        connection.execute(f"DELETE FROM {table} WHERE day < ?", (earliest_kept_day(today),))
+def _report(totals: Totals, reservations: list[Reservation]) -> Report:
+    held_tokens = 0
+    held_cost = 0
+    for reservation in reservations:
+        tokens, cost = reservation.held(*reservation.expected())
+        held_tokens += tokens
+        held_cost += cost
+    return Report(totals, held_tokens, held_cost)

@@ -112,14 +112,14 @@ async def test_a_bucket_stands_as_if_each_call_had_taken_what_it_used(clock, see
 
 
 async def test_a_busy_bucket_stays_bounded_and_exact(clock, monkeypatch):
-    monkeypatch.setattr(counters.TokenBucket, "_MAX_LAYERS", 8)
+    monkeypatch.setattr(counters.TokenBucket, "_MAX_DEBTS", 8)
     limit = RateLimit(store := EmbeddedStore(clock=clock), [Rule(tokens="3000/day")])
     chain = chain_of(ScriptedModel(), limit)
     for _ in range(100):
         await chain(ModelCall(input_tokens=10, output_cap=20))
     with pytest.raises(Refusal):
         await chain(ModelCall(input_tokens=1, output_cap=0))
-    assert len(store.ledger.counters(limit.limits.all)[0].layers) <= 8
+    assert len(store.ledger.counters(limit.limits.all)[0].debts) <= 8
 
 
 async def test_beyond_the_cap_the_session_seen_longest_ago_is_forgotten(clock, monkeypatch):

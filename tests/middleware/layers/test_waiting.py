@@ -9,7 +9,7 @@ import pytest
 
 from middleware import Rule, Usage
 from middleware.layers import Budget, RateLimit
-from middleware.layers.waiting import FairQueue
+from middleware.layers.waiting.lines import Lines
 from middleware.store import EmbeddedStore, RedisStore
 from tests.support.calls import Open
 from tests.support.gateway import KEY, OTHER_KEY, until
@@ -42,7 +42,7 @@ async def quiet(*stores):
     for _ in range(8):
         await asyncio.sleep(0)
         for store in stores:
-            await store.standings([])
+            await store.read_counters([])
 
 
 def admitted(calls):
@@ -161,7 +161,7 @@ async def test_a_team_at_its_own_limit_holds_up_nobody_else(store, clock):
 async def test_a_waiter_who_leaves_takes_nothing_at_whatever_moment(store, clock):
     limit = RateLimit(store, [Rule(concurrency=1, requests="100/day", tokens="1000/day")], wait="1h")
     ran, withdrawn, withdraw = 0, [], store.ledger.withdraw
-    store.ledger.withdraw = lambda hold: withdrawn.append(withdraw(hold))
+    store.ledger.withdraw = lambda reservation: withdrawn.append(withdraw(reservation))
     for steps in range(25):
         first = Open(limit)
         await first.admitted
@@ -174,7 +174,7 @@ async def test_a_waiter_who_leaves_takes_nothing_at_whatever_moment(store, clock
         await ending
         ran += await leaver.admitted is True
         await quiet(store)
-        left = [each.remaining(clock.now()) for each in await store.standings(limit.limits.all)]
+        left = [each.remaining(clock.now()) for each in await store.read_counters(limit.limits.all)]
         assert left == [100 - (steps + 1) - ran, 1, 1000 - 10 * (steps + 1)]
     assert withdrawn  # some left between their admission and their waking
     assert not any(limit.waiting().values())
@@ -200,7 +200,7 @@ async def test_a_full_queue_turns_away_the_team_that_has_most_of_it(store):
 
 
 @on_both_stores
-async def test_a_call_waits_for_a_budgets_holds_but_not_for_a_spent_budget(store):
+async def test_a_call_waits_for_a_budgets_reservations_but_not_for_a_spent_budget(store):
     layers = RateLimit(store, [], wait="1h"), Budget(store, [Rule(tokens="100/day")])
     first = Open(*layers, size=10, cap=80)
     await first.admitted
@@ -239,7 +239,7 @@ async def test_through_the_gateway_a_call_waits_its_turn_or_until_its_wait_is_up
 
 
 @on_both_stores
-async def test_a_spent_budget_is_refused_at_once_even_behind_a_crowd(store):
+async def test_a_spent_budget_is_refused_at_once_even_behind_waiting_calls(store):
     layers = (
         RateLimit(store, [Rule(concurrency=1)], wait="1h"),
         Budget(store, [Rule(team="b", tokens="5/day")]),
@@ -252,8 +252,8 @@ async def test_a_spent_budget_is_refused_at_once_even_behind_a_crowd(store):
 
 @pytest.mark.parametrize("rule", [{"per": "session"}, {"team": "a"}, {}])
 async def test_the_work_of_serving_grows_with_the_lines_and_not_with_their_square(store, rule, monkeypatch):
-    looks, look = [], FairQueue._closed_by_another
-    monkeypatch.setattr(FairQueue, "_closed_by_another", lambda *given: looks.append(1) or look(*given))
+    looks, look = [], Lines.blocked_by_another
+    monkeypatch.setattr(Lines, "blocked_by_another", lambda *given: looks.append(1) or look(*given))
     limit = RateLimit(store, [Rule(concurrency=1, **rule), Rule(per="session", requests="9/s")], wait="1h")
     calls = [Open(limit, session=str(number // 2)) for number in range(600)]
     for _ in calls:
@@ -296,5 +296,6 @@ async def test_whoever_stays_is_served_and_the_queue_ends_empty(store, clock, se
         if step > 250 and not calls:
             break
     await quiet(store)
-    queue = limit._queue
-    assert (calls, queue._crowds, queue._moving, queue._opened, queue._places) == ([], {}, {}, set(), 0)
+    lines = limit.fair_queue._lines
+    assert (calls, lines.places_taken) == ([], 0)
+    assert (lines.contended, lines.ready_teams, lines.unblocked) == ({}, {}, set())

@@ -49,7 +49,7 @@ async def test_requests_are_limited_and_refill(start, clock, scope):
 async def test_a_burst_gets_no_more_tokens_than_the_limit(start, provider):
     gateway = await start(team={"limits": {"tokens": "1,000/min"}})
     got = await burst(gateway, provider, 20, Counts(20, 180), max_tokens=180)
-    assert sorted(each.status for each in got) == [200] * 4 + [429] * 16  # each holds 180 + 21
+    assert sorted(each.status for each in got) == [200] * 4 + [429] * 16  # each reserves 180 + 21
 
 
 @pytest.mark.parametrize("scope", SCOPES)
@@ -160,7 +160,7 @@ async def test_each_unit_counts_its_own_tokens(start, provider, unit, used):
         ({"model": "small"}, {"enforce": "strict"}, 700),
     ],
 )
-async def test_what_a_call_holds(start, provider, fields, rule, output_held):
+async def test_what_a_call_reserves(start, provider, fields, rule, output_held):
     models = {"m": model(), "small": model(max_output_tokens=700)}
     gateway, gate = await start(models=models, team={"budget": {"tokens": "1M/day", **rule}}), asyncio.Event()
     provider.will(answer(after=gate))
@@ -173,7 +173,7 @@ async def test_what_a_call_holds(start, provider, fields, rule, output_held):
     assert (await gateway.usage())["held_tokens"] == 0
 
 
-async def test_strict_holds_input_at_its_dearest_rate(start, provider):
+async def test_strict_reserves_input_at_its_dearest_rate(start, provider):
     gateway = await start(team={"budget": {"usd": "1/day", "enforce": "strict"}})
     provider.will(stream(HANG))
     call = asyncio.create_task(gateway.call(prompt="word" * 1000, max_tokens=10))
@@ -183,7 +183,7 @@ async def test_strict_holds_input_at_its_dearest_rate(start, provider):
     call.cancel()
 
 
-async def test_a_hold_is_corrected_when_usage_first_arrives(start, provider):
+async def test_a_reservation_is_corrected_when_usage_first_arrives(start, provider):
     gateway = await start(team={"limits": {"tokens": "200k/min"}, "budget": {"usd": "20/day"}})
     first = wire.events("messages", Counts(50, 20, read=150_000))[0]
     provider.will(stream(first, HANG))
@@ -204,7 +204,7 @@ async def test_a_prompt_larger_than_the_limit_runs_once_and_leaves_debt(start, p
     gateway = await start(key={"limits": {"tokens": "1000/min"}})
     provider.will(answer(Counts(2980, 20)))
     assert (await gateway.call(prompt="word" * 2000)).status == 200
-    refused = await gateway.call(max_tokens=79)  # holds 100
+    refused = await gateway.call(max_tokens=79)  # reserves 100
     assert (refused.status, refused.headers["retry-after"]) == (429, "126")
     clock.advance(126)
     assert (await gateway.call(max_tokens=79)).status == 200

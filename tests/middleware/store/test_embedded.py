@@ -7,8 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from middleware.store import StoreError
+from middleware import Rule
+from middleware.layers import Budget
+from middleware.store import EmbeddedStore, StoreError
 from tests.support import wire
+from tests.support.calls import Open
 from tests.support.gateway import OTHER_KEY, served, until
 from tests.support.ledger import rows
 from tests.support.provider import HANG, stream
@@ -128,3 +131,15 @@ async def test_old_objects_are_forgotten(start, clock):
         clock.advance(days * 86_400)
         await (await start()).call()
         assert (await (await start()).call("responses", previous_response_id="resp_1")).status == status
+
+
+async def test_an_import_of_calls_with_no_team_counts_at_once_against_the_orgs_budget(clock):
+    rules = [Rule(tokens="100/day")]
+    async with EmbeddedStore(clock=clock) as source, EmbeddedStore(clock=clock) as target:
+        await Open(Budget(source, rules), team="", key="", size=80).end()
+        budget = Budget(target, rules)
+        await Open(budget, team="", key="", size=10).end()
+        records = [record async for page in source.export() for record in page]
+        await target.take_in(await source.ledger_id(), records)
+        (account,) = await target.read_counters(budget.limits.all)
+        assert account.spent == 90

@@ -117,7 +117,7 @@ async def test_lost_scripts_and_connections_cost_no_call(start, redis, command):
     await start.stop()
 
 
-async def test_a_ledger_that_comes_back_empty_is_reported_and_keeps_its_live_holds(
+async def test_a_ledger_that_comes_back_empty_is_reported_and_keeps_its_open_reservations(
     start, redis, provider, caplog
 ):
     gateway, gate = await start(store=redis.url, team={"limits": {"concurrency": 1}}), asyncio.Event()
@@ -164,7 +164,9 @@ async def test_the_gateway_starts_before_its_redis_does(start, redis):
 
 
 @pytest.mark.parametrize("how", ["killed", "demoted"])
-async def test_a_sentinel_failover_loses_no_spend_and_leaks_no_hold(write_config, provider, tmp_path, how):
+async def test_a_sentinel_failover_loses_no_spend_and_leaks_no_reservation(
+    write_config, provider, tmp_path, how
+):
     with servers.under_sentinel(tmp_path, PASSWORD) as (master, replica, sentinel):
         url = f"redis+sentinel://:{PASSWORD}@127.0.0.1:{servers.free_port()},127.0.0.1:{sentinel.port}/main"
         async with served("serve", "--config", write_config(store=url, team=LIMITS)) as gateway:
@@ -290,12 +292,12 @@ async def test_calls_that_arrive_together_share_a_round_trip_and_a_leaver_takes_
         assert [await call.admitted for call in calls] == [True] * 60 + ["cancelled"] * 40
         await asyncio.gather(*(call.end() for call in calls[:60]))
         assert len(cable.batches) - before <= 5  # to admit, to take back and to settle, and heartbeats
-        counters = await store.standings([*limit.limits.all, *budget.limits.all])
+        counters = await store.read_counters([*limit.limits.all, *budget.limits.all])
         assert [each.remaining(clock.now()) for each in counters] == [140, 200, 8400, 10**9 - 60 * 20_000]
 
 
 @on_redis
-async def test_a_stream_that_outlasts_the_lease_keeps_its_hold(write_config, provider):
+async def test_a_stream_that_outlasts_the_lease_keeps_its_reservation(write_config, provider):
     config = write_config(lease="400ms", team={"limits": {"concurrency": 1}})
     async with served("serve", "--config", config) as one, served("serve", "--config", config) as other:
         provider.will(answer(after=(gate := asyncio.Event())))
@@ -310,7 +312,7 @@ async def test_a_stream_that_outlasts_the_lease_keeps_its_hold(write_config, pro
 
 
 @on_redis
-async def test_spend_is_in_redis_before_its_hold_is_gone_however_many_end_together(store_url):
+async def test_spend_is_in_redis_before_its_reservation_is_gone_however_many_end_together(store_url):
     async with RedisStore(store_url) as store:
         budget = Budget(store, [Rule(tokens="100/day", per="session", enforce="strict")])
         first = [Open(budget, size=100, session=str(number)) for number in range(700)]
@@ -335,7 +337,7 @@ async def test_a_long_outage_is_caught_up_on_in_small_batches(store_url):
         await until(lambda: store.up)
         assert len(cable.batches) - before >= 6
         assert (await store.month_to_date([("a", None)]))[0].totals.requests == 3000
-        assert (await store.standings(limit.limits.all, "a session 2999"))[0].remaining(
+        assert (await store.read_counters(limit.limits.all, "a session 2999"))[0].remaining(
             store.ledger.clock.now()
         ) == 4
 

@@ -12,7 +12,7 @@ import pytest
 from middleware import Rule, Usage
 from middleware.layers import Budget, RateLimit
 from middleware.store import EmbeddedStore, RedisStore
-from middleware.store.redis import batcher as batcher
+from middleware.store.redis import batcher
 from middleware.testing import FakeClock
 from tests.support.cable import Cable
 from tests.support.calls import Open
@@ -192,7 +192,7 @@ class Walk:
             await self.chance.choice((self.reserve, self.settle))(replica)
 
     async def expire(self, replica):
-        """The replica vanishes. Its calls are charged what they hold; if it returns, what they use."""
+        """The replica vanishes. Its calls are charged what they reserved; if it returns, what they use."""
         self.replicas.remove(replica)
         for call in replica.running:
             call.open = False
@@ -208,7 +208,7 @@ class Walk:
         replica.cable.cut()
         await until(lambda: not replica.store.up)
         await self.wait(replica, (LEASE + 1) * 1000)
-        await until(self.agrees_on_holds)
+        await until(self.agrees_on_reservations)
         await self.check()
         for call in replica.running:
             call.open = True
@@ -216,7 +216,7 @@ class Walk:
         await until(lambda: replica.store.up)
         self.replicas.append(replica)
 
-    async def agrees_on_holds(self):
+    async def agrees_on_reservations(self):
         held = sum(call.counts("tokens") for call in self.model.calls if call.open)
         reports = await self.replicas[0].store.month_to_date([("a", None), ("b", None)])
         return sum(report.held_tokens for report in reports) == held
@@ -226,7 +226,7 @@ class Walk:
             await replica.store.ledger_id()  # so that all is sent
         model, replica = self.model, self.chance.choice(self.replicas)
         session = self.chance.choice("st")
-        counters = await replica.store.standings(replica.limits, f"b session {session}")
+        counters = await replica.store.read_counters(replica.limits, f"b session {session}")
         for limit, counter in zip(model.limits, counters, strict=True):
             if limit.kind == "rate":
                 assert counter.remaining(self.clock.now()) == max(
@@ -249,7 +249,7 @@ class Walk:
 @on_both_stores
 @pytest.mark.parametrize("seed", range(6))
 async def test_the_ledger_agrees_with_a_model(seed, store_url, tmp_path, monkeypatch):
-    monkeypatch.setattr(batcher, "_HEARTBEAT", 1)
+    monkeypatch.setattr(batcher, "_HEARTBEAT_TICKS", 1)
     monkeypatch.setattr(batcher, "_RETRY_SECONDS", 0.01)
     async with AsyncExitStack() as opened:
         walk = Walk(seed, store_url, tmp_path, opened)

@@ -1,0 +1,67 @@
+"""What is stored of sessions and facts, and the names that they may have. Times are epoch milliseconds."""
+
+import re
+import secrets
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from middleware.errors import invalid
+
+_MAX_USER_LENGTH = 256
+
+is_session_id = re.compile(r"[A-Za-z0-9_][\w.:@+=-]{0,127}", re.ASCII).fullmatch
+is_generated_id = re.compile(r"ses_[0-9a-f]{32}").fullmatch
+"""Whether an id has the form of those from `generate_id`. A caller can't make a session by such a name."""
+
+
+class SessionInfo(Struct, array_like=True):
+    """What is known of a session without reading its log."""
+
+    id: str
+    agent: str
+    user: str
+    status: str
+    """Its last turn's status; or `running`; or `interrupted`, if that turn's process has gone."""
+    created: int
+    updated: int
+
+
+class Stored(NamedTuple):
+    """A session as it was read. Each chunk of its log is one or more lines of its transcript."""
+
+    info: SessionInfo
+    chunks: list[bytes]
+
+
+class Fact(NamedTuple):
+    """Something that an agent remembers about a user."""
+
+    id: str
+    text: str
+    created: int
+
+
+class Write(NamedTuple):
+    """One append to a session's log, or its unlocking, or both. If it is sent twice, it applies once."""
+
+    team: str
+    info: SessionInfo
+    token: str
+    position: int
+    """Where the chunk goes in the log. A chunk at 0 makes the session."""
+    chunk: bytes
+    status: str
+    """The session's new status, or empty to leave it as it is."""
+    unlock: bool
+
+
+def generate_id() -> str:
+    return f"ses_{secrets.token_hex(16)}"
+
+
+def require_user(user: str) -> str:
+    """Returns the name of a user, or raises a `Refusal` if it can't be stored."""
+    if len(user) > _MAX_USER_LENGTH or not user.isprintable():
+        raise invalid(f"`user` is up to {_MAX_USER_LENGTH} printable characters.")
+    return user

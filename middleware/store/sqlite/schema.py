@@ -1,0 +1,82 @@
+"""The format of the embedded store's file, and its migrations.
+
+A new file is made in format 1 and migrated like any other. Each migration is one transaction. Statements
+that a release has run are never edited: a change adds a migration.
+"""
+
+import sqlite3
+from pathlib import Path
+
+from middleware.store.base import StoreError
+
+FORMAT_VERSION = 4
+_APPLICATION_ID = 0x5343414C  # "SCAL"
+
+# Days count from 1970-01-01 UTC, and costs are nano-dollars. A `holder` is a partition: see `partition_of`.
+_FORMAT_1 = f"""
+BEGIN;
+CREATE TABLE usage (
+    day INTEGER, team TEXT, key TEXT, model TEXT,
+    requests INTEGER, input_tokens INTEGER, output_tokens INTEGER,
+    cache_read_tokens INTEGER, cache_write_tokens INTEGER, cost INTEGER, estimated_cost INTEGER,
+    PRIMARY KEY (day, team, key, model)
+) WITHOUT ROWID;
+CREATE TABLE session_spend (
+    budget TEXT, holder TEXT, end_day INTEGER, spent INTEGER,
+    PRIMARY KEY (end_day, budget, holder)
+) WITHOUT ROWID;
+CREATE TABLE open_calls (id INTEGER PRIMARY KEY, expected BLOB);
+CREATE TABLE owners (object TEXT, team TEXT, provider TEXT, day INTEGER, UNIQUE (object, team, provider));
+CREATE INDEX owners_by_day ON owners (day);
+PRAGMA application_id = {_APPLICATION_ID};
+PRAGMA user_version = 1;
+COMMIT;
+"""
+_MIGRATIONS = {
+    1: """
+    CREATE TABLE ledger (id TEXT);
+    INSERT INTO ledger VALUES (lower(hex(randomblob(16))));
+    CREATE TABLE imports (day INTEGER, entry BLOB, shares BLOB, PRIMARY KEY (day, entry)) WITHOUT ROWID;
+    """,
+    # Times are milliseconds. A chunk is one or more lines of JSON: the entries of a transcript.
+    2: """
+    CREATE TABLE sessions (
+        team TEXT, id TEXT, agent TEXT, user TEXT, status TEXT, created INTEGER, updated INTEGER,
+        PRIMARY KEY (team, id)
+    ) WITHOUT ROWID;
+    CREATE INDEX sessions_by_creation ON sessions (team, created);
+    CREATE INDEX sessions_by_use ON sessions (updated);
+    CREATE TABLE session_log (team TEXT, id TEXT, position INTEGER, chunk BLOB, UNIQUE (team, id, position));
+    CREATE TABLE facts (
+        team TEXT, user TEXT, id TEXT, text TEXT, created INTEGER, PRIMARY KEY (team, user, id)
+    ) WITHOUT ROWID;
+    CREATE INDEX facts_by_age ON facts (created);
+    """,
+    # The blobs are JSON. A `shelf` is a category of the audit log, and `register` has issued keys and grants.
+    3: """
+    CREATE TABLE approvals (
+        name TEXT PRIMARY KEY, revision TEXT, team TEXT, pending INTEGER, due INTEGER, data BLOB
+    );
+    CREATE INDEX approvals_by_due ON approvals (due, name);
+    CREATE INDEX approvals_pending ON approvals (team) WHERE pending;
+    CREATE TABLE audit (number INTEGER PRIMARY KEY, shelf TEXT, entry BLOB);
+    CREATE INDEX audit_by_shelf ON audit (shelf, number);
+    CREATE TABLE register (name TEXT PRIMARY KEY, data BLOB);
+    """,
+}
+"""The statements that take a file from each format to the next."""
+
+
+def create_or_upgrade(connection: sqlite3.Connection, path: Path | None) -> None:
+    """Brings a file to the current format. Raises `StoreError`, with the file untouched, if it can't."""
+    is_empty = connection.execute("SELECT 1 FROM sqlite_master").fetchone() is None
+    if is_empty:
+        connection.executescript(_FORMAT_1)
+    (application_id,) = connection.execute("PRAGMA application_id").fetchone()
+    if application_id != _APPLICATION_ID:
+        raise StoreError(f"{path} is another program's database")
+    (version,) = connection.execute("PRAGMA user_version").fetchone()
+    if not 1 <= version <= FORMAT_VERSION:
+        raise StoreError(f"{path} has format {version}; this release reads up to {FORMAT_VERSION}")
+    for old in range(version, FORMAT_VERSION):
+        connection.executescript(f"BEGIN; {_MIGRATIONS[old]} PRAGMA user_version = {old + 1}; COMMIT;")

@@ -1,0 +1,106 @@
+"""Reads and writes the ledger's tables: daily usage, the sessions' spend, and the calls in flight.
+
+Rows hold totals, not increments, so writing one twice does no harm. A function that takes a connection
+runs on the database's thread.
+"""
+
+import sqlite3
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+from msgspec.structs import astuple
+
+from middleware.limits.counters import SessionKey
+from middleware.limits.daily_usage import Totals, UsageKey, measures
+from middleware.limits.ledger import SpendRows
+from middleware.limits.periods import earliest_kept_day
+from middleware.limits.reservation import Reservation
+from middleware.usage import Usage
+
+
+class OpenCall(msgspec.Struct):
+    """What to charge for a call in flight if the process dies. The names of its fields are stored."""
+
+    entry: UsageKey
+    usage: Usage
+    cost: int
+    sessions: list[tuple[SessionKey, int]]
+
+    @property
+    def day(self) -> int:
+        day, _, _, _ = self.entry
+        return day
+
+
+def encode_open_call(reservation: Reservation) -> bytes:
+    usage, cost = reservation.expected()
+    used = measures(usage, cost)
+    # Budgets that differ only in their amounts share a row, which must be charged once.
+    sessions = {}
+    for account in reservation.plan.session_accounts():
+        sessions[account.session_key()] = used[account.measure]
+    return msgspec.json.encode(OpenCall(reservation.usage_key, usage, cost, list(sessions.items())))
+
+
+def read_open_calls(connection: sqlite3.Connection) -> list[OpenCall]:
+    rows = connection.execute("SELECT expected FROM open_calls").fetchall()
+    return [msgspec.json.decode(expected, type=OpenCall) for (expected,) in rows]
+
+
+def save_open_calls(connection: sqlite3.Connection, began: dict[int, bytes], ended: Iterable[int]) -> None:
+    """Adds and removes calls in flight, by the ids of their rows."""
+    connection.executemany("INSERT INTO open_calls VALUES (?, ?)", began.items())
+    connection.executemany("DELETE FROM open_calls WHERE id = ?", [(row_id,) for row_id in ended])
+
+
+def clear_open_calls(connection: sqlite3.Connection) -> None:
+    connection.execute("DELETE FROM open_calls")
+
+
+def parse_usage_row(row: Any) -> tuple[UsageKey, Totals]:
+    day, team, key, model, *counts = row
+    return (day, team, key, model), Totals(*counts)
+
+
+def read_usage(day: int, connection: sqlite3.Connection) -> list[tuple[UsageKey, Totals]]:
+    return [parse_usage_row(row) for row in connection.execute("SELECT * FROM usage WHERE day = ?", (day,))]
+
+
+def read_spend(connection: sqlite3.Connection, first_day: int, today: int) -> SpendRows:
+    """The usage from `first_day` on, and the sessions' spend in periods that are still open."""
+    usage_rows = connection.execute("SELECT * FROM usage WHERE day >= ?", (first_day,))
+    usage = dict(map(parse_usage_row, usage_rows))
+    sessions = {}
+    session_rows = connection.execute("SELECT * FROM session_spend WHERE end_day > ?", (today,))
+    for budget, partition, end_day, spent in session_rows:
+        sessions[budget, partition, end_day] = spent
+    return SpendRows(usage, sessions)
+
+
+def snapshot_usage(usage: dict[UsageKey, Totals]) -> list[tuple[object, ...]]:
+    """Copies totals into rows. The event loop goes on adding to the totals while the thread writes."""
+    return [(*usage_key, *astuple(totals)) for usage_key, totals in usage.items()]
+
+
+def save_spend(
+    connection: sqlite3.Connection,
+    usage_rows: list[tuple[object, ...]],
+    sessions: dict[SessionKey, int],
+    today: int,
+) -> None:
+    """Writes changed rows, and deletes those that have expired. A session that spent zero has no row."""
+    connection.executemany(
+        "INSERT OR REPLACE INTO usage VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", usage_rows
+    )
+    connection.executemany(
+        "INSERT OR REPLACE INTO session_spend VALUES (?, ?, ?, ?)",
+        [(*session_key, spent) for session_key, spent in sessions.items() if spent],
+    )
+    connection.executemany(
+        "DELETE FROM session_spend WHERE budget = ? AND holder = ? AND end_day = ?",
+        [session_key for session_key, spent in sessions.items() if not spent],
+    )
+    connection.execute("DELETE FROM session_spend WHERE end_day <= ?", (today,))
+    for table in ("usage", "imports"):
+        connection.execute(f"DELETE FROM {table} WHERE day < ?", (earliest_kept_day(today),))
