@@ -19,29 +19,42 @@ from middleware.layers import Budget, RateLimit
 from middleware.store import RedisStore
 from tests.support.servers import Server
 
-LEVEL = {"requests": "10M/day", "tokens": "10B/day", "concurrency": 10_000}
-"""Slow to refill, so that every bucket is in use throughout."""
+LIMITS = {"requests": "10M/day", "tokens": "10B/day", "concurrency": 10_000}
+"""For the org, each team and each key. They refill slowly, so that every bucket is in use throughout."""
 PRICE = Price(input=1, output=4)
+GATEWAY_ROUNDS = 31
+REDIS_ROUNDS = 9
 
 
-async def gateway_cpu(running, folder, redis):
-    config, logs = proxy.config(await proxy.start_provider()), [folder / "redis.log", folder / "embedded.log"]
-    gateways = [
-        await launch_gateway(
-            running, folder, config | store, CORES[-1], running.enter_context(log.open("wb"))
-        )
-        for store, log in zip(({"store": redis.url}, {}), logs, strict=True)
-    ]
+async def compare_gateway_cpu(running, folder, redis):
+    """Prints the CPU of a gateway on Redis beside that of one on the embedded store."""
+    config = proxy.config(await proxy.start_provider())
+    configs = {"redis": config | {"store": redis.url}, "embedded": config}
+    gateways = []
+    logs = []
+    for name, its_config in configs.items():
+        log = folder / f"{name}.log"
+        output = running.enter_context(log.open("wb"))
+        gateways.append(await launch_gateway(running, folder, its_config, CORES[-1], output))
+        logs.append(log)
+
     print("\nThe gateway's microseconds of CPU for a 275 B request")
     print(f"{'':16}{'Redis':>10}{'embedded':>14}{'ratio':>8}   its quartiles")
-    jobs = [
-        replace(work.WORKS[0], name=f"{count} at once", connections=count, calls_each=each, rounds=31)
-        for count, each in ((128, 8), (32, 30), (1, 200))
-    ]
-    for job in jobs:
+    calls_made = 0
+    for connections, calls_each in ((128, 8), (32, 30), (1, 200)):
+        job = replace(
+            work.WORKS[0],
+            name=f"{connections} at once",
+            connections=connections,
+            calls_each=calls_each,
+            rounds=GATEWAY_ROUNDS,
+        )
         await proxy.compare(*gateways, job)
+        calls_made += job.calls * (job.rounds + 1)  # the first round warms up
+
     for gateway, log in zip(gateways, logs, strict=True):
-        await proxy.require_booked(gateway[1][1], log, sum(job.calls * (job.rounds + 1) for job in jobs))
+        _, (_, admin_port) = gateway
+        await proxy.require_booked(admin_port, log, calls_made)
 
 
 async def terminal(ctx):
@@ -49,43 +62,49 @@ async def terminal(ctx):
     ctx.charge(Usage(60, 100))
 
 
-async def redis_cpu(redis, at_once, teams):
-    """For each call, both admitted and settled."""
-    names = [str(number) for number in range(teams)]
-    rules = [Rule(**LEVEL), *(Rule(team=name, key=key, **LEVEL) for name in names for key in ("", "k"))]
+async def redis_cpu_per_call(redis, at_once, team_count):
+    """The microseconds of Redis's CPU that it takes to admit and to settle one call."""
+    teams = [str(number) for number in range(team_count)]
+    rules = [Rule(**LIMITS)]
+    for team in teams:
+        rules += [Rule(team=team, **LIMITS), Rule(team=team, key="k", **LIMITS)]
+    calls_each = max(300 // at_once, 10)
+
     async with RedisStore(f"{redis.url}?prefix={secrets.token_hex(4)}") as store:
-        budget = Budget(store, [Rule(team=name, usd="1M/month") for name in names])
+        budget = Budget(store, [Rule(team=team, usd="1M/month") for team in teams])
         chain = Stack().use(RateLimit(store, rules)).use(budget).run(terminal)
 
         async def caller(team):
             for _ in range(calls_each):
-                await chain(
-                    ModelCall(team=team, key="k", model="m", price=PRICE, input_tokens=70, output_cap=200)
-                )
+                call = ModelCall(team=team, key="k", model="m", price=PRICE, input_tokens=70, output_cap=200)
+                await chain(call)
 
-        calls_each, rounds = max(300 // at_once, 10), []
-        for _ in range(9):
+        results = []
+        for _ in range(REDIS_ROUNDS):
             before = cpu_microseconds(redis.process)
-            await asyncio.gather(*(caller(names[number % teams]) for number in range(at_once)))
-            rounds.append((cpu_microseconds(redis.process) - before) / calls_each / at_once)
-    return statistics.median(rounds)
+            await asyncio.gather(*(caller(teams[number % team_count]) for number in range(at_once)))
+            used = cpu_microseconds(redis.process) - before
+            results.append(used / calls_each / at_once)
+    return statistics.median(results)
 
 
 async def main():
     async with AsyncExitStack() as running:
         folder = Path(running.enter_context(tempfile.TemporaryDirectory()))
         redis = running.enter_context(Server(folder, "appendonly yes"))
-        for pid in (os.getpid(), redis.process.pid):
-            pin(pid, CORES[0])
-        await gateway_cpu(running, folder, redis)
+        # Whatever is being measured has the last core to itself.
+        pin(os.getpid(), CORES[0])
+        pin(redis.process.pid, CORES[0])
+        await compare_gateway_cpu(running, folder, redis)
+
         pin(redis.process.pid, CORES[-1])
         print(f"\nRedis {redis.client.info()['redis_version']}, with its append-only file on")
         print(f"{'a batch of':>10}{'teams':>7}{'µs a call':>11}{'calls a second a core':>23}")
-        for at_once, teams in ((1, 1), (16, 1), (128, 1), (16, 16), (128, 128)):
-            cpu = await redis_cpu(redis, at_once, teams)
-            print(f"{at_once:10}{teams:7}{cpu:11.1f}{1e6 / cpu:23,.0f}")
+        for at_once, team_count in ((1, 1), (16, 1), (128, 1), (16, 16), (128, 128)):
+            cpu = await redis_cpu_per_call(redis, at_once, team_count)
+            print(f"{at_once:10}{team_count:7}{cpu:11.1f}{1e6 / cpu:23,.0f}")
 
 
 if __name__ == "__main__":
-    logging.disable(logging.WARNING)  # each row begins a ledger
+    logging.disable(logging.WARNING)  # each row begins a ledger, which warns
     uvloop.run(main())

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import random
 import resource
 import secrets
@@ -11,6 +12,7 @@ from collections import Counter
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import httptools
 import uvloop
@@ -19,10 +21,25 @@ from bench import ends, work
 from bench.processes import fetch, launch_gateway
 from tests.support.servers import Server
 
-CALLERS, REPLICAS, LEASE_SECONDS = 1000, 4, 3
-REQUESTS, SLOTS, BUDGET_USD = 5000, 200, 80
-CAP, PROMPT_TOKENS = 16_000, 60
+CALLERS = 1000
+REPLICAS = 4
+LEASE_SECONDS = 3
+
+REQUESTS_A_DAY = 5000
+SLOTS = 200
+BUDGET_USD = 80
+
+OUTPUT_CAP = 16_000
+MEDIAN_OUTPUT = 2000
+PROMPT_TOKENS = 60
+PRICE = {"input": 1, "output": 4}
+"""Dollars for a million tokens."""
+
+CALLERS_A_TEAM = 300
+SHARES_SECONDS = 5
 OTHER_KEY = work.KEY[:-1] + "x"
+CUT_OFF = 0
+"""The status of a call whose connection was lost."""
 
 
 @dataclass
@@ -38,6 +55,8 @@ class Bill:
 
 
 class Provider(ends.Parsing):
+    """One connection of a provider that answers after a random time, with a random amount of output."""
+
     parser_type = httptools.HttpRequestParser
     timer = None
 
@@ -47,14 +66,20 @@ class Provider(ends.Parsing):
     def on_message_complete(self):
         bill = self.bill
         self.parts.clear()
-        bill.begun, bill.active, bill.usd = bill.begun + 1, bill.active + 1, bill.usd + PROMPT_TOKENS / 1e6
+        bill.begun += 1
+        bill.active += 1
         bill.most_active = max(bill.most_active, bill.active)
+        bill.usd += PROMPT_TOKENS * PRICE["input"] / 1e6
         self.timer = asyncio.get_running_loop().call_later(bill.chance.uniform(0.05, 0.5), self._answer)
 
     def _answer(self):
-        bill, self.timer = self.bill, None
-        output = CAP if bill.always_at_cap else min(round(2000 * bill.chance.lognormvariate(0, 1)), CAP)
-        bill.active, bill.usd = bill.active - 1, bill.usd + output * 4 / 1e6
+        bill = self.bill
+        self.timer = None
+        output = OUTPUT_CAP
+        if not bill.always_at_cap:
+            output = min(round(MEDIAN_OUTPUT * bill.chance.lognormvariate(0, 1)), OUTPUT_CAP)
+        bill.active -= 1
+        bill.usd += output * PRICE["output"] / 1e6
         usage = {"prompt_tokens": PROMPT_TOKENS, "completion_tokens": output}
         body = json.dumps({"choices": [{"message": {"content": "Done."}}], "usage": usage}).encode()
         self.transport.write(b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body))
@@ -69,54 +94,63 @@ class Load:
     """Callers who never stop asking. One whose replica has died moves to the next."""
 
     def __init__(self):
-        self.going, self.statuses, self.served, self.tasks = True, Counter(), Counter(), []
+        self.going = True
+        self.statuses = Counter()
+        self.served_by_key = Counter()
+        self.tasks = []
 
     def add(self, count, ports, key=work.KEY):
-        request = work.request(275, max_tokens=CAP).replace(work.KEY.encode(), key.encode())
-        self.tasks += [
-            asyncio.create_task(self._caller(number, ports, request, key)) for number in range(count)
-        ]
+        request = work.request(275, max_tokens=OUTPUT_CAP).replace(work.KEY.encode(), key.encode())
+        for number in range(count):
+            self.tasks.append(asyncio.create_task(self._caller(number, ports, request, key)))
 
     async def stop(self):
         self.going = False
         await asyncio.gather(*self.tasks)
-        if strange := self.statuses.keys() - {0, 200, 429}:
-            raise SystemExit(f"some calls were answered with {strange}: {self.statuses}")
+        unexpected = self.statuses.keys() - {CUT_OFF, 200, 429}
+        if unexpected:
+            raise SystemExit(f"some calls were answered with {unexpected}: {self.statuses}")
 
     async def _caller(self, number, ports, request, key):
+        loop = asyncio.get_running_loop()
         while self.going:
             number += 1
+            port = ports[number % len(ports)]
             with suppress(ConnectionError):
-                port = ports[number % len(ports)]
-                transport, caller = await asyncio.get_running_loop().create_connection(
-                    ends.Caller, "127.0.0.1", port
-                )
+                transport, caller = await loop.create_connection(ends.Caller, "127.0.0.1", port)
                 while self.going and not transport.is_closing():
                     status, _ = await caller.call(request)
                     self.statuses[status] += 1
-                    self.served[key] += status == 200
+                    if status == 200:
+                        self.served_by_key[key] += 1
                     await asyncio.sleep(0.1 if status == 429 else 0)
                 transport.close()
 
 
-async def start(running, folder, redis, count, bill, **config):
-    server = await asyncio.get_running_loop().create_server(
-        lambda: Provider(bill), "127.0.0.1", 0, backlog=2048
-    )
+class Replica(NamedTuple):
+    process: object
+    port: int
+    admin_port: int
+
+
+async def start_replicas(running, folder, redis, count, bill, **config):
+    """Starts a provider, and `count` gateways that share a new ledger."""
+    loop = asyncio.get_running_loop()
+    server = await loop.create_server(lambda: Provider(bill), "127.0.0.1", 0, backlog=2048)
     running.callback(server.close)
+    _, provider_port = server.sockets[0].getsockname()
     config |= {
         "store": f"{redis.url}?prefix={secrets.token_hex(4)}",
         "lease": LEASE_SECONDS,
-        "providers": {
-            "p": {"base_url": f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", "dialects": "chat"}
-        },
-        "models": {"fast": {"targets": {"provider": "p"}, "price": {"input": 1, "output": 4}}},
+        "providers": {"p": {"base_url": f"http://127.0.0.1:{provider_port}", "dialects": "chat"}},
+        "models": {"fast": {"targets": {"provider": "p"}, "price": PRICE}},
         "teams": {
             "three": {"share": 3, "keys": {"key": {"secret": work.KEY}}},
             "one": {"share": 1, "keys": {"key": {"secret": OTHER_KEY}}},
         },
     }
-    return await asyncio.gather(*(launch_gateway(running, folder, config) for _ in range(count)))
+    gateways = await asyncio.gather(*(launch_gateway(running, folder, config) for _ in range(count)))
+    return [Replica(process, *ports) for process, ports in gateways]
 
 
 async def until(condition):
@@ -125,90 +159,151 @@ async def until(condition):
             await asyncio.sleep(0.01)
 
 
-async def under_a_kill(folder, redis, org, bill, halfway):
-    """Runs on until a while after the dead replica's lease, so that what it held is competed for too."""
+class Outcome(NamedTuple):
+    """What the ledger says after a run with a kill."""
+
+    seconds: float
+    usage: dict
+    leaked: float
+    """The sum of all that is still reserved, in whatever units. It should be zero."""
+
+
+async def run_with_a_kill(folder, redis, org, bill, is_halfway):
+    """Runs on until a while after the dead replica's lease, so that what it reserved is competed for too."""
     async with AsyncExitStack() as running:
-        replicas = await start(running, folder, redis, REPLICAS, bill, org=org)
-        load, began = Load(), time.monotonic()
-        load.add(CALLERS, [ports[0] for _, ports in replicas])
-        await until(lambda: halfway(bill))
-        replicas[0][0].kill()
+        replicas = await start_replicas(running, folder, redis, REPLICAS, bill, org=org)
+        load = Load()
+        began = time.monotonic()
+        load.add(CALLERS, [replica.port for replica in replicas])
+        await until(lambda: is_halfway(bill))
+        replicas[0].process.kill()
         await asyncio.sleep(LEASE_SECONDS + 3)
-        while "concurrency" not in org.get("limits", ()) and bill.active:
+        runs_out = "concurrency" not in org.get("limits", ())
+        while runs_out and bill.active:
             await asyncio.sleep(0.1)
         await load.stop()
-        seconds, (port, admin_port) = time.monotonic() - began, replicas[1][1]
-        await asyncio.sleep(0.2)
-        usage = (await fetch(admin_port, "/admin/usage"))["org"]
-        (limit,) = (await fetch(port, "/v1/usage", work.KEY))["limits"]
-    if not load.statuses[429] or not load.statuses[0] or not usage["estimated_usd"]:
+        seconds = time.monotonic() - began
+
+        await asyncio.sleep(0.2)  # for the last settlements
+        survivor = replicas[1]
+        usage = (await fetch(survivor.admin_port, "/admin/usage"))["org"]
+        (limit,) = (await fetch(survivor.port, "/v1/usage", work.KEY))["limits"]
+
+    if not load.statuses[429] or not load.statuses[CUT_OFF] or not usage["estimated_usd"]:
         raise SystemExit(f"the limit never bound, or the kill cut no call off: {load.statuses}")
-    slots = limit["amount"] - limit["remaining"] if limit["kind"] == "concurrency" else 0
-    return seconds, usage, slots + usage["held_tokens"] + usage["held_usd"] + limit.get("held", 0)
+    leaked = usage["held_tokens"] + usage["held_usd"] + limit.get("held", 0)
+    if limit["kind"] == "concurrency":
+        leaked += limit["amount"] - limit["remaining"]
+    return Outcome(seconds, usage, leaked)
 
 
-async def exactness(folder, redis):
+def print_row(name, *, allowed, served, recorded, leaked, may_overshoot=False):
+    """Prints one limit's result, and returns whether it passes."""
+    overshoot = max(served - allowed, recorded - allowed, 0)
+    print(f"{name:34}{allowed:9.6g}{served:10.5g}{recorded:9.5g}{overshoot:11.4g}{leaked:8g}")
+    if leaked:
+        return False
+    return may_overshoot or not overshoot
+
+
+async def check_requests(folder, redis):
+    bill = Bill()
+    org = {"limits": {"requests": f"{REQUESTS_A_DAY}/day"}}
+    outcome = await run_with_a_kill(folder, redis, org, bill, lambda bill: bill.begun > REQUESTS_A_DAY / 2)
+    refill = int(outcome.seconds * REQUESTS_A_DAY / 86_400)
+    return print_row(
+        "requests",
+        allowed=REQUESTS_A_DAY + refill,
+        served=bill.begun,
+        recorded=outcome.usage["requests"],
+        leaked=outcome.leaked,
+    )
+
+
+async def check_concurrency(folder, redis):
+    bill = Bill()
+    org = {"limits": {"concurrency": SLOTS}}
+    outcome = await run_with_a_kill(folder, redis, org, bill, lambda bill: bill.begun > 5 * SLOTS)
+    return print_row(
+        "concurrency", allowed=SLOTS, served=bill.most_active, recorded=math.nan, leaked=outcome.leaked
+    )
+
+
+async def check_budget(folder, redis, enforce, always_at_cap=False):
+    bill = Bill(always_at_cap)
+    org = {"budget": {"usd": f"{BUDGET_USD}/month", "enforce": enforce}}
+    outcome = await run_with_a_kill(folder, redis, org, bill, lambda bill: bill.usd > BUDGET_USD / 2)
+    name = f"USD, {enforce}"
+    if always_at_cap:
+        name += ", all replies at cap"
+    return print_row(
+        name,
+        allowed=BUDGET_USD,
+        served=bill.usd,
+        recorded=outcome.usage["usd"],
+        leaked=outcome.leaked,
+        may_overshoot=enforce != "strict",
+    )
+
+
+async def check_exactness(folder, redis):
     print(f"\n{REPLICAS} replicas, {CALLERS:,} callers, one replica killed halfway")
     print(f"{'':34}{'allowed':>9}{'provider':>10}{'ledger':>9}{'overshoot':>11}{'leaked':>8}")
-
-    def show(name, allowed, served, booked, leaked, must_hold=True):
-        overshoot = max(served - allowed, booked - allowed, 0)
-        print(f"{name:34}{allowed:9.6g}{served:10.5g}{booked:9.5g}{overshoot:11.4g}{leaked:8g}")
-        return not leaked and not (must_hold and overshoot)
-
-    org, held = {"limits": {"requests": f"{REQUESTS}/day"}}, []
-    seconds, usage, leaked = await under_a_kill(
-        folder, redis, org, bill := Bill(), lambda b: b.begun > REQUESTS / 2
-    )
-    held.append(
-        show("requests", REQUESTS + int(seconds * REQUESTS / 86_400), bill.begun, usage["requests"], leaked)
-    )
-    org = {"limits": {"concurrency": SLOTS}}
-    _, _, leaked = await under_a_kill(folder, redis, org, bill := Bill(), lambda b: b.begun > 5 * SLOTS)
-    held.append(show("concurrency", SLOTS, bill.most_active, float("nan"), leaked))
-    for enforce, at_cap in (("strict", False), ("estimate", False), ("estimate", True)):
-        org, bill = {"budget": {"usd": f"{BUDGET_USD}/month", "enforce": enforce}}, Bill(at_cap)
-        _, usage, leaked = await under_a_kill(folder, redis, org, bill, lambda b: b.usd > BUDGET_USD / 2)
-        name = f"USD, {enforce}" + ", all replies at cap" * at_cap
-        held.append(show(name, BUDGET_USD, bill.usd, usage["usd"], leaked, enforce == "strict"))
-    return all(held)
+    passed = [
+        await check_requests(folder, redis),
+        await check_concurrency(folder, redis),
+        await check_budget(folder, redis, "strict"),
+        await check_budget(folder, redis, "estimate"),
+        await check_budget(folder, redis, "estimate", always_at_cap=True),
+    ]
+    return all(passed)
 
 
-async def ratio_of_shares(folder, redis, limits, count, apart):
+async def measure_shares(folder, redis, limits, replica_count, teams_apart):
+    """Returns the ratio of the two teams' calls, and their calls a second together."""
     async with AsyncExitStack() as running:
         stack = ["metrics", {"rate_limit": {"wait": "60s"}}]
-        replicas = await start(running, folder, redis, count, Bill(), org={"limits": limits}, stack=stack)
-        load, ports = Load(), [ports[0] for _, ports in replicas]
-        load.add(300, ports[:1] if apart else ports)
-        load.add(300, ports[1:] if apart else ports, OTHER_KEY)
-        await asyncio.sleep(2)
-        load.served.clear()
-        await asyncio.sleep(5)
-        three, one = load.served[work.KEY], load.served[OTHER_KEY]
+        replicas = await start_replicas(
+            running, folder, redis, replica_count, Bill(), org={"limits": limits}, stack=stack
+        )
+        ports = [replica.port for replica in replicas]
+        load = Load()
+        load.add(CALLERS_A_TEAM, ports[:1] if teams_apart else ports)
+        load.add(CALLERS_A_TEAM, ports[1:] if teams_apart else ports, OTHER_KEY)
+        await asyncio.sleep(2)  # until the queues have formed
+        load.served_by_key.clear()
+        await asyncio.sleep(SHARES_SECONDS)
+        three = load.served_by_key[work.KEY]
+        one = load.served_by_key[OTHER_KEY]
         await load.stop()
-    return three / one, (three + one) / 5
+    return three / one, (three + one) / SHARES_SECONDS
 
 
-async def fairness(folder, redis):
-    print(f"\nShares of 3 and 1, with 300 callers each\n{'':58}{'ratio':>6}{'calls a second':>16}")
+async def check_fairness(folder, redis):
+    """Only one replica's shares must be right. Those over two are printed."""
+    print(f"\nShares of 3 and 1, with {CALLERS_A_TEAM} callers each")
+    print(f"{'':58}{'ratio':>6}{'calls a second':>16}")
+    layouts = (("1 replica", 1, False), ("2 replicas", 2, False), ("2, a team on each", 2, True))
     fair = True
     for limits in ({"requests": "200/s"}, {"concurrency": 60}):
-        for name, count, apart in (
-            ("1 replica", 1, False),
-            ("2 replicas", 2, False),
-            ("2, a team on each", 2, True),
-        ):
-            ratio, rate = await ratio_of_shares(folder, redis, limits, count, apart)
+        for name, replica_count, teams_apart in layouts:
+            ratio, rate = await measure_shares(folder, redis, limits, replica_count, teams_apart)
             print(f"{json.dumps(limits):34}{name:24}{ratio:6.2f}{rate:16.0f}")
-            fair &= count > 1 or abs(ratio / 3 - 1) <= 0.1
+            if replica_count == 1 and abs(ratio / 3 - 1) > 0.1:
+                fair = False
     return fair
 
 
 async def main():
-    resource.setrlimit(resource.RLIMIT_NOFILE, (8192, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
-    with tempfile.TemporaryDirectory() as name, Server(folder := Path(name), "appendonly yes") as redis:
-        if not all([await exactness(folder, redis), await fairness(folder, redis)]):
-            raise SystemExit("a limit was passed, a hold leaked, or the shares were off by more than a tenth")
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (8192, hard_limit))
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        with Server(folder, "appendonly yes") as redis:
+            exact = await check_exactness(folder, redis)
+            fair = await check_fairness(folder, redis)
+    if not (exact and fair):
+        raise SystemExit("a limit was passed, a reservation leaked, or the shares were off by over a tenth")
 
 
 if __name__ == "__main__":
