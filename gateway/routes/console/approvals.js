@@ -1,42 +1,78 @@
-import { acting, ask, field, h, moment, visible } from "./ui.js";
+// The Approvals view: a card for each request that waits for a person, to approve, edit or deny.
+//
+// An approver sees exactly what would run: no number is rounded, and no character is hidden.
 
-const WHAT = { input: "An input", output: "A reply", tool_call: "A call of", tool_result: "A result of" };
+import { actionHandler, callAdmin, errorNotice, escapeInvisible, field, formatTime, h } from "./ui.js";
+
+const TITLE_BY_POINT = { input: "An input", output: "A reply", tool_call: "A call of", tool_result: "A result of" };
+const MAX_EDITOR_ROWS = 20;
 
 export function approvals(status, _, update) {
-  const [notice, list, cards] = [h("p.notice.good", { role: "status" }), h("div.view"), new Map()];
-  const none = h("div.card", {}, h("p.empty", {}, "Nothing is waiting for a decision."));
+  const notice = h("p.notice.good", { role: "status" });
+  const list = h("div.view");
+  const emptyCard = h("div.card", {}, h("p.empty", {}, "Nothing is waiting for a decision."));
+  const cardsById = new Map();
   const mayDecide = status.key.role !== "viewer";
 
-  // A card stays as it is, since somebody may be typing in it.
+  // A card is never redrawn, since somebody may be typing in it.
   async function refresh() {
-    const waiting = (await ask("admin/approvals?limit=100")).approvals;
-    for (const [id, node] of cards) if (!waiting.some((each) => each.id === id)) node.remove(), cards.delete(id);
-    for (const each of waiting) if (!cards.has(each.id)) list.append(cards.set(each.id, request(each)).get(each.id));
-    waiting.length ? none.remove() : list.append(none);
+    const { approvals: pending } = await callAdmin("admin/approvals?limit=100");
+    const pendingIds = new Set(pending.map((approval) => approval.id));
+    for (const [id, card] of cardsById) {
+      if (pendingIds.has(id)) continue;
+      card.remove();
+      cardsById.delete(id);
+    }
+    for (const approval of pending) {
+      if (cardsById.has(approval.id)) continue;
+      const card = approvalCard(approval);
+      cardsById.set(approval.id, card);
+      list.append(card);
+    }
+    if (pending.length) emptyCard.remove();
+    else list.append(emptyCard);
   }
 
-  function request(approval) {
-    const given = visible(JSON.stringify(approval.arguments, null, 2));
-    const text = h("textarea", { rows: Math.min(given.split("\n").length, 20), readonly: !mayDecide, spellcheck: "false" }, given);
-    const [reason, fault] = [h("input", { maxlength: 2000 }), h("p.notice.bad", { role: "alert" })];
-    const deciding = (decision) => acting(fault, async () => {
-      const edited = decision === "approve" && text.value !== given;
-      if (edited) JSON.parse(text.value); // it is sent as it was typed, so that no number is rounded
-      const fields = JSON.stringify({ decision, reason: reason.value }).slice(0, -1);
-      await ask(`admin/approvals/${approval.id}`, "POST", `${fields}${edited ? `,"arguments":${text.value}` : ""}}`);
+  function approvalCard(approval) {
+    const original = escapeInvisible(JSON.stringify(approval.arguments, null, 2));
+    const rows = Math.min(original.split("\n").length, MAX_EDITOR_ROWS);
+    const editor = h("textarea", { rows, readonly: !mayDecide, spellcheck: "false" }, original);
+    const reason = h("input", { maxlength: 2000 });
+    const error = errorNotice();
+
+    async function decide(decision) {
+      const isEdited = decision === "approve" && editor.value !== original;
+      const body = decisionBody(decision, reason.value, isEdited ? editor.value : null);
+      await callAdmin(`admin/approvals/${approval.id}`, "POST", body);
       notice.textContent = `${decision === "approve" ? "Approved" : "Denied"} ${approval.id}.`;
       await update();
-    });
-    const whose = [`Team ${approval.team}`, approval.agent && `agent ${approval.agent}`, approval.key && `key ${approval.key}`, `expires ${moment(approval.expires)}`];
-    return h("section.card.stack", {},
-      h("div", {}, h("h2", {}, `${WHAT[approval.point]} ${approval.tool}`), h("p", {}, visible(approval.reason)), h("p.quiet", {}, whose.filter(Boolean).join(" · "))),
-      field("Arguments", text),
-      fault,
-      mayDecide && h("div.row", {},
-        h("div.grow", {}, field("Reason, for the audit log", reason)),
-        h("button.danger", { onclick: deciding("deny") }, "Deny"),
-        h("button.primary", { onclick: deciding("approve") }, "Approve")));
+    }
+
+    const controls = h("div.row", {},
+      h("div.grow", {}, field("Reason, for the audit log", reason)),
+      h("button.danger", { onclick: actionHandler(error, () => decide("deny")) }, "Deny"),
+      h("button.primary", { onclick: actionHandler(error, () => decide("approve")) }, "Approve"));
+    return h("section.card.stack", {}, summary(approval), field("Arguments", editor), error, mayDecide && controls);
   }
 
-  return { title: "Approvals", body: h("div.view", {}, notice, list), refresh, seconds: 3 };
+  return { title: "Approvals", body: h("div.view", {}, notice, list), refresh, refreshSeconds: 3 };
+}
+
+function summary(approval) {
+  const facts = [`Team ${approval.team}`];
+  if (approval.agent) facts.push(`agent ${approval.agent}`);
+  if (approval.key) facts.push(`key ${approval.key}`);
+  facts.push(`expires ${formatTime(approval.expires)}`);
+  return h("div", {},
+    h("h2", {}, `${TITLE_BY_POINT[approval.point]} ${approval.tool}`),
+    h("p", {}, escapeInvisible(approval.reason)),
+    h("p.quiet", {}, facts.join(" · ")));
+}
+
+// Edited arguments go into the JSON as they were typed, so that no number is rounded.
+function decisionBody(decision, reason, editedArguments) {
+  const body = JSON.stringify({ decision, reason });
+  if (editedArguments === null) return body;
+  JSON.parse(editedArguments); // This throws unless they are one JSON value.
+  return `${body.slice(0, -1)},"arguments":${editedArguments}}`;
 }

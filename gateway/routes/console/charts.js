@@ -1,33 +1,60 @@
-import { h, sum } from "./ui.js";
+// The console's one kind of chart: stacked bars, drawn as SVG. Sizes are in the units of its viewBox.
 
-const [HEIGHT, LEFT, TOP, BOTTOM] = [220, 52, 8, 22];
+import { h, sum, withoutZeroCents } from "./ui.js";
 
-// Each series has a name, a tone and a value for each label.
+const HEIGHT = 220;
+const LEFT_MARGIN = 52;
+const TOP_MARGIN = 8;
+const BOTTOM_MARGIN = 22;
+const BAR_WIDTH_FRACTION = 0.72;
+const MAX_TICKS = 6;
+
+// Returns the chart and its legend. Each series is `{ name, tone, values }`, with a value for each label.
 export function stackedBars(title, labels, series, format, width = 720) {
-  const most = roundUp(Math.max(...labels.map((_, at) => sum(series, (each) => each.values[at]))));
-  const step = (width - LEFT) / labels.length;
-  const y = (value) => HEIGHT - BOTTOM - (value / most) * (HEIGHT - TOP - BOTTOM);
-  const grid = [0, 0.5, 1].flatMap((part) => [
-    h("line", { x1: LEFT, x2: width, y1: y(part * most), y2: y(part * most) }),
-    h("text", { x: LEFT - 8, y: y(part * most) + 4, "text-anchor": "end" }, format(part * most).replace(/\.00$/, "")),
-  ]);
-  const bars = labels.flatMap((label, at) => {
-    let below = 0;
-    return series.filter((each) => each.values[at]).map(({ name, tone, values }) => {
-      const [bottom, top] = [y(below), y((below += values[at]))];
-      const box = { x: LEFT + (at + 0.14) * step, y: top, width: 0.72 * step, height: bottom - top };
-      return h(`rect.${tone}`, box, h("title", {}, `${label}, ${name}: ${format(values[at])}`));
-    });
-  });
-  const every = Math.ceil(labels.length / 6);
-  const ticks = labels.map((label, at) =>
-    at % every === 0 && h("text", { x: LEFT + (at + 0.5) * step, y: HEIGHT - 5, "text-anchor": "middle" }, label));
+  const totals = labels.map((_, index) => sum(series, ({ values }) => values[index]));
+  const axisMax = roundUp(Math.max(...totals));
+  const columnWidth = (width - LEFT_MARGIN) / labels.length;
+  const barWidth = BAR_WIDTH_FRACTION * columnWidth;
+  const centreOf = (index) => LEFT_MARGIN + (index + 0.5) * columnWidth;
+  const yOf = (value) => HEIGHT - BOTTOM_MARGIN - (value / axisMax) * (HEIGHT - TOP_MARGIN - BOTTOM_MARGIN);
+
+  function gridLine(value) {
+    const y = yOf(value);
+    return [
+      h("line", { x1: LEFT_MARGIN, x2: width, y1: y, y2: y }),
+      h("text", { x: LEFT_MARGIN - 8, y: y + 4, "text-anchor": "end" }, withoutZeroCents(format(value))),
+    ];
+  }
+
+  function bar(label, index) {
+    const segments = [];
+    let stacked = 0;
+    for (const { name, tone, values } of series) {
+      const value = values[index];
+      if (!value) continue;
+      const bottom = yOf(stacked);
+      stacked += value;
+      const top = yOf(stacked);
+      const box = { x: centreOf(index) - barWidth / 2, y: top, width: barWidth, height: bottom - top };
+      segments.push(h(`rect.${tone}`, box, h("title", {}, `${label}, ${name}: ${format(value)}`)));
+    }
+    return segments;
+  }
+
+  function tick(label, index) {
+    if (index % Math.ceil(labels.length / MAX_TICKS) !== 0) return null;
+    return h("text", { x: centreOf(index), y: HEIGHT - 5, "text-anchor": "middle" }, label);
+  }
+
+  const grid = [0, axisMax / 2, axisMax].flatMap(gridLine);
+  const attributes = { viewBox: `0 0 ${width} ${HEIGHT}`, role: "img", "aria-label": title };
   return [
-    h("svg", { viewBox: `0 0 ${width} ${HEIGHT}`, role: "img", "aria-label": title }, grid, bars, ticks),
+    h("svg", attributes, grid, labels.flatMap(bar), labels.map(tick)),
     h("div.legend", {}, series.map(({ name, tone }) => h(`span.${tone}`, {}, name))),
   ];
 }
 
+// Returns the next round number, for the top of the axis.
 function roundUp(value) {
   const unit = 10 ** Math.floor(Math.log10(value || 1));
   return unit * [1, 2, 3, 4, 6, 8, 10].find((multiple) => multiple * unit >= value);

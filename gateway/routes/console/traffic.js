@@ -1,69 +1,129 @@
-import { stackedBars } from "./charts.js";
-import { ask, card, count, figure, h, sum, table } from "./ui.js";
+// The Traffic view: this replica's calls, refusals and providers, live.
+//
+// It scrapes /metrics, and takes its rates from the differences. So it has no past from before it was opened.
 
-const [SECONDS, STEPS] = [2, 60];
-const WANTED = /^gateway_(requests_total|in_flight|refusals_total|upstream_attempts_total)\{(.*)\} (\S+)$/gm;
-const KINDS = [["Served", "series-0"], ["Refused", "series-2"], ["Failed", "bad"]];
-const NO_FAULT = ["ok", "cancelled", "rejected"];
+import { stackedBars } from "./charts.js";
+import { callAdmin, card, figure, formatCount, h, sum, table } from "./ui.js";
+
+const SCRAPE_SECONDS = 2;
+const CHART_BARS = 60;
+const CHART_WIDTH = 1080;
+const RECENT_RATES = 5;
+const MAX_REFUSAL_ROWS = 50;
+const SAMPLE = /^gateway_(requests_total|in_flight|refusals_total|upstream_attempts_total)\{(.*)\} (\S+)$/gm;
+const LABEL = /(\w+)="((?:[^"\\]|\\.)*)"/g;
+const CALL_KINDS = [
+  { name: "Served", tone: "series-0" },
+  { name: "Refused", tone: "series-2" },
+  { name: "Failed", tone: "bad" },
+];
+// The outcomes that are the fault of neither the gateway nor a provider.
+const HEALTHY_OUTCOMES = ["ok", "cancelled", "rejected"];
 
 export function traffic() {
-  const [body, readings] = [h("div.view"), []];
+  const body = h("div.view");
+  const scrapes = [];
 
   async function refresh(status) {
-    const now = read(await ask("metrics"));
-    if (readings.push(now) > STEPS + 1) readings.shift();
-    const [first] = readings;
-    const rates = readings.slice(1).map((each, at) =>
-      each.calls.map((calls, kind) => Math.max(calls - readings[at].calls[kind], 0) / ((each.time - readings[at].time) / 1000)));
-    const steps = [...Array(STEPS - rates.length).fill([0, 0, 0]), ...rates];
-    const series = KINDS.map(([name, tone], kind) => ({ name, tone, values: steps.map((step) => step[kind]) }));
-    const labels = steps.map((_, at) => `${(STEPS - at) * SECONDS} s ago`);
-    const recent = rates.slice(-5);
-    const rate = (of) => (recent.length ? count(sum(recent, of) / recent.length) : "…");
-    const refusals = now.refusals_total.sort((one, other) => other.value - one.value).slice(0, 50).map((each) => [
-      each.team || h("span.quiet", {}, "(no key)"),
-      each.reason.replaceAll("_", " "),
-      count(each.value - total(first.refusals_total, (old) => old.team === each.team && old.reason === each.reason)),
-      count(each.value),
-    ]);
+    const latest = parseMetrics(await callAdmin("metrics"));
+    scrapes.push(latest);
+    if (scrapes.length > CHART_BARS + 1) scrapes.shift();
+    const oldest = scrapes[0];
+    const rates = scrapes.slice(1).map((scrape, index) => ratesBetween(scrapes[index], scrape));
     body.replaceChildren(
-      h("div.grid.figures", {},
-        figure("Calls a second", rate((step) => sum(step, Number))),
-        figure("In flight", count(total(now.in_flight))),
-        figure("Refused a second", rate((step) => step[1])),
-        figure("Failed a second", rate((step) => step[2]))),
-      card("Calls a second, on this replica", stackedBars("Calls a second", labels, series, count, 1080)),
-      h("div.grid", {},
-        card("Providers", table(["Provider", "Health", ">Attempts", ">Failed"], status.providers.map((each) => health(each, first, now)))),
-        card("Refusals", table(["Team", "Reason", ">Lately", ">Since start"], refusals, "Nothing has been refused."))));
+      figures(rates.slice(-RECENT_RATES), latest),
+      chartCard(rates),
+      h("div.grid", {}, providersCard(status.providers, oldest, latest), refusalsCard(oldest, latest)));
   }
 
-  return { title: "Traffic", body, refresh, seconds: SECONDS };
+  return { title: "Traffic", body, refresh, refreshSeconds: SCRAPE_SECONDS };
 }
 
-const total = (samples, test = () => true) => sum(samples.filter(test), (each) => each.value);
+const total = (samples, test = () => true) => sum(samples.filter(test), (sample) => sample.value);
 
-function read(text) {
-  const reading = { time: Date.now(), requests_total: [], in_flight: [], refusals_total: [], upstream_attempts_total: [] };
-  for (const [, name, labels, value] of text.matchAll(WANTED)) {
-    const pairs = [...labels.matchAll(/(\w+)="((?:[^"\\]|\\.)*)"/g)].map((found) => found.slice(1));
-    reading[name].push({ ...Object.fromEntries(pairs), value: Number(value) });
+// Returns a scrape: its time, and for each metric its samples, each an object of its labels and its `value`.
+function parseMetrics(text) {
+  const scrape = { time: Date.now(), requests_total: [], in_flight: [], refusals_total: [], upstream_attempts_total: [] };
+  for (const [, metric, labels, value] of text.matchAll(SAMPLE)) {
+    const pairs = [...labels.matchAll(LABEL)].map(([, name, labelValue]) => [name, labelValue]);
+    scrape[metric].push({ ...Object.fromEntries(pairs), value: Number(value) });
   }
-  const kindOf = ({ outcome }) => (outcome === "refused" ? 1 : NO_FAULT.includes(outcome) ? 0 : 2);
-  return { ...reading, calls: KINDS.map((_, kind) => total(reading.requests_total, (each) => kindOf(each) === kind)) };
+  return scrape;
 }
 
-function health(provider, first, now) {
-  const attempts = (reading, test = () => true) =>
-    total(reading.upstream_attempts_total, (each) => each.provider === provider.name && test(each));
-  const failed = (reading) => attempts(reading, (each) => !NO_FAULT.includes(each.outcome));
-  const since = attempts(now) > attempts(first) ? first : { upstream_attempts_total: [] };
-  const part = (failed(now) - failed(since)) / (attempts(now) - attempts(since));
-  const [tone, word] =
-    provider.resting.length ? ["bad", "Resting"]
-    : !attempts(now) ? ["series-5", "Unused"]
-    : part > 0.5 ? ["bad", "Failing"]
-    : part > 0.05 ? ["warn", "Degraded"]
-    : ["good", "Healthy"];
-  return [provider.name, h(`span.badge.${tone}`, { title: provider.resting.join(", ") }, word), count(attempts(now)), count(failed(now))];
+function kindOf({ outcome }) {
+  if (outcome === "refused") return "Refused";
+  return HEALTHY_OUTCOMES.includes(outcome) ? "Served" : "Failed";
+}
+
+// Returns the calls a second, by the name of their kind. A counter that a restart has reset gives 0.
+function ratesBetween(earlier, later) {
+  const seconds = (later.time - earlier.time) / 1000;
+  const rates = {};
+  for (const { name } of CALL_KINDS) {
+    const calls = (scrape) => total(scrape.requests_total, (sample) => kindOf(sample) === name);
+    rates[name] = Math.max(calls(later) - calls(earlier), 0) / seconds;
+  }
+  return rates;
+}
+
+function figures(recentRates, latest) {
+  const mean = (valueOf) => (recentRates.length ? formatCount(sum(recentRates, valueOf) / recentRates.length) : "…");
+  return h("div.grid.figures", {},
+    figure("Calls a second", mean((rate) => rate.Served + rate.Refused + rate.Failed)),
+    figure("In flight", formatCount(total(latest.in_flight))),
+    figure("Refused a second", mean((rate) => rate.Refused)),
+    figure("Failed a second", mean((rate) => rate.Failed)));
+}
+
+function chartCard(rates) {
+  const padding = Array(CHART_BARS - rates.length).fill(0);
+  const series = CALL_KINDS.map(({ name, tone }) => {
+    const values = [...padding, ...rates.map((rate) => rate[name])];
+    return { name, tone, values };
+  });
+  const labels = Array.from({ length: CHART_BARS }, (_, index) => `${(CHART_BARS - index) * SCRAPE_SECONDS} s ago`);
+  const chart = stackedBars("Calls a second", labels, series, formatCount, CHART_WIDTH);
+  return card("Calls a second, on this replica", chart);
+}
+
+function refusalsCard(oldest, latest) {
+  const mostFirst = latest.refusals_total.toSorted((one, other) => other.value - one.value);
+  const rows = mostFirst.slice(0, MAX_REFUSAL_ROWS).map(({ team, reason, value }) => {
+    const before = total(oldest.refusals_total, (sample) => sample.team === team && sample.reason === reason);
+    return [
+      team || h("span.quiet", {}, "(no key)"),
+      reason.replaceAll("_", " "),
+      formatCount(value - before),
+      formatCount(value),
+    ];
+  });
+  return card("Refusals", table(["Team", "Reason", ">Lately", ">Since start"], rows, "Nothing has been refused."));
+}
+
+function providersCard(providers, oldest, latest) {
+  const rows = providers.map((provider) => {
+    const now = attemptsOf(provider, latest);
+    const { tone, word } = healthOf(provider, attemptsOf(provider, oldest), now);
+    const badge = h(`span.badge.${tone}`, { title: provider.resting.join(", ") }, word);
+    return [provider.name, badge, formatCount(now.all), formatCount(now.failed)];
+  });
+  return card("Providers", table(["Provider", "Health", ">Attempts", ">Failed"], rows));
+}
+
+function attemptsOf(provider, scrape) {
+  const samples = scrape.upstream_attempts_total.filter((sample) => sample.provider === provider.name);
+  return { all: total(samples), failed: total(samples, (sample) => !HEALTHY_OUTCOMES.includes(sample.outcome)) };
+}
+
+// Judges by the attempts since the oldest scrape, or if there were none, by all since the gateway's start.
+function healthOf(provider, before, now) {
+  // `resting` lists the provider's targets whose circuit is open.
+  if (provider.resting.length) return { tone: "bad", word: "Resting" };
+  if (!now.all) return { tone: "series-5", word: "Unused" };
+  const since = now.all > before.all ? before : { all: 0, failed: 0 };
+  const failedFraction = (now.failed - since.failed) / (now.all - since.all);
+  if (failedFraction > 0.5) return { tone: "bad", word: "Failing" };
+  if (failedFraction > 0.05) return { tone: "warn", word: "Degraded" };
+  return { tone: "good", word: "Healthy" };
 }
