@@ -9,15 +9,15 @@ from itertools import count
 
 import aiohttp
 
-from tests.endurance.world import mark
+from tests.endurance.upstream import mark
 from tests.support import wire
 from tests.support.gateway import raw_head
 
 CAP = wire.USUAL.output
-"""Each reply runs to it, so that a hold has little to spare."""
+"""The cap on output tokens. Each reply runs to it, so that a reservation has little to spare."""
 LONGEST_PROMPT = 40_000
 _ENDINGS = {"chat": b"[DONE]", "responses": b"response.completed", "messages": b"message_stop"}
-_PATIENCE_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 _EXPECTED_ERRORS = (429, 500, 502, 503, 504)
 
 
@@ -30,16 +30,16 @@ class Callers:
         """When each call that lost its connection began and ended, and on which replica."""
         self.acknowledged = defaultdict(set)
         self._unfinished = []
-        """Sessions whose turn failed or was cut off."""
+        """The sessions whose turn failed or was cut off."""
         self.in_flight = 0
 
-    async def keep_calling(self, team, manners, until):
+    async def keep_calling(self, team, behaviours, until):
         while time.monotonic() < until:
-            mode, replica = self._chance.choice(manners), self._chance.choice(self._replicas)
+            mode, replica = self._chance.choice(behaviours), self._chance.choice(self._replicas)
             began, text = time.monotonic(), mark(team, mode, next(self._numbers))
             self.in_flight += 1
             try:
-                async with asyncio.timeout(_PATIENCE_SECONDS):
+                async with asyncio.timeout(_TIMEOUT_SECONDS):
                     outcome = await getattr(self, f"_{mode}")(replica, text, f"{team}-secret")
             except (aiohttp.ClientError, ConnectionError, asyncio.IncompleteReadError):
                 outcome = "cut off"

@@ -6,12 +6,12 @@ from bisect import bisect_right
 from collections import Counter
 
 from tests.endurance.callers import CAP, LONGEST_PROMPT
-from tests.endurance.teams import A_SECOND, AT_ONCE, CROWDS, LEASE
+from tests.endurance.teams import CALLERS_BY_TEAM, CALLS_PER_SECOND, CONCURRENCY, LEASE
 from tests.support.gateway import PRICE
 
-USD_A_REPLY = 0.00022
+USD_PER_REPLY = 0.00022
 MOST_USD_ESTIMATED = (LONGEST_PROMPT / 4 * PRICE["input"] + CAP * PRICE["output"]) / 1e6
-"""For one attempt: its prompt and its cap."""
+"""The most that one attempt can be charged by estimate: its prompt and its cap."""
 
 
 async def answers_are_clear(soak):
@@ -19,7 +19,7 @@ async def answers_are_clear(soak):
     stray = [
         (began, ended)
         for began, ended, replica in callers.cut_off
-        if replica is soak.lone or not any(began - 0.5 <= kill <= ended for kill in soak.kills)
+        if replica is soak.single_worker or not any(began - 0.5 <= kill <= ended for kill in soak.kills)
     ]
     return not (callers.unclear or stray or soak.tracebacks), (
         f"{callers.outcomes.total():,} calls were answered or told why not, "
@@ -39,7 +39,7 @@ async def most_calls_succeed(soak):
 async def reloads_were_taken(soak):
     counts = [
         int(await replica.metric("gateway_config_reloads_total", result=result))
-        for replica, result in ((soak.lone, "ok"), *((each, "refused") for each in soak.replicas))
+        for replica, result in ((soak.single_worker, "ok"), *((each, "refused") for each in soak.replicas))
     ]
     return counts == [soak.reloads, 0, 0], f"{counts[0]} of {soak.reloads} reloads were taken"
 
@@ -47,33 +47,33 @@ async def reloads_were_taken(soak):
 async def rates_held(soak):
     holds, seen = True, []
     for team, counted in (("rated", "requests"), ("metered", "output tokens")):
-        times = sorted(soak.world.arrivals[team].values())
-        most = A_SECOND * (times[-1] - times[0] + 2)
+        times = sorted(soak.upstream.arrivals[team].values())
+        most = CALLS_PER_SECOND * (times[-1] - times[0] + 2)
         if team == "rated":
             # A call reaches the provider a moment after its admission, or after a frozen Redis has answered.
             burst = max(bisect_right(times, each + 10) - at for at, each in enumerate(times))
-            holds &= burst <= A_SECOND * 12
-        passed = len(times) if team == "rated" else soak.world.whole[team]
+            holds &= burst <= CALLS_PER_SECOND * 12
+        passed = len(times) if team == "rated" else soak.upstream.whole[team]
         holds &= passed <= most
         seen.append(f"the rate of {counted} let {passed:,} calls pass of {most:,.0f}")
     return holds, f"{'; '.join(seen)}; at most {burst} in 10 s"
 
 
 async def concurrency_held(soak):
-    most = soak.world.most_active["slotted"]
-    return most == AT_ONCE, f"at most {most} ran at once, of {AT_ONCE}"
+    most = soak.upstream.most_active["slotted"]
+    return most == CONCURRENCY, f"at most {most} ran at once, of {CONCURRENCY}"
 
 
-async def no_hold_remains(soak):
+async def no_reservation_remains(soak):
     for _ in range(4 * LEASE):
-        if not (usage := await soak.lone.usage(None))["held_tokens"]:
+        if not (usage := await soak.single_worker.usage(None))["held_tokens"]:
             break
         await asyncio.sleep(0.5)
     slots = sum(
         [
             limit["amount"] - limit["remaining"]
-            for team in CROWDS
-            for limit in (await soak.lone.send("/v1/usage", key=f"{team}-secret")).json["limits"]
+            for team in CALLERS_BY_TEAM
+            for limit in (await soak.single_worker.send("/v1/usage", key=f"{team}-secret")).json["limits"]
             if limit["limit"].endswith("concurrency")
         ]
     )
@@ -82,23 +82,26 @@ async def no_hold_remains(soak):
 
 
 async def the_budget_held(soak):
-    served, booked = soak.world.whole["budgeted"] * USD_A_REPLY, (await soak.lone.usage("budgeted"))["usd"]
+    served, booked = (
+        soak.upstream.whole["budgeted"] * USD_PER_REPLY,
+        (await soak.single_worker.usage("budgeted"))["usd"],
+    )
     return soak.budget / 2 < served <= booked + 1e-9 and booked <= soak.budget, (
         f"the provider served ${served:.4f}, and the ledger has ${booked:.4f}, of a budget of ${soak.budget}"
     )
 
 
 async def the_ledger_agrees(soak):
-    world = soak.world
-    books = [await soak.lone.usage(team) for team in CROWDS if team != "deaf"]
-    whole, in_doubt = world.whole.total(), world.in_doubt.total() - world.in_doubt["deaf"]
-    booked, estimated = (sum(each[name] for each in books) for name in ("usd", "estimated_usd"))
-    exact = (booked - estimated) / USD_A_REPLY
+    upstream = soak.upstream
+    usages = [await soak.single_worker.usage(team) for team in CALLERS_BY_TEAM if team != "deaf"]
+    whole, in_doubt = upstream.whole.total(), upstream.in_doubt.total() - upstream.in_doubt["deaf"]
+    booked, estimated = (sum(each[name] for each in usages) for name in ("usd", "estimated_usd"))
+    exact = (booked - estimated) / USD_PER_REPLY
     # A translated request is a little longer than the one that was estimated.
-    least = 0.8 * world.broken_bytes / 4 * PRICE["input"] / 1e6
+    least = 0.8 * upstream.broken_bytes / 4 * PRICE["input"] / 1e6
     holds = (
         whole - soak.in_doubt_at_kills - 0.01 <= exact <= whole + in_doubt + 0.01
-        and booked >= whole * USD_A_REPLY
+        and booked >= whole * USD_PER_REPLY
         and least <= estimated <= (in_doubt + soak.in_doubt_at_kills) * MOST_USD_ESTIMATED
     )
     return holds, (
@@ -110,7 +113,7 @@ async def the_ledger_agrees(soak):
 async def no_turn_is_lost(soak):
     lost = 0
     for session, marks in soak.callers.acknowledged.items():
-        stored = (await soak.lone.send(f"/v1/sessions/{session}", key="wild-secret")).json.get(
+        stored = (await soak.single_worker.send(f"/v1/sessions/{session}", key="wild-secret")).json.get(
             "transcript", []
         )
         items = [(each["role"], each["content"]) for each in stored]
@@ -123,15 +126,15 @@ async def no_turn_is_lost(soak):
 
 
 async def no_tool_ran_twice(soak):
-    runs = Counter(soak.world.tool_runs.values())
+    runs = Counter(soak.upstream.tool_runs.values())
     return runs.keys() == {1}, f"{runs[1]:,} tool calls ran once, and {runs.total() - runs[1]} more often"
 
 
 async def resources_are_level(soak):
-    quarter = len(soak.levels) // 4
+    quarter = len(soak.resource_samples) // 4
     before, after = (
         [round(statistics.median(column)) for column in zip(*part, strict=True)]
-        for part in (soak.levels[quarter : 2 * quarter], soak.levels[-quarter:])
+        for part in (soak.resource_samples[quarter : 2 * quarter], soak.resource_samples[-quarter:])
     )
     megabytes = 15 if soak.seconds >= 300 else 40  # in a short run the heap is still growing to its size
     slack = megabytes, 30, 3 * megabytes, 30
@@ -145,7 +148,7 @@ CHECKS = (
     reloads_were_taken,
     rates_held,
     concurrency_held,
-    no_hold_remains,  # waits for the last lease to run out, which those after it rely on
+    no_reservation_remains,  # waits for the last lease to run out, which those after it rely on
     the_budget_held,
     the_ledger_agrees,
     no_turn_is_lost,

@@ -18,7 +18,7 @@ import uvloop
 from tests.endurance import teams
 from tests.endurance.callers import Callers
 from tests.endurance.checks import CHECKS
-from tests.endurance.world import World
+from tests.endurance.upstream import Upstream
 from tests.support.gateway import served
 from tests.support.provider import Provider
 from tests.support.servers import Server
@@ -27,8 +27,11 @@ from tests.support.servers import Server
 class Soak:
     def __init__(self, seed, seconds, folder):
         self.seconds, self.folder, self.chance = seconds, folder, random.Random(seed)
-        self.world, self.kills, self.levels, self.tracebacks = World(random.Random(seed)), [], [], []
-        self.budget = round(teams.USD_A_MINUTE * seconds / 60, 4)
+        self.upstream = Upstream(random.Random(seed))
+        self.kills = []
+        self.resource_samples = []
+        self.tracebacks = []
+        self.budget = round(teams.USD_PER_MINUTE * seconds / 60, 4)
         self.in_doubt_at_kills = self.reloads = 0
 
     def write_configs(self):
@@ -41,13 +44,13 @@ class Soak:
         async with AsyncExitStack() as running:
             self.redis = running.enter_context(Server(self.folder, "appendonly yes"))
             self.provider = await running.enter_async_context(Provider().running())
-            self.provider.otherwise, self.provider.seen = self.world, deque(maxlen=0)
+            self.provider.otherwise, self.provider.seen = self.upstream, deque(maxlen=0)
             self.write_configs()
             self.replicas = [
                 await running.enter_async_context(served("serve", "-c", self.folder / f"{workers}.json"))
                 for workers in (1, 2)
             ]
-            self.lone = self.replicas[0]
+            self.single_worker = self.replicas[0]
             readers = [
                 asyncio.create_task(self._read(pipe))
                 for each in self.replicas
@@ -62,11 +65,11 @@ class Soak:
             )
             await asyncio.gather(
                 *(
-                    self.callers.keep_calling(team, manners, until)
-                    for team, (size, manners) in teams.CROWDS.items()
+                    self.callers.keep_calling(team, behaviours, until)
+                    for team, (size, behaviours) in teams.CALLERS_BY_TEAM.items()
                     for _ in range(size)
                 ),
-                self._meddle(until - teams.LEASE),
+                self._inject_faults(until - teams.LEASE),
                 self._sample(until),
             )
             return [await check(self) for check in CHECKS]
@@ -75,13 +78,13 @@ class Soak:
         while data := await pipe.read(2**16):
             self.tracebacks += [data.decode(errors="replace")[:2_000]] * (b"Traceback" in data)
 
-    async def _meddle(self, until):
+    async def _inject_faults(self, until):
         while True:
             for name in self.chance.sample(["a killed worker", "a frozen Redis", "a reload"], 3):
                 if time.monotonic() + (pause := self.chance.uniform(4, 10)) > until:
                     return
                 await asyncio.sleep(pause)
-                self.world.faults[name] += 1
+                self.upstream.faults[name] += 1
                 if name == "a reload":
                     self.reloads += 1
                     self.write_configs()
@@ -93,27 +96,29 @@ class Soak:
                     self.chance.choice(psutil.Process(self.replicas[1].process.pid).children()).kill()
                     self.kills.append(now := time.monotonic())
                     self.in_doubt_at_kills += self.callers.in_flight + sum(
-                        each > now - 1 for each in self.world.recent
+                        each > now - 1 for each in self.upstream.recent
                     )
 
     async def _sample(self, until):
         while time.monotonic() < until:
             with suppress(psutil.Error):  # a worker was just killed
-                self.levels.append([value for each in self.replicas for value in _level(each.process.pid)])
+                self.resource_samples.append(
+                    [value for each in self.replicas for value in _resources_of(each.process.pid)]
+                )
             await asyncio.sleep(0.5)
 
 
-def _level(pid):
+def _resources_of(pid):
     """The MB and descriptors of a replica, with its workers."""
-    family = [top := psutil.Process(pid), *top.children()]
-    return sum(each.memory_info().rss for each in family) / 1e6, sum(each.num_fds() for each in family)
+    processes = [top := psutil.Process(pid), *top.children()]
+    return sum(each.memory_info().rss for each in processes) / 1e6, sum(each.num_fds() for each in processes)
 
 
 async def main(seed, minutes):
     with tempfile.TemporaryDirectory() as folder:
         checks = await (soak := Soak(seed, 60 * minutes, Path(folder))).run()
     outcomes = {" ".join(map(str, key)): count for key, count in soak.callers.outcomes.items()}
-    for tally in (soak.world.faults, outcomes):
+    for tally in (soak.upstream.faults, outcomes):
         print(", ".join(f"{name} x{count}" for name, count in sorted(tally.items())), end="\n\n")
     for holds, seen in checks:
         print("ok  " if holds else "FAIL", seen)

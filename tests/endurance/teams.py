@@ -1,29 +1,31 @@
-"""Who calls in the soak, and the config that binds them."""
+"""Who calls in the soak, and the config that limits them."""
 
 from tests.endurance.callers import CAP
 from tests.support.gateway import PRICE, config_for
 
 LEASE = 8
-A_SECOND, AT_ONCE, USD_A_MINUTE = 4, 2, 0.06
-CROWDS = {
+CALLS_PER_SECOND = 4
+CONCURRENCY = 2
+USD_PER_MINUTE = 0.06
+CALLERS_BY_TEAM = {
     "wild": (20, ["plain"] * 10 + ["streams"] * 14 + ["turn"] * 8 + ["leaves"] * 3 + ["trickles"]),
     "deaf": (1, ["stalls"]),
     "budgeted": (8, ["plain", "streams"]),
     **{team: (4, ["plain", "streams"]) for team in ("rated", "metered", "slotted")},
 }
-"""How many callers each team has, and the manners that they pick from."""
+"""How many callers each team has, and the behaviours that they pick from."""
 
 
-def config(provider_url, redis_url, budget, edition):
+def config(provider_url, redis_url, budget, revision):
     dialects = {"p": ["chat", "responses", "messages"], "q": ["chat"], "r": ["messages"]}
     own = {
-        "rated": {"limits": {"requests": f"{A_SECOND}/s"}},
-        "metered": {"limits": {"output_tokens": f"{A_SECOND * CAP}/s"}},
-        "slotted": {"limits": {"concurrency": AT_ONCE}},
+        "rated": {"limits": {"requests": f"{CALLS_PER_SECOND}/s"}},
+        "metered": {"limits": {"output_tokens": f"{CALLS_PER_SECOND * CAP}/s"}},
+        "slotted": {"limits": {"concurrency": CONCURRENCY}},
         "budgeted": {"budget": {"usd": f"{budget}/month", "enforce": "strict"}},
-        "wild": {"agents": ["helper"], "limits": {"tokens": f"{100 + edition}M/min", "concurrency": 100}},
+        "wild": {"agents": ["helper"], "limits": {"tokens": f"{100 + revision}M/min", "concurrency": 100}},
     }
-    guardrail = [{"guardrail": {"check": "secrets", "stream": "window"}}] * (edition % 2)
+    guardrail = [{"guardrail": {"check": "secrets", "stream": "window"}}] * (revision % 2)
     timeout = {"timeout": {"first_event": 3, "idle": 3}}
     helper = {"model": "m", "tools": ["charge"], "settings": {"max_tokens": CAP}, "dialect": "chat"}
     return config_for(
@@ -34,7 +36,10 @@ def config(provider_url, redis_url, budget, edition):
             "foreign": {"targets": [{"provider": "r"}], "price": PRICE},
         },
         org={"limits": {"concurrency": 1_000}},
-        teams={team: {"keys": {"k": {"secret": f"{team}-secret"}}, **own.get(team, {})} for team in CROWDS},
+        teams={
+            team: {"keys": {"k": {"secret": f"{team}-secret"}}, **own.get(team, {})}
+            for team in CALLERS_BY_TEAM
+        },
         tools={"charge": {"http": f"{provider_url}/charge"}},
         agents={"helper": helper},
         stack=["metrics", *guardrail, "rate_limit", "budget", "retry", timeout],

@@ -1,3 +1,5 @@
+"""A short run of the soak, with all of its checks."""
+
 import pytest
 
 from tests.endurance import soak

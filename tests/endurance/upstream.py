@@ -1,4 +1,4 @@
-"""The provider and the tool of the soak. They misbehave by chance, and keep their own books."""
+"""The provider and the tool of the soak. They misbehave by chance, and count what they served."""
 
 import asyncio
 import re
@@ -11,7 +11,7 @@ from tests.support.agents import calls, heard, says
 from tests.support.provider import DROP, HANG, answer, drop, hang, reply, stream
 
 LARGE = ["x" * 60_000] * 120
-"""More than a socket's buffers take."""
+"""A reply that is larger than a socket's buffers."""
 _marked = re.compile(rb"soak/(\w+)/(\w+)/(\d+)").findall
 
 
@@ -19,7 +19,7 @@ def mark(team, mode, number):
     return f"soak/{team}/{mode}/{number}"
 
 
-class World:
+class Upstream:
     def __init__(self, chance):
         self._chance = chance
         self.faults = Counter()
@@ -27,7 +27,7 @@ class World:
         """By team: replies that were sent to their end, for a client that stays to the end."""
         self.in_doubt = Counter()
         self.broken_bytes = 0
-        """Of the requests whose streams broke with no usage told, which only an estimate can charge."""
+        """The size of the requests whose streams broke before any usage, and so are charged by estimate."""
         self.arrivals = defaultdict(dict)
         self._active, self.most_active = defaultdict(list), Counter()
         self.tool_runs = Counter()

@@ -55,7 +55,7 @@ async def test_past_the_cap_on_calls_a_new_one_gets_503_at_once(start, provider)
 
 
 @pytest.mark.parametrize("how", ["declared", "chunked", "inflated"])
-async def test_past_the_cap_on_bytes_likewise(start, provider, how):
+async def test_past_the_cap_on_bytes_a_new_call_gets_503(start, provider, how):
     gateway, body = await start(max_buffered="100KB"), json.dumps(wire.request("chat", "x" * 60_000)).encode()
     provider.will(answer(after=(go_on := asyncio.Event())))
     held = asyncio.create_task(gateway.call(prompt="x" * 60_000))

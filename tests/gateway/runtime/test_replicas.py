@@ -19,8 +19,8 @@ from tests.support.servers import on_redis
 from tests.support.wire import Counts
 
 pytestmark = on_redis
-AFRESH = {"connection": "close"}
-"""So that any worker may take the call."""
+NEW_CONNECTION = {"connection": "close"}
+"""Headers that give each call its own connection, so that any worker may take it."""
 
 
 @pytest.fixture
@@ -129,7 +129,7 @@ async def test_the_small_and_the_large_fit_as_they_do_in_one_process(replicas, p
     assert await burst(gateways, provider, 10, Counts(10, 500, read=150_000), **agent) == {200: 10}
 
 
-async def test_after_500_mixed_calls_and_a_killed_worker_no_hold_remains(replicas, provider):
+async def test_after_500_mixed_calls_and_a_killed_worker_no_reservation_remains(replicas, provider):
     rules = {"limits": {"concurrency": 100, "tokens": "10M/min"}, "budget": {"usd": "100/day"}}
     living, doomed = await replicas(workers=2, lease="2s", stack=NO_RETRY, org=rules)
     events, chance = wire.events("chat"), random.Random(0)
@@ -173,7 +173,7 @@ async def test_after_500_mixed_calls_and_a_killed_worker_no_hold_remains(replica
 
 async def test_every_scrape_totals_four_workers_and_a_death_takes_nothing_back(replicas):
     (gateway,) = await replicas(1, workers=4, org={"budget": {"tokens": "24k/day"}})
-    await asyncio.gather(*(gateway.statuses(20, headers=AFRESH, max_tokens=20) for _ in range(20)))
+    await asyncio.gather(*(gateway.statuses(20, headers=NEW_CONNECTION, max_tokens=20) for _ in range(20)))
     assert {await gateway.metric("gateway_requests_total") for _ in range(20)} == {400}
     gauges = ("gateway_store_up", "gateway_budget_remaining_ratio", "gateway_workers", "gateway_in_flight")
     assert [await gateway.metric(name) for name in gauges] == [1, 0.5, 4, 0]
@@ -187,14 +187,14 @@ async def test_every_scrape_totals_four_workers_and_a_death_takes_nothing_back(r
     for worker in workers_of(gateway):
         worker.kill()
     await until(replaced, 30)
-    assert await gateway.statuses(10, headers=AFRESH, max_tokens=20) == [200] * 10
+    assert await gateway.statuses(10, headers=NEW_CONNECTION, max_tokens=20) == [200] * 10
     assert await gateway.metric("gateway_requests_total") == (await gateway.usage())["requests"] == 410
 
 
 async def test_workers_drain_on_sigterm_and_write_whole_lines(replicas, provider):
     (gateway,) = await replicas(1, workers=3)
     logged = asyncio.create_task(gateway.process.stdout.read())
-    await asyncio.gather(*(gateway.statuses(30, headers=AFRESH) for _ in range(30)))
+    await asyncio.gather(*(gateway.statuses(30, headers=NEW_CONNECTION) for _ in range(30)))
     (first, *others), gate, workers = wire.events("messages"), asyncio.Event(), workers_of(gateway)
     provider.will(stream(first, gate, *others))
 
