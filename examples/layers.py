@@ -8,7 +8,7 @@ CAP_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
 
 async def timed(ctx, next):
-    """The onion form: says in a header how long an unstreamed call took."""
+    """Function middleware: says in a header how long an unstreamed call took."""
     began = time.monotonic()
     reply = await next(ctx)
     if not ctx.stream:
@@ -17,7 +17,7 @@ async def timed(ctx, next):
 
 
 class CapOutput(Layer):
-    """The hook form: lowers a caller's output cap. It goes outside the limits, so that they hold less."""
+    """A hook layer: lowers a caller's output cap. It goes outside the limits, so that they reserve less."""
 
     outside_of = ("rate_limit", "budget")
 

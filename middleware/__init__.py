@@ -1,4 +1,20 @@
-"""Layers around agent turns, model calls and tool calls, compiled into flat call chains."""
+"""Layers around agent turns, model calls and tool calls, compiled into flat call chains.
+
+Put layers in a `Stack`, compile it around a terminal, which is the function that does the work, and await
+the chain with a context:
+
+    async def shout(ctx, next):
+        return (await next(ctx)).upper()
+
+    async def terminal(ctx):
+        return "hello"
+
+    chain = Stack().use(shout).run(terminal)
+    assert await chain(ModelCall(team="search", model="fast")) == "HELLO"
+
+`Layer` has the contract, and `middleware.layers` the built-in layers. This package knows neither the
+gateway nor HTTP.
+"""
 
 from middleware.context import Context, ModelCall, ToolCall, Turn
 from middleware.errors import Refusal, StackError, UpstreamError

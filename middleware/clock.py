@@ -11,14 +11,20 @@ DAY = 86_400 * SECOND
 
 
 class Timer(Protocol):
-    def cancel(self) -> None: ...
+    """A callback that `Clock.call_later` has scheduled."""
+
+    def cancel(self) -> None:
+        """Keep the callback from running. After it has run, this does nothing."""
 
 
 class Clock:
+    """The system's time and the event loop's timers. `FakeClock` replaces it in tests."""
+
+    # These two are the built-in functions themselves, so that reading the time costs no Python call.
     now: Callable[[], int] = staticmethod(time.monotonic_ns)
-    """Never goes back: for rates and deadlines."""
+    """Returns a time that never goes back, for rates and deadlines."""
     wall: Callable[[], int] = staticmethod(time.time_ns)
-    """Since the Unix epoch: for calendar periods."""
+    """Returns the time since the Unix epoch, for calendar periods."""
 
     def call_later(self, seconds: float, callback: Callable[[], object]) -> Timer:
         return asyncio.get_running_loop().call_later(seconds, callback)
@@ -32,9 +38,9 @@ SYSTEM_CLOCK = Clock()
 
 @asynccontextmanager
 async def deadline_after(clock: Clock, seconds: float) -> AsyncIterator[asyncio.Timeout]:
-    """`asyncio.timeout`, by this clock."""
+    """Like `asyncio.timeout`, but timed by `clock`: cancel the block when it is due, with `TimeoutError`."""
     async with asyncio.timeout(None) as deadline:
-        timer = clock.call_later(seconds, lambda: deadline.reschedule(0))
+        timer = clock.call_later(seconds, lambda: deadline.reschedule(0))  # a past time expires it at once
         try:
             yield deadline
         finally:

@@ -2,6 +2,7 @@
 
 from middleware.reply import Reply
 
+_DEFAULT_REFUSAL_STATUS = 403
 _STATUS_OF_CODE = {
     "invalid_request": 400,
     "guardrail_blocked": 400,
@@ -18,7 +19,7 @@ _STATUS_OF_CODE = {
 
 
 class Failure(Exception):
-    """An end that the caller is told about."""
+    """The base of the errors whose `message`, `code`, `status` and `retry_after` the caller is told."""
 
     final = False
     """Whether the caller is told not to try again."""
@@ -32,7 +33,20 @@ class Failure(Exception):
 
 
 class Refusal(Failure):
-    """A layer decided against the call. The status follows from a known code, and is otherwise 403."""
+    """Raised by a layer that decides against a call. The gateway sends it in the caller's dialect.
+
+        def before(self, ctx):
+            if ctx.team == "interns" and "tools" in ctx.request:
+                raise Refusal("Interns can't use tools.")
+
+    Args:
+        message: What the caller is told. Keep secrets out of it.
+        code: A word for programs, which is also the `reason` in the metrics.
+        status: The HTTP status. By default it follows from a known code, such as 400 for `invalid_request`
+            and 429 for `rate_limit_exceeded`, and is otherwise 403.
+        retry_after: The seconds after which the call may succeed.
+        limit: The label of the limit that refused the call, if one did.
+    """
 
     def __init__(
         self,
@@ -43,21 +57,37 @@ class Refusal(Failure):
         retry_after: float | None = None,
         limit: str | None = None,
     ) -> None:
-        status = status or _STATUS_OF_CODE.get(code, 403)
+        if not status:
+            status = _STATUS_OF_CODE.get(code, _DEFAULT_REFUSAL_STATUS)
         super().__init__(message, code=code, status=status, retry_after=retry_after)
         self.limit = limit
 
 
 class Unserved(Refusal):
-    """From a terminal that found nowhere to send a call. It takes nothing from the caller's limits."""
+    """Raised by a terminal that found nowhere to send a call. It takes nothing from the caller's limits."""
 
 
 def invalid(message: str) -> Refusal:
+    """The refusal of a malformed request, with status 400."""
     return Refusal(message, code="invalid_request")
 
 
 class UpstreamError(Failure):
-    """What the terminal called has failed. `reply` is its own error, when that is passed on."""
+    """Raised by a terminal when the provider or tool that it called has failed. `Retry` acts on it.
+
+        async def call_model(ctx):
+            try:
+                return await send(ctx.request.body)
+            except ConnectionError:
+                raise UpstreamError("The provider can't be reached.") from None
+
+    Args:
+        message: What the caller is told. Keep secrets out of it.
+        status: The HTTP status.
+        retryable: Whether another attempt may succeed.
+        retry_after: The seconds that the provider asked to be left alone for.
+        reply: The provider's own error, if that is to be passed on as it came.
+    """
 
     def __init__(
         self,
@@ -74,9 +104,14 @@ class UpstreamError(Failure):
 
 
 class DeadlineMissed(UpstreamError):
+    """The provider or tool took too long. It is retryable, and has status 504."""
+
     def __init__(self, message: str) -> None:
         super().__init__(message, status=504)
 
 
 class StackError(ValueError):
-    """These layers can't run together, or not in this order."""
+    """Raised by `Stack.run` for layers that can't run together, or not in this order.
+
+    Its message names the layers, and says which to list first.
+    """

@@ -1,4 +1,7 @@
-"""A histogram of nanoseconds that costs one bisection to update."""
+"""A histogram of nanoseconds that costs one bisection to update.
+
+Each observation is counted in one bucket. Prometheus's cumulative buckets in seconds are made at a scrape.
+"""
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
@@ -9,8 +12,8 @@ from prometheus_client.core import HistogramMetricFamily
 from middleware.clock import SECOND
 
 
-def _nanoseconds(*seconds: float) -> tuple[int, ...]:
-    return tuple(round(each * SECOND) for each in seconds)
+def _nanoseconds(*bounds: float) -> tuple[int, ...]:
+    return tuple(round(seconds * SECOND) for seconds in bounds)
 
 
 CALL_BUCKETS = _nanoseconds(0.025, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120, 300, 600)
@@ -18,11 +21,13 @@ OVERHEAD_BUCKETS = _nanoseconds(0.00005, 0.0001, 0.00025, 0.0005, 0.001, 0.0025,
 
 
 class Histogram:
+    """Counts durations by the first of the ascending `bounds` that they don't exceed."""
+
     __slots__ = ("bounds", "counts", "total")
 
     def __init__(self, bounds: Sequence[int]) -> None:
         self.bounds = bounds
-        self.counts = [0] * (len(bounds) + 1)
+        self.counts = [0] * (len(bounds) + 1)  # the last is for what exceeds every bound
         self.total = 0
 
     def observe(self, nanoseconds: int) -> None:
@@ -33,10 +38,13 @@ class Histogram:
 def histogram_family(
     name: str, meaning: str, labels: Sequence[str], histograms: Mapping[tuple[str, ...], Histogram]
 ) -> HistogramMetricFamily:
+    """The metric for `histograms`, which are keyed by label values. Empty labelled ones are left out."""
     family = HistogramMetricFamily(name, meaning, labels=labels)
-    for values, histogram in histograms.items():
-        if any(histogram.counts) or not labels:
-            bounds = [*(str(bound / SECOND) for bound in histogram.bounds), "+Inf"]
-            buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
-            family.add_metric(values, buckets, histogram.total / SECOND)
+    for label_values, histogram in histograms.items():
+        if labels and not any(histogram.counts):
+            continue
+        bounds = [str(bound / SECOND) for bound in histogram.bounds]
+        bounds.append("+Inf")
+        buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
+        family.add_metric(label_values, buckets, histogram.total / SECOND)
     return family

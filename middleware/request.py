@@ -1,4 +1,14 @@
-"""A JSON object that stays bytes. Fields are decoded on demand, and an edit leaves every other byte alone."""
+"""A request's JSON object, kept as bytes.
+
+A `Request` is its body and the span of each top-level field's value. Fields are decoded on demand, and an
+edit leaves every other byte alone, so signatures, unknown fields and the provider's prompt cache survive.
+
+A body is always one valid JSON object in UTF-8 whose top-level names are distinct, and is small enough in
+structure to decode on the event loop. There are two ways to find the spans, and they must agree:
+`_locate_fields` takes every valid body, and `_skim` is faster and may decline.
+
+This module runs for every call. Spans are plain `(start, end)` tuples and the loops are inline, for speed.
+"""
 
 import re
 from collections.abc import Iterator, KeysView, Mapping
@@ -15,50 +25,83 @@ MAX_STRUCTURE = 500_000
 """Objects, arrays and members together. Decoding more would hold up the other calls on the loop."""
 MAX_STRINGS = 1_000_000
 MAX_VALUES = 4_000_000
+_MAX_LONE_SURROGATES = 1_000
+"""How many are mended in one text. A text with more fails to decode."""
+_SPACE = ord(" ")
 
-_envelope = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_Spans = dict[str, tuple[int, int]]
+"""Where each top-level field's value starts and ends in the body, in the body's order."""
+
+_raw_fields = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_any_value = msgspec.json.Decoder(msgspec.Raw)
+
+# From the `{` or `,` before a member, over its name and colon, to the start of its value.
 _next_name = re.compile(rb'\s*[{,]\s*"[^"\\]*(?:\\.[^"\\]*)*"\s*:\s*').match
+# The closing brace, with nothing but JSON's white space around it.
 _object_end = re.compile(rb"[ \t\r\n]*}[ \t\r\n]*").fullmatch
+
+# A member whose name needs no unescaping, after the `{` or `,` that fills in `%b`. Group 1 is the name.
+# Group 2 is the value if a match alone proves it valid: a short ASCII string with no escapes, a boolean or
+# a positive integer. For any other value, group 2 is empty and marks where the value starts.
 _PLAIN_MEMBER = (
     rb'[ \t\r\n]*%b[ \t\r\n]*"(\w+)"[ \t\r\n]*:[ \t\r\n]*'
     rb'("[ !#-[^-~]{0,99}"|true|false|[1-9][0-9]*(?=[,}])|)'
 )
-"""Takes the value too, if that is short and simple."""
 _first_plain_member = re.compile(_PLAIN_MEMBER % b"{").match
 _next_plain_member = re.compile(_PLAIN_MEMBER % b",").match
-_trailing_at = re.compile(r"JSON is malformed: trailing characters \(byte (\d+)\)").fullmatch
-_SPACE = ord(" ")
+# msgspec's error for a valid value with more behind it. Group 1 is the first extra byte, counted from 1.
+_trailing_characters = re.compile(r"JSON is malformed: trailing characters \(byte (\d+)\)").fullmatch
+
+# A JSON string, closed or not. The quantifiers are possessive, so it never backtracks.
 _string = re.compile(rb'(?s)"(?:[^"\\]++|\\.)*+"?')
-_any_value = msgspec.json.Decoder(msgspec.Raw)
+# The escape of a high surrogate with no low one after it, or of a low one with no high one before it.
 _lone_surrogates = re.compile(
     rb"\\u(?i:d(?:[89ab][0-9a-f]{2}(?!\\ud[c-f])|(?<!\\ud[89ab]..\\u.)[c-f][0-9a-f]{2}))"
 ).finditer
 
 
 class Request:
-    """Immutable: to edit a call, assign `ctx.request = ctx.request.replace(...)`."""
+    """The JSON body of a model call. Its top-level fields are decoded only when you ask for them.
+
+    A request is immutable. To edit a call, give its context a new one:
+
+        if ctx.request.get("max_tokens", 0, int) > 2000:
+            ctx.request = ctx.request.replace(max_tokens=2000)
+
+    `"tools" in request` tests for a field, and iterating gives the fields' names in order.
+
+    Args:
+        body: One JSON object, in UTF-8. It is kept, unchanged, as `body`.
+
+    Raises:
+        Refusal: With the code `invalid_request`, if the body is anything else, repeats a top-level field,
+            or has too many fields or values.
+    """
 
     __slots__ = ("_spans", "body")
 
     def __init__(self, body: bytes = b"{}") -> None:
-        """Raises an `invalid_request` refusal unless `body` is one JSON object with distinct fields."""
         self.body = body
         self._spans = _locate_fields(body)
 
     @classmethod
     def skimmed(cls, body: bytes, readers: Mapping[str, msgspec.json.Decoder[Any]]) -> "Request | None":
-        """Lets `readers` see their fields in the same pass that validates the body.
+        """Make a request, and run `readers` over their fields in the same pass that validates the body.
 
-        None for anything out of the ordinary, valid or not: the constructor then has the last word.
+        A reader's result is dropped, so it must note what it sees as it decodes. Returns None for anything
+        out of the ordinary, valid or not: the constructor then has the last word.
         """
         _require_modest_utf8(body)
-        if (spans := _skim(body, readers)) is None:
+        spans = _skim(body, readers)
+        if spans is None:
             return None
         request = object.__new__(cls)
-        request.body, request._spans = body, spans
+        request.body = body
+        request._spans = spans
         return request
 
     def __contains__(self, name: str) -> bool:
+        """Whether the body has this top-level field, even as null."""
         return name in self._spans
 
     def __iter__(self) -> Iterator[str]:
@@ -69,54 +112,89 @@ class Request:
 
     @property
     def names(self) -> KeysView[str]:
+        """The names of the top-level fields, in the body's order."""
         return self._spans.keys()
 
     def raw(self, name: str) -> bytes | None:
+        """Return a field's value as the JSON that was sent, or None if the field is absent."""
         span = self._spans.get(name)
-        return None if span is None else self.body[span[0] : span[1]]
+        if span is None:
+            return None
+        return self.body[span[0] : span[1]]
 
     def sorted_fields(self) -> list[tuple[str, memoryview]]:
+        """Return each field's name and its JSON, sorted by name, without copying the body."""
         view = memoryview(self.body)
         return [(name, view[start:end]) for name, (start, end) in sorted(self._spans.items())]
 
     def get(self, name: str, default: Any = None, kind: Any = Any) -> Any:
-        """A field's value, or `default` if it is absent or null. A value not of type `kind` is refused."""
+        """Decode a top-level field. Each call decodes it anew, so changing the value changes no request.
+
+        Args:
+            name: The field's name.
+            default: What to return if the field is absent or null.
+            kind: The type that the value must have, such as `int` or `list[str]`, as msgspec takes it.
+
+        Raises:
+            Refusal: With the code `invalid_request`, if the value is not of that type.
+        """
         span = self._spans.get(name)
-        if span is None or (raw := self.body[span[0] : span[1]]) == b"null":
+        if span is None:
+            return default
+        raw = self.body[span[0] : span[1]]
+        if raw == b"null":
             return default
         return decode_field(name, raw, _decoder(kind))
 
     def replace(self, /, **fields: Any) -> "Request":
-        """A copy with these fields set. New ones go last."""
+        """Return a copy with these top-level fields set. New ones go last, and every other byte stays.
+
+        Raises:
+            TypeError: If a value can't be written as JSON.
+        """
         request = self
         for name, value in fields.items():
             request = request._with(name, msgspec.json.encode(value))
         return request
 
     def without(self, *names: str) -> "Request":
-        members, start = [], 0
+        """Return a copy that lacks these top-level fields. A name that is absent is ignored."""
+        members = []
+        start = 0
         for name, (_, end) in self._spans.items():
             if name not in names:
-                members.append(self.body[start:end].lstrip()[1:])
+                member = self.body[start:end].lstrip()
+                members.append(member[1:])  # without the `{` or `,` that leads it
             start = end
         return Request(b"{%b}" % b",".join(members))
 
     def pieces_with(self, name: str, value: Any) -> tuple[memoryview, bytes, memoryview]:
-        """The body with a field that it has set to `value`, for sending without a copy."""
-        (start, end), view = self._spans[name], memoryview(self.body)
+        """Return the body in three pieces, with an existing field set to `value`, to send without a copy."""
+        start, end = self._spans[name]
+        view = memoryview(self.body)
         return view[:start], msgspec.json.encode(value), view[end:]
 
-    def _forget(self) -> None:
-        """For a host that knows that no layer will read it again, whoever still refers to it."""
-        self.body, self._spans = b"{}", {}
+    def free(self) -> None:
+        """Become an empty request, so that the body's memory goes whoever still refers to this object.
+
+        This is the one exception to immutability. It is for a host that knows that no layer will read the
+        request again, and not for layers.
+        """
+        self.body = b"{}"
+        self._spans = {}
+
+    _forget = free  # ALIAS: Request._forget -> Request.free
 
     def _with(self, name: str, value: bytes) -> "Request":
+        """A copy with one field set to this JSON. The spans are shifted, so nothing is parsed again."""
         if name in self._spans:
             start, end = self._spans[name]
             lead = b""
         else:
-            start = end = self.body.rindex(b"}")
-            lead = (b",%b:" if self._spans else b"%b:") % msgspec.json.encode(name)
+            start = self.body.rindex(b"}")
+            end = start
+            lead_format = b",%b:" if self._spans else b"%b:"
+            lead = lead_format % msgspec.json.encode(name)
         shift = len(value) - (end - start)
         view = memoryview(self.body)
         edited = object.__new__(Request)
@@ -125,11 +203,13 @@ class Request:
             other: span if span[0] <= start else (span[0] + shift, span[1] + shift)
             for other, span in self._spans.items()
         }
-        edited._spans[name] = (start + len(lead), start + len(lead) + len(value))
+        value_start = start + len(lead)
+        edited._spans[name] = (value_start, value_start + len(value))
         return edited
 
 
 def decode_field(name: str, raw: bytes, decoder: msgspec.json.Decoder[Any]) -> Any:
+    """Decode a field's JSON, or raise an `invalid_request` refusal that names the field."""
     try:
         try:
             return decoder.decode(raw)
@@ -140,10 +220,14 @@ def decode_field(name: str, raw: bytes, decoder: msgspec.json.Decoder[Any]) -> A
 
 
 def without_surrogates(data: bytes) -> bytes:
-    """A copy of equal length for msgspec, which rejects the half emoji that JavaScript clients send."""
+    """A copy of equal length in which each escape of a lone surrogate is that of U+FFFD.
+
+    JavaScript clients send them when they cut an emoji in half, and msgspec rejects them.
+    """
     copy = bytearray(data)
     # Escaped backslashes are masked, so that each one left begins an escape.
-    for found in islice(_lone_surrogates(data.replace(b"\\\\", b"__")), 1_000):
+    masked = data.replace(b"\\\\", b"__")
+    for found in islice(_lone_surrogates(masked), _MAX_LONE_SURROGATES):
         copy[found.start() : found.end()] = rb"\ufffd"
     return bytes(copy)
 
@@ -153,14 +237,15 @@ def _decoder(kind: Any) -> msgspec.json.Decoder[Any]:
     return msgspec.json.Decoder(kind)
 
 
-def _locate_fields(body: bytes) -> dict[str, tuple[int, int]]:
+def _locate_fields(body: bytes) -> _Spans:
+    """Validate any body and find its fields, or raise an `invalid_request` refusal that says why not."""
     _require_modest_utf8(body)
     try:
         try:
-            fields = _envelope.decode(body)
+            fields = _raw_fields.decode(body)
         except msgspec.DecodeError:
-            body = without_surrogates(body)
-            fields = _envelope.decode(body)
+            body = without_surrogates(body)  # it keeps its length, so the spans fit the original too
+            fields = _raw_fields.decode(body)
     except msgspec.ValidationError:
         raise invalid("The request body must be a JSON object.") from None
     except msgspec.DecodeError as error:
@@ -172,50 +257,73 @@ def _locate_fields(body: bytes) -> dict[str, tuple[int, int]]:
 
     # The decoder keeps the last of two equal names, and a provider may keep the first. Walking the
     # decoded values over the bytes reaches the closing brace only if no name was repeated.
-    spans, end = {}, 0
+    spans = {}
+    end = 0
     for name, value in fields.items():
         found = _next_name(body, end)
-        if found is None or not body.startswith(value, start := found.end()):
-            break
+        if found is None:
+            raise _duplicate_field()
+        start = found.end()
+        if not body.startswith(value, start):
+            raise _duplicate_field()
         end = start + len(value)
         spans[name] = (start, end)
-    else:
-        if not fields or _object_end(body, end):
-            return spans
-    raise invalid("The request body has a duplicate field.")
+    if fields and not _object_end(body, end):
+        raise _duplicate_field()
+    return spans
 
 
-def _skim(body: bytes, readers: Mapping[str, msgspec.json.Decoder[Any]]) -> dict[str, tuple[int, int]] | None:
-    spans: dict[str, tuple[int, int]] = {}
-    view, end, next_member = memoryview(body), 0, _first_plain_member
-    while found := next_member(body, end):
-        name, (start, end), next_member = found[1].decode(), found.span(2), _next_plain_member
+def _duplicate_field() -> Exception:
+    return invalid("The request body has a duplicate field.")
+
+
+def _skim(body: bytes, readers: Mapping[str, msgspec.json.Decoder[Any]]) -> _Spans | None:
+    """Validate an ordinary body and find its fields, reading each byte once. Returns None to decline.
+
+    A regular expression takes each name and each simple value. Any other value goes to its reader, or to a
+    decoder that only validates. msgspec can't be asked where a value ends, so the decoder is given all the
+    rest of the body: it reads one value, and then fails with the position of the "trailing characters".
+    Should that message ever change, every such body is declined, which is slower and still correct.
+    """
+    spans: _Spans = {}
+    view = memoryview(body)
+    end = 0
+    member = _first_plain_member(body)
+    while member:
+        name = member[1].decode()
+        start, end = member.span(2)
         if name in spans or len(spans) == MAX_FIELDS:
             return None
-        if start == end:
+        if start == end:  # the value is not a simple one
             try:
                 readers.get(name, _any_value).decode(view[start:])
-                return None
+                return None  # nothing follows the value, so the closing brace is missing
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-                # msgspec can't be asked where a value ends, but it says so when more follows.
-                if not (trailing := _trailing_at(str(error))):
-                    return None
-            end += int(trailing[1]) - 1
-            if body[end - 1] <= _SPACE:
+                trailing = _trailing_characters(str(error))
+            if trailing is None:
+                return None
+            end = start + int(trailing[1]) - 1
+            if body[end - 1] <= _SPACE:  # the decoder has skipped white space after the value
                 end = start + len(body[start:end].rstrip())
         spans[name] = (start, end)
-    return spans if spans and _object_end(body, end) else None
+        member = _next_plain_member(body, end)
+    if spans and _object_end(body, end):
+        return spans
+    return None
 
 
 def _too_much_punctuation(data: bytes) -> bool:
-    return sum(map(data.count, b":[{")) > MAX_STRUCTURE or data.count(b",") > MAX_VALUES
+    """Whether the punctuation allows for more members, containers or values than the bounds do."""
+    structure = data.count(b":") + data.count(b"[") + data.count(b"{")
+    return structure > MAX_STRUCTURE or data.count(b",") > MAX_VALUES
 
 
 def _require_modest_utf8(body: bytes) -> None:
+    """Refuse a body that has too many values to decode quickly, or is not UTF-8."""
     if len(body) > MAX_STRUCTURE and (_too_much_punctuation(body) or body.count(b'"') > 2 * MAX_STRINGS):
-        # It may all be inside strings, as in a log or a table, which is slower to find out.
-        outside, strings = _string.subn(b"", body, count=MAX_STRINGS + 1)
-        if strings > MAX_STRINGS or _too_much_punctuation(outside):
+        # The punctuation may all be inside strings, as in a log or a table, which is slower to find out.
+        outside_strings, strings = _string.subn(b"", body, count=MAX_STRINGS + 1)
+        if strings > MAX_STRINGS or _too_much_punctuation(outside_strings):
             raise invalid("The request body has too many JSON values.")
     if not body.isascii():
         try:

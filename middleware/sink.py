@@ -10,7 +10,17 @@ from middleware.reply import Reply
 
 
 class Sink:
-    """Where a stream ends up. This one discards it; override `write` to keep it."""
+    """Where a stream ends up. This one discards it; override `write` to keep it.
+
+        class Printer(Sink):
+            def write(self, event):
+                super().write(event)
+                print(event)
+
+        await chain(ModelCall(stream=True, sink=Printer()))
+
+    An override of `start` or `write` should call the base method, which keeps `started` true to the facts.
+    """
 
     _started = False
 
@@ -21,51 +31,78 @@ class Sink:
 
     @property
     def blocked(self) -> bool:
+        """Whether the reader is behind. `write` still works, but the writer should await `drain`."""
         return False
 
     def start(self, head: Reply) -> None:
+        """Begin the stream, once and before any event. `head` has its status and headers, and no body."""
         self._started = True
 
     def write(self, event: Any) -> None:
+        """Take one event. For a model call in the gateway, that is the bytes of one whole SSE event."""
         self._started = True
 
     def closing(self) -> None:
-        """What follows tells the reader that all went well, so a sink may hold it until that is certain."""
+        """Note that the remaining events tell the reader that all went well.
+
+        A sink may hold them back until that is certain.
+        """
 
     def end(self) -> None:
-        """The stream is whole. A failed one never ends: the terminal raises instead."""
+        """Note that the stream is whole. A failed one never ends: the terminal raises instead."""
 
     async def drain(self) -> None:
         """Wait until the sink is no longer blocked."""
 
 
 class Tap(Sink):
-    """Passes everything on to `inner`. Override what you want to watch, change or hold back."""
+    """A sink that passes everything on to `inner`. Override what you want to watch, change or hold back.
+
+        class Shouting(Tap):
+            def write(self, event):
+                super().write(event.upper())
+
+        class Shout(Layer):
+            def tap(self, ctx, sink):
+                return Shouting(sink)
+
+    A tap serves one call, so it may keep state on `self`. If it raises, the stream ends with that error.
+
+    Args:
+        inner: The next sink on the way to the caller, which `Layer.tap` is given.
+    """
 
     def __init__(self, inner: Sink) -> None:
         self.inner = inner
 
     @property
     def started(self) -> bool:
+        """Whether output has begun, through this tap or past it."""
         return self._started or self.inner.started
 
     @property
     def blocked(self) -> bool:
+        """Whether `inner` is blocked."""
         return self.inner.blocked
 
     def start(self, head: Reply) -> None:
+        """Pass on the stream's status and headers."""
         self._started = True
         self.inner.start(head)
 
     def write(self, event: Any) -> None:
+        """Pass on one event. An override may pass on another, several, or none."""
         self._started = True
         self.inner.write(event)
 
     def closing(self) -> None:
+        """Pass on the notice that the last events are coming."""
         self.inner.closing()
 
     def end(self) -> None:
+        """Pass on the end. An override must first write any events that it has held back."""
         self.inner.end()
 
     async def drain(self) -> None:
+        """Wait until `inner` is no longer blocked."""
         await self.inner.drain()

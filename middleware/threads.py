@@ -1,7 +1,7 @@
-"""Runs blocking work off the event loop.
+"""Runs blocking work off the event loop, in daemon threads.
 
-Not the standard pool, which makes the process wait at its exit for a tool that never returns, and
-costs twice the CPU for a job.
+The standard pool would make the process wait at its exit for a tool that never returns, and costs twice
+the CPU for a job.
 """
 
 import asyncio
@@ -14,53 +14,74 @@ from typing import Any
 
 _IDLE_SECONDS = 60
 
+_Job = tuple[asyncio.Future[Any], Callable[[], Any]]
+"""The future for the outcome, and the work. It is a plain tuple for speed: each store write is a job."""
+
 
 class Threads:
-    def __init__(self, most: int) -> None:
-        self._most = most
-        self._jobs: queue.SimpleQueue[tuple[asyncio.Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
-        self._lock = threading.Lock()
-        self._threads = self._unfinished = 0
+    """A pool that starts threads as jobs need them, up to `max_threads`, and ends those that stay idle."""
+
+    def __init__(self, max_threads: int) -> None:
+        self._max_threads = max_threads
+        self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
+        self._lock = threading.Lock()  # guards the two counts
+        self._thread_count = 0
+        self._unfinished_jobs = 0
 
     def run(self, work: Callable[[], Any]) -> asyncio.Future[Any]:
-        """Work that is cancelled before it began never does."""
-        future, context = asyncio.get_running_loop().create_future(), contextvars.copy_context()
+        """Queue `work`, which sees the caller's context variables, and return a future of its outcome.
+
+        If the future is cancelled before the work begins, it never does. Work that has begun runs on.
+        """
+        future = asyncio.get_running_loop().create_future()
+        context = contextvars.copy_context()
         with self._lock:
-            if self._threads <= self._unfinished and self._threads < self._most:
+            all_busy = self._thread_count <= self._unfinished_jobs
+            if all_busy and self._thread_count < self._max_threads:
                 threading.Thread(target=self._serve, daemon=True).start()
-                self._threads += 1
-            self._unfinished += 1
+                self._thread_count += 1
+            self._unfinished_jobs += 1
         self._jobs.put((future, lambda: context.run(work)))
         return future
 
     def _serve(self) -> None:
         while True:
             try:
-                _do(*self._jobs.get(timeout=_IDLE_SECONDS))
+                # The job gets no name here, or an idle thread would keep its last result alive.
+                _run_job(*self._jobs.get(timeout=_IDLE_SECONDS))
             except queue.Empty:
                 with self._lock:
-                    if self._unfinished < self._threads:
-                        self._threads -= 1
+                    # A job may have been counted, and not yet queued, with this thread in mind.
+                    if self._unfinished_jobs < self._thread_count:
+                        self._thread_count -= 1
                         return
             else:
                 with self._lock:
-                    self._unfinished -= 1
+                    self._unfinished_jobs -= 1
 
 
-def _do(future: asyncio.Future[Any], work: Callable[[], Any]) -> None:
+def _run_job(future: asyncio.Future[Any], work: Callable[[], Any]) -> None:
+    """Do the work in this thread, and hand its outcome to the future's loop."""
     if future.cancelled():
         return
-    result, error = None, None
+    result = None
+    error = None
     try:
         result = work()
     except BaseException as raised:
-        fit = isinstance(raised, Exception) and not isinstance(raised, StopIteration)
-        error = raised if fit else RuntimeError(f"it raised {type(raised).__name__}")
+        error = _safe_for_a_future(raised)
     with suppress(RuntimeError):  # the loop has closed
         future.get_loop().call_soon_threadsafe(_deliver, future, result, error)
 
 
-def _deliver(future: asyncio.Future[Any], result: Any, error: BaseException | None) -> None:
+def _safe_for_a_future(error: BaseException) -> Exception:
+    """A future refuses `StopIteration`, and the likes of `SystemExit` would stop its loop."""
+    if isinstance(error, Exception) and not isinstance(error, StopIteration):
+        return error
+    return RuntimeError(f"it raised {type(error).__name__}")
+
+
+def _deliver(future: asyncio.Future[Any], result: Any, error: Exception | None) -> None:
     if future.done():
         return
     if error is None:

@@ -1,4 +1,7 @@
-"""The built-in layers."""
+"""The built-in layers, one concern each.
+
+From the outside in, their usual order is `Metrics`, `Cache`, `RateLimit`, `Budget`, `Retry` and `Timeout`.
+"""
 
 from middleware.layers.budget import Budget
 from middleware.layers.cache import Cache

@@ -1,3 +1,8 @@
+"""Repeats failed calls, with backoff and within a retry budget.
+
+A call is never repeated once any of its output has left, nor is a tool call that is not idempotent.
+"""
+
 import tenacity
 
 from middleware.clock import SECOND, SYSTEM_CLOCK, Clock
@@ -6,15 +11,31 @@ from middleware.errors import UpstreamError
 from middleware.layer import Layer, Outcome
 from middleware.units import parse_duration, parse_positive_count
 
-_SPARE_RETRIES_A_SECOND = 10
-_MAX_SAVED_RETRIES = 100
+_MAX_BUDGET = 10
+_FREE_RETRIES_PER_SECOND = 10
+"""The balance refills at this rate, and up to this many, so that light traffic can always retry."""
+_MAX_BALANCE = 100
 
 
 class Retry(Layer):
     """Repeats a call that failed with a retryable `UpstreamError` before any output left.
 
-    A wait hint is obeyed. If it is longer than `max_wait`, the caller gets it instead of waiting blind.
-    Each call adds `budget` to a balance that each retry takes 1 from, so an outage isn't multiplied.
+        chain = Stack().use(Retry(attempts=3)).use(Timeout(first_event="1m")).run(call_model)
+
+    It also works around turns, and around tool calls that are `idempotent`. When it gives up, the last error
+    is raised. Durations are seconds, or texts such as `250ms`.
+
+    Args:
+        attempts: The most attempts at one call, the first included.
+        backoff: The longest first wait. Each wait is random, and its bound doubles with each attempt.
+        max_wait: The longest wait. An error's `retry_after` is added to the backoff; if it alone is longer
+            than this, the caller gets the error with its hint at once, instead of waiting blind.
+        budget: The retries that each call earns, from 0 to 10. Each retry spends one, so an outage isn't
+            multiplied. Ten retries a second are allowed anyway.
+        clock: The source of time, for tests.
+
+    Raises:
+        ValueError: If an option is out of range, or can't be read.
     """
 
     name = "retry"
@@ -28,8 +49,8 @@ class Retry(Layer):
         budget: float = 0.2,
         clock: Clock = SYSTEM_CLOCK,
     ) -> None:
-        if not 0 <= budget <= 10:
-            raise ValueError("`budget` is retries a call, from 0 to 10")
+        if not 0 <= budget <= _MAX_BUDGET:
+            raise ValueError(f"`budget` is retries a call, from 0 to {_MAX_BUDGET}")
         self._clock = clock
         self._max_wait = parse_duration(max_wait)
         self._policy = tenacity.Retrying(
@@ -37,37 +58,51 @@ class Retry(Layer):
             wait=tenacity.wait_random_exponential(parse_duration(backoff), max=self._max_wait),
             retry_error_callback=lambda _: None,
         )
-        self._earned_a_call = budget
-        self._balance = float(_SPARE_RETRIES_A_SECOND)
-        self._new_calls = 0
-        self._balanced_at = clock.now()
+        self._earned_per_call = budget
+        self._balance = float(_FREE_RETRIES_PER_SECOND)
+        # A call that succeeds only adds one here. The balance is brought up to date when a retry needs it.
+        self._calls_since_update = 0
+        self._updated_at = clock.now()
 
     def again(self, ctx: Context, outcome: Outcome) -> float | None:
         if outcome.attempt == 1:
-            self._new_calls += 1
+            self._calls_since_update += 1
         error = outcome.error
         if not isinstance(error, UpstreamError) or not error.retryable or ctx.sink.started:
             return None
-        hint = error.retry_after or 0
-        if hint > self._max_wait or (isinstance(ctx, ToolCall) and not ctx.idempotent):
+        if isinstance(ctx, ToolCall) and not ctx.idempotent:
             return None
-        # tenacity costs as much as the rest of a call, so only a failure reaches it.
-        state = tenacity.RetryCallState(self._policy, None, (), {})
-        state.attempt_number = outcome.attempt
+        hint = error.retry_after or 0
+        if hint > self._max_wait:
+            return None
+        backoff = self._backoff(outcome.attempt, error)
+        if backoff is None:
+            return None
+        self._update_balance()
+        if self._balance < 1:
+            return None
+        self._balance -= 1
+        return min(hint + backoff, self._max_wait)
+
+    def _backoff(self, attempt: int, error: UpstreamError) -> float | None:
+        """The seconds to wait after this attempt, or None if it was the last.
+
+        tenacity costs as much as the rest of a call, so it is only asked here, and doesn't drive the loop.
+        """
+        state = tenacity.RetryCallState(self._policy, fn=None, args=(), kwargs={})
+        state.attempt_number = attempt
         state.set_exception((type(error), error, None))
         self._policy.begin()
-        pause = self._policy.iter(state)
-        if not isinstance(pause, tenacity.DoSleep) or not self._withdraw():
-            return None
-        return min(hint + pause, self._max_wait)
+        action = self._policy.iter(state)
+        return action if isinstance(action, tenacity.DoSleep) else None
 
-    def _withdraw(self) -> bool:
+    def _update_balance(self) -> None:
+        """Add the retries that time and calls have earned since the last update."""
         now = self._clock.now()
-        spare = self._balance + (now - self._balanced_at) / SECOND * _SPARE_RETRIES_A_SECOND
-        balance = max(self._balance, min(spare, _SPARE_RETRIES_A_SECOND))
-        self._balance = min(balance + self._new_calls * self._earned_a_call, _MAX_SAVED_RETRIES)
-        self._new_calls, self._balanced_at = 0, now
-        if self._balance < 1:
-            return False
-        self._balance -= 1
-        return True
+        if self._balance < _FREE_RETRIES_PER_SECOND:
+            refill = (now - self._updated_at) / SECOND * _FREE_RETRIES_PER_SECOND
+            self._balance = min(self._balance + refill, _FREE_RETRIES_PER_SECOND)
+        earned = self._calls_since_update * self._earned_per_call
+        self._balance = min(self._balance + earned, _MAX_BALANCE)
+        self._calls_since_update = 0
+        self._updated_at = now

@@ -1,20 +1,37 @@
+"""A terminal for tests, which stands in for a model and does no I/O."""
+
 from middleware.context import ModelCall
 from middleware.reply import Answer, Reply
 from middleware.usage import Usage
 
-_USAGE = Usage(input_tokens=10, output_tokens=20)
+_DEFAULT_USAGE = Usage(input_tokens=10, output_tokens=20)
 
 
 class ScriptedModel:
-    """A terminal that takes one step for each call: it says a text or raises an error. The last repeats."""
+    """A terminal that takes one step of its script for each call. The last step repeats.
 
-    def __init__(self, *steps: str | Exception, usage: Usage = _USAGE) -> None:
+        model = ScriptedModel(UpstreamError("Down."), "Hello there")
+        chain = Stack().use(Retry(clock=FakeClock())).run(model)
+        assert await chain(ModelCall()) == Answer("Hello there")
+        assert model.calls == 2
+
+    Args:
+        steps: Texts to say and errors to raise. With none, it says `ok`.
+        usage: What each text is charged. An error is charged nothing.
+
+    Attributes:
+        calls: The number of calls so far.
+    """
+
+    def __init__(self, *steps: str | Exception, usage: Usage = _DEFAULT_USAGE) -> None:
         self._steps = steps or ("ok",)
         self._usage = usage
         self.calls = 0
 
     async def __call__(self, ctx: ModelCall) -> Answer:
-        step = self._steps[min(self.calls, len(self._steps) - 1)]
+        """Raise the next step, or return it as an `Answer`. If `ctx.stream`, each word is an event too."""
+        last_step = len(self._steps) - 1
+        step = self._steps[min(self.calls, last_step)]
         self.calls += 1
         if isinstance(step, Exception):
             raise step

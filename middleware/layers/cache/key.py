@@ -1,8 +1,14 @@
-"""What makes two calls the same. Whatever isn't known to leave the answer alone is part of it."""
+"""What makes two calls the same, and what a caller's Cache-Control allows.
+
+Whatever isn't known to leave the answer alone is part of the key. Keys are shared through Redis, so a change
+to what is hashed, or to its order, makes every stored entry a miss.
+"""
 
 import hashlib
+import math
 import re
 from collections.abc import Iterable
+from operator import itemgetter
 from typing import NamedTuple
 
 import msgspec
@@ -10,74 +16,123 @@ from multidict import CIMultiDict
 
 from middleware.context import ModelCall, ToolCall
 
-INERT_HEADERS = (
-    *("cache-control", "pragma", "date", "user-agent", "content-type", "accept-encoding", "idempotency-key"),
-    # The SDKs' descriptions of themselves, and the names of a request, a session or a trace.
-    *("x-stainless-*", "x-request-id", "x-client-request-id", "x-correlation-id", "x-gateway-*"),
-    *("x-claude-code-session-id", "x-claude-code-agent-id", "session-id", "thread-id"),
-    *("traceparent", "tracestate", "baggage", "sentry-trace", "b3", "x-b3-*", "x-datadog-*"),
+IGNORED_HEADERS = (
+    # How the request is sent.
+    "cache-control",
+    "pragma",
+    "date",
+    "content-type",
+    "accept-encoding",
+    "idempotency-key",
+    # The SDKs' descriptions of themselves.
+    "user-agent",
+    "x-stainless-*",
+    # The ids of a request or a session.
+    "x-request-id",
+    "x-client-request-id",
+    "x-correlation-id",
+    "x-gateway-*",
+    "x-claude-code-session-id",
+    "x-claude-code-agent-id",
+    "session-id",
+    "thread-id",
+    # The ids of a trace.
+    "traceparent",
+    "tracestate",
+    "baggage",
+    "sentry-trace",
+    "b3",
+    "x-b3-*",
+    "x-datadog-*",
     # What load balancers add.
-    *("forwarded", "x-forwarded-*", "x-real-ip", "via", "x-amzn-trace-id", "x-cloud-trace-context"),
-    *("x-envoy-*", "cf-ray", "cf-connecting-ip"),
+    "forwarded",
+    "x-forwarded-*",
+    "x-real-ip",
+    "via",
+    "x-amzn-trace-id",
+    "x-cloud-trace-context",
+    "x-envoy-*",
+    "cf-ray",
+    "cf-connecting-ip",
 )
+"""The request headers that are known to leave the answer alone."""
 _KEY_FORMAT = 1
-_in_order = msgspec.json.Encoder(order="sorted").encode
+_sorted_json = msgspec.json.Encoder(order="sorted").encode
+# The name of each Cache-Control directive, and the digits of its value if it has any.
+_directives_in = re.compile(r'([\w-]+)(?:\s*=\s*"?([0-9]*))?').findall
 
 
-class Wishes(NamedTuple):
-    """What a caller's Cache-Control allows."""
+class CacheControl(NamedTuple):
+    """What a caller's Cache-Control header allows."""
 
     read: bool = True
     write: bool = True
-    max_age: float = float("inf")
+    max_age: float = math.inf
+    """The age in seconds from which an entry is too old to read."""
 
 
-ANYTHING = Wishes()
+UNRESTRICTED = CacheControl()
 
 
-def wishes_of(headers: CIMultiDict[str]) -> Wishes:
+def cache_control_of(headers: CIMultiDict[str]) -> CacheControl:
     if "cache-control" not in headers:
-        return ANYTHING
-    directives = dict(
-        re.findall(r'([\w-]+)(?:\s*=\s*"?([0-9]*))?', ",".join(headers.getall("cache-control")).lower())
-    )
-    max_age = float(directives.get("max-age") or "inf")
+        return UNRESTRICTED
+    header = ",".join(headers.getall("cache-control"))
+    directives = dict(_directives_in(header.lower()))
+    max_age = float(directives.get("max-age") or math.inf)
     write = "no-store" not in directives
-    return Wishes(write and "no-cache" not in directives and max_age > 0, write, max_age)
+    read = write and "no-cache" not in directives and max_age > 0
+    return CacheControl(read=read, write=write, max_age=max_age)
 
 
-class Keys:
-    def __init__(self, shared: bool, ignored_headers: Iterable[str]) -> None:
+class CacheKeys:
+    """Makes the key of a call, which is a digest. With `shared`, the team is left out where that is safe."""
+
+    def __init__(self, *, shared: bool, ignore_headers: Iterable[str]) -> None:
         self._shared = shared
-        names = (re.escape(name.lower()).replace(r"\*", ".*") for name in (*INERT_HEADERS, *ignored_headers))
-        self._is_inert = re.compile("|".join(names)).fullmatch
+        names = (*IGNORED_HEADERS, *ignore_headers)
+        patterns = (re.escape(name.lower()).replace(r"\*", ".*") for name in names)
+        self._is_ignored = re.compile("|".join(patterns)).fullmatch
 
     def of_model_call(self, call: ModelCall) -> str | None:
-        if (destination := call.destination()) is None:
+        """The key, or None if no other call is equal to this one."""
+        destination = call.destination()
+        if destination is None:
             return None
-        lowered = ((name.lower(), value) for name, value in call.headers.items())
-        headers = sorted((pair for pair in lowered if not self._is_inert(pair[0])), key=lambda pair: pair[0])
+        shared = self._shared and not call._is_for_its_team_alone()
+        team = None if shared else call.team
+        headers = self._significant_headers(call.headers)
         fields = call.request.sorted_fields()
         # With their lengths up front, no two sets of fields run together into the same bytes.
-        digest = self._begin(
-            call, destination, call.stream, headers, [(name, len(raw)) for name, raw in fields]
-        )
+        lengths = [(name, len(raw)) for name, raw in fields]
+        digest = _digest_of(team, destination, call.stream, headers, lengths)
         for _, raw in fields:
             digest.update(raw)
         return digest.hexdigest()
 
     def of_tool_call(self, call: ToolCall) -> str | None:
+        """The key, or None if the arguments can't be written as JSON."""
         try:
-            arguments = _in_order(call.arguments)
+            arguments = _sorted_json(call.arguments)
         except (TypeError, ValueError, RecursionError):
             return None
-        # An MCP server's result keeps its form for a call from outside, and is a text for a turn.
-        scope = (
-            *call.run.cache_scope,
-            *(["outside"] if call.run.host is not None and call.turn is None else []),
-        )
-        return self._begin(call, "tool", call.tool, arguments, *scope).hexdigest()
+        team = None if self._shared else call.team
+        scope = list(call.run.cache_scope)
+        if call.run.host is not None and call.turn is None:
+            # An MCP server's result keeps its form for a call from outside, and is a text for a turn.
+            scope.append("outside")
+        return _digest_of(team, "tool", call.tool, arguments, *scope).hexdigest()
 
-    def _begin(self, call: ModelCall | ToolCall, *parts: object) -> "hashlib._Hash":
-        shared = self._shared and not (isinstance(call, ModelCall) and call._is_for_its_team_alone())
-        return hashlib.sha256(ascii((_KEY_FORMAT, None if shared else call.team, *parts)).encode())
+    def _significant_headers(self, headers: CIMultiDict[str]) -> list[tuple[str, str]]:
+        """The headers that may change the answer, sorted by name. The values of one name keep their order."""
+        significant = []
+        for name, value in headers.items():
+            lowered = name.lower()
+            if not self._is_ignored(lowered):
+                significant.append((lowered, value))
+        significant.sort(key=itemgetter(0))
+        return significant
+
+
+def _digest_of(*parts: object) -> "hashlib._Hash":
+    return hashlib.sha256(ascii((_KEY_FORMAT, *parts)).encode())
