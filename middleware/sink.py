@@ -19,7 +19,7 @@ class Sink:
 
         await chain(ModelCall(stream=True, sink=Printer()))
 
-    An override of `start` or `write` should call the base method, which keeps `started` true to the facts.
+    An override of `start` or `write` should call the base method, which sets `started`.
     """
 
     _started = False

@@ -15,7 +15,7 @@ from typing import Any
 _IDLE_SECONDS = 60
 
 _Job = tuple[asyncio.Future[Any], Callable[[], Any]]
-"""The future for the outcome, and the work. It is a plain tuple for speed: each store write is a job."""
+"""The future for the outcome, and the work. It is a plain tuple for speed."""
 
 
 class Threads:

@@ -12,11 +12,13 @@ from middleware.layer import name_of
 from middleware.threads import Threads
 
 _MAX_THREADS = 64
-_MAX_AT_ONCE = 16
-"""Of one call's subjects."""
+_MAX_CONCURRENT_SUBJECTS = 16
+"""How many of one call's subjects an async function is given at a time."""
 
 
 class Function(Check):
+    """Calls a function for each subject. Raises `ValueError` if it can't take `(ctx, subject)`."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         if isinstance(function, type) or not callable(function):
             raise ValueError("a check is a function of (ctx, subject)")
@@ -26,40 +28,61 @@ class Function(Check):
             raise ValueError(f"a check is called with (ctx, subject), and for this one: {error}") from None
         self.name = name_of(function.func if isinstance(function, partial) else function)
         self._function = function
-        self._is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+        self._is_async = _is_async(function)
         self._threads = Threads(_MAX_THREADS)
 
     async def inspect(
         self, ctx: Context, subjects: Sequence[Subject], redact: bool, seconds: float
     ) -> list[Finding]:
         if self._is_async:
-            verdicts = await self._together(ctx, subjects)
+            verdicts = await self._call_concurrently(ctx, subjects)
         else:  # in a thread, or no timeout could end the wait for it
-            verdicts = await self._threads.run(lambda: [self._function(ctx, each) for each in subjects])
+            verdicts = await self._threads.run(partial(self._call_in_order, ctx, subjects))
         findings = []
-        for place, verdict in enumerate(verdicts):
-            if not isinstance(verdict, Verdict | None):
+        for index, verdict in enumerate(verdicts):
+            if verdict is None:
+                continue
+            if not isinstance(verdict, Verdict):
                 raise CheckFailed(f"it returned {type(verdict).__name__}, and not a Verdict or None")
-            if verdict and (finding := finding_of(verdict, place, subjects[place], redact)):
+            finding = finding_of(verdict, index, subjects[index], redact)
+            if finding is not None:
                 findings.append(finding)
         return findings
 
-    async def _together(self, ctx: Context, subjects: Sequence[Subject]) -> list[Any]:
+    def _call_in_order(self, ctx: Context, subjects: Sequence[Subject]) -> list[Any]:
+        return [self._function(ctx, subject) for subject in subjects]
+
+    async def _call_concurrently(self, ctx: Context, subjects: Sequence[Subject]) -> list[Any]:
+        """What the function returns for each subject. At the first error, the other calls are cancelled."""
         verdicts: list[Any] = [None] * len(subjects)
-        waiting = enumerate(subjects)
+        remaining = enumerate(subjects)  # the workers share it, so each subject is taken once
 
-        async def lane() -> None:
-            for place, subject in waiting:
-                verdicts[place] = await self._function(ctx, subject)
+        async def work() -> None:
+            for index, subject in remaining:
+                verdicts[index] = await self._function(ctx, subject)
 
-        lanes = [asyncio.ensure_future(lane()) for _ in range(min(len(subjects), _MAX_AT_ONCE))]
+        worker_count = min(len(subjects), _MAX_CONCURRENT_SUBJECTS)
+        workers = [asyncio.ensure_future(work()) for _ in range(worker_count)]
+        # A task group would wait for the cancelled workers, and so let a function outlast its timeout.
         try:
-            await asyncio.wait(lanes, return_when=asyncio.FIRST_EXCEPTION)
+            await asyncio.wait(workers, return_when=asyncio.FIRST_EXCEPTION)
         finally:
-            ended = [each for each in lanes if not each.cancel()]
-        for error in [
-            CheckFailed("it was cancelled") if each.cancelled() else each.exception() for each in ended
-        ]:
+            for worker in workers:
+                worker.cancel()
+        # Every error is retrieved before one is raised, or asyncio would log the others.
+        errors = [_error_of(worker) for worker in workers if worker.done()]
+        for error in errors:
             if error is not None:
                 raise error
         return verdicts
+
+
+def _is_async(function: Callable[..., Any]) -> bool:
+    """Whether it is an async function, or an object with an async `__call__`."""
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+def _error_of(worker: asyncio.Future[None]) -> BaseException | None:
+    if worker.cancelled():
+        return CheckFailed("it was cancelled")
+    return worker.exception()

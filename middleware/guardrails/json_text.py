@@ -1,4 +1,10 @@
-"""JSON as text: where its values stand, and how to change one and leave every other byte."""
+"""JSON as text: where its values stand, and how to change one and leave every other character.
+
+A check sees a string with its escapes read, and any other value in its `compact` form. Its edits count
+positions in that view. This module carries them back to the document, however that was spelled.
+
+A leaf is a string, a number, a boolean or null. The name of a member is a leaf too.
+"""
 
 import json
 import re
@@ -12,33 +18,41 @@ import msgspec
 from middleware.guardrails.verdict import Edit, edited
 from middleware.request import without_surrogates
 
+# One character's escape: a pair of surrogates, any other \uXXXX, or a short one such as \n.
 _ESCAPE = re.compile(
     r'\\(?:u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|["\\/bfnrt])'
 )
+# A string, which may have been cut off. The quantifiers are possessive, so it never backtracks.
 _STRING = r'"(?:[^"\\]++|\\.?)*+"?'
+# A string, or a run of anything but white space and punctuation.
 _LEAF = re.compile(rf'(?s){_STRING}|[^\s"{{}}\[\],:]++')
+# A leaf or a bracket. In valid JSON the commas and colons add nothing, and so are skipped.
 _TOKEN = re.compile(rf"{_LEAF.pattern}|[{{}}\[\]]")
-_OPENS_AS_JSON = re.compile(r'\s*[{\["]').match
-_IS_A_NAME = re.compile(r"\s*:").match
-_any_value = msgspec.json.Decoder(msgspec.Raw).decode
+_opens_as_json = re.compile(r'\s*[{\["]').match
+_colon_follows = re.compile(r"\s*:").match
+_validate = msgspec.json.Decoder(msgspec.Raw).decode
 
 
 class RepeatedName(ValueError):
-    """One reader keeps the first of the two, and another the last."""
+    """An object has a name twice. One reader keeps the first of the two values, and another the last."""
 
 
-def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(members := dict(pairs)) < len(pairs):
+def _object_with_distinct_names(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members = dict(pairs)
+    if len(members) < len(pairs):
         raise RepeatedName
     return members
 
 
-parse = json.JSONDecoder(object_pairs_hook=_distinct).decode
-"""Not msgspec, which keeps quiet about a repeated name and refuses half an emoji."""
+parse = json.JSONDecoder(object_pairs_hook=_object_with_distinct_names).decode
+"""Parses JSON. It is not msgspec, which keeps quiet about a repeated name and refuses a lone surrogate."""
 compact = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
+"""Writes JSON with no white space, and no escape that isn't needed."""
 
 
 class Located:
+    """A parsed value that knows where its JSON starts and ends in the document."""
+
     start: int
     end: int
 
@@ -56,127 +70,186 @@ class _Array(list[Any], Located):
 
 
 def parse_located(text: str) -> Any:
-    """For text that `parse` took. Its strings, objects and arrays are `Located`."""
+    """Parse JSON so that its strings, objects and arrays are `Located`. `parse` must have accepted it."""
     tokens = _TOKEN.finditer(text)
 
-    def value(token: re.Match[str]) -> Any:
-        first, start = text[token.start()], token.start()
+    def read_value(token: re.Match[str]) -> Any:
+        """Read the value that begins with `token`, consuming the tokens up to its last."""
+        start = token.start()
         node: _String | _Object | _Array
-        if first == '"':
-            node = _String(scanstring(text, start + 1)[0])
-        elif first == "{":
+        if text[start] == '"':
+            string, _ = scanstring(text, start + 1)
+            node = _String(string)
+        elif text[start] == "{":
             node = _Object()
-            while (token := next(tokens))[0] != "}":
-                name = value(token)
-                node[name] = value(next(tokens))
-        elif first == "[":
+            token = next(tokens)
+            while token[0] != "}":
+                name = read_value(token)
+                node[name] = read_value(next(tokens))
+                token = next(tokens)
+        elif text[start] == "[":
             node = _Array()
-            while (token := next(tokens))[0] != "]":
-                node.append(value(token))
+            token = next(tokens)
+            while token[0] != "]":
+                node.append(read_value(token))
+                token = next(tokens)
         else:
             return parse(token[0])
-        node.start, node.end = start, token.end()
+        node.start = start
+        node.end = token.end()
         return node
 
-    return value(next(tokens))
+    return read_value(next(tokens))
 
 
 def is_json(text: str) -> bool:
-    if not _OPENS_AS_JSON(text):
+    """Whether the text is one JSON object, array or string."""
+    if not _opens_as_json(text):
         return False
+    data = text.encode(errors="replace")
+    if b"\\u" in data:
+        data = without_surrogates(data)
     try:
-        _any_value(without_surrogates(data) if b"\\u" in (data := text.encode(errors="replace")) else data)
+        _validate(data)
     except (ValueError, RecursionError):
         return False
     return True
 
 
 class Unescaped:
-    """A text with JSON's escapes read, which knows the way back from each of its positions."""
+    """A `text` with JSON's escapes read, which knows the way back from each of its positions."""
 
     def __init__(self, escaped: str) -> None:
-        self._positions: list[int] = []
+        self._escape_offsets: list[int] = []
+        """Where the character of each escape is in `text`."""
         self._shifts = [0]
-        self.text = _ESCAPE.sub(self._read, escaped)
+        """How much longer the escaped text is after no escape, after one, after two, and so on."""
+        self.text = _ESCAPE.sub(self._read_escape, escaped)
 
     def position(self, offset: int) -> int:
-        return offset + self._shifts[bisect_left(self._positions, offset)]
+        """Where the character at `offset` of `text` begins in the escaped text."""
+        escapes_before = bisect_left(self._escape_offsets, offset)
+        return offset + self._shifts[escapes_before]
 
-    def _read(self, escape: re.Match[str]) -> str:
-        self._positions.append(escape.start() - self._shifts[-1])
-        self._shifts.append(self._shifts[-1] + len(escape[0]) - 1)
+    def offset(self, position: int) -> int:
+        """The inverse of `position`. A position inside an escape gives the character after it."""
+        return bisect_left(range(len(self.text)), position, key=self.position)
+
+    def _read_escape(self, escape: re.Match[str]) -> str:
+        shift = self._shifts[-1]
+        self._escape_offsets.append(escape.start() - shift)
+        self._shifts.append(shift + len(escape[0]) - 1)
         character: str = scanstring(f'{escape[0]}"', 0)[0]
         return character
 
 
 def within_leaves(text: str, edits: Sequence[Edit]) -> list[Edit]:
-    """The same edits, cut so that the JSON stays valid. A number that one touches becomes a string.
+    """The same edits to a JSON text, cut so that it stays valid. A number that one touches becomes a string.
 
-    Names are numbered from the second on, or two could become equal and a reader would drop a member.
+    Edited names are numbered from the second on, or two could become equal and a reader would drop a member.
     """
-    leaves = [found.span() for found in _LEAF.finditer(text)]
-    ends, fitted = [end for _, end in leaves], list[Edit]()
-    names = 0
-    for start, end, new in edits:
-        for first, last in _overlapping(leaves, bisect_right(ends, start), end):
-            if text[first] != '"':
-                if not fitted or fitted[-1].end <= first:
-                    fitted.append(Edit(first, last, compact(new)))
-            elif max(start, first + 1) < (inner_end := min(end, last - (text[last - 1] == '"'))):
-                names += (is_name := _IS_A_NAME(text, last) is not None)
-                number = f"#{names}" if is_name and names > 1 else ""
-                fitted.append(Edit(max(start, first + 1), inner_end, compact(new)[1:-1] + number))
+    leaves = [leaf.span() for leaf in _LEAF.finditer(text)]
+    leaf_ends = [end for _, end in leaves]
+    fitted: list[Edit] = []
+    edited_names = 0
+    for edit in edits:
+        first_touched = bisect_right(leaf_ends, edit.start)
+        for leaf_start, leaf_end in _leaves_before(edit.end, leaves, first_touched):
+            if text[leaf_start] != '"':
+                if not fitted or fitted[-1].end <= leaf_start:  # unless an earlier edit has replaced it
+                    fitted.append(Edit(leaf_start, leaf_end, compact(edit.text)))
+                continue
+            # The edit stays between the quotes, of which the last is missing if the text was cut off.
+            content_end = leaf_end - 1 if text[leaf_end - 1] == '"' else leaf_end
+            start = max(edit.start, leaf_start + 1)
+            end = min(edit.end, content_end)
+            if start >= end:
+                continue
+            replacement = _escaped(edit.text)
+            if _colon_follows(text, leaf_end):
+                edited_names += 1
+                if edited_names > 1:
+                    replacement += f"#{edited_names}"
+            fitted.append(Edit(start, end, replacement))
     return fitted
 
 
 def strings_in(text: str) -> Iterator[tuple[int, str]]:
-    """Where each string value's text begins, and that text with its escapes."""
-    for found in _LEAF.finditer(text):
-        if found[0].startswith('"') and not _IS_A_NAME(text, found.end()):
-            yield found.start() + 1, found[0][1:].removesuffix('"')
+    """Yield where each string value's content begins, and that content, escaped. Names are skipped."""
+    for leaf in _LEAF.finditer(text):
+        if leaf[0].startswith('"') and not _colon_follows(text, leaf.end()):
+            yield leaf.start() + 1, leaf[0][1:].removesuffix('"')
 
 
 def rewritten(document: str, node: Located, edits: Sequence[Edit]) -> Edit:
-    """`edits` are to a string's own text, or to the `compact` form of any other value."""
+    """The edit to the document that makes `edits` to one of its values.
+
+    `edits` are to a string's own text, or to the `compact` form of any other value.
+    """
     raw = document[node.start : node.end]
     if isinstance(node, str):
-        position = Unescaped(raw[1:-1]).position
-        escaped = [
-            Edit(position(start) + 1, position(end) + 1, compact(new)[1:-1]) for start, end, new in edits
-        ]
-        return Edit(node.start, node.end, edited(raw, escaped))
-    new = edited(old := compact(node), edits)
-    if _LEAF.sub("0", old) != _LEAF.sub("0", new):
-        return Edit(node.start, node.end, new)
-    changes, starts = [], [edit.start for edit in edits]
-    for at, was, now in zip(_LEAF.finditer(raw), _LEAF.finditer(old), _LEAF.findall(new), strict=True):
-        if was[0] != now:
-            inside = edits[bisect_right(starts, was.start()) : bisect_left(starts, was.end())]
-            spelled = _respelled(at[0], was, inside)
-            changes.append(Edit(*at.span(), spelled if _same_string(spelled, now) else now))
-    return Edit(node.start, node.end, edited(raw, changes))
+        return Edit(node.start, node.end, _rewritten_string(raw, edits))
+    return Edit(node.start, node.end, _rewritten_container(raw, compact(node), edits))
 
 
-def _respelled(literal: str, compacted: re.Match[str], edits: Sequence[Edit]) -> str:
-    """Makes edits to one spelling of a string in another, which escapes other characters."""
-    source, target = Unescaped(compacted[0]), Unescaped(literal)
+def _rewritten_string(literal: str, edits: Sequence[Edit]) -> str:
+    """Make edits to a string's text in its quoted JSON, keeping the escapes of the rest."""
+    content = literal[1:-1]
+    position = Unescaped(content).position
+    escaped_edits = [Edit(position(edit.start), position(edit.end), _escaped(edit.text)) for edit in edits]
+    return f'"{edited(content, escaped_edits)}"'
 
-    def moved(offset: int) -> int:
-        return target.position(
-            bisect_left(range(len(source.text)), offset - compacted.start(), key=source.position)
-        )
 
-    return edited(literal, [Edit(moved(start), moved(end), new) for start, end, new in edits])
+def _rewritten_container(raw: str, old: str, edits: Sequence[Edit]) -> str:
+    """Make edits to `old`, the compact form of an object or array, in `raw`, the form that it was sent in.
+
+    If only leaves change, the white space and the other leaves are kept. Otherwise it is written anew.
+    """
+    new = edited(old, edits)
+    same_structure = _LEAF.sub("0", old) == _LEAF.sub("0", new)
+    if not same_structure:
+        return new
+    edit_starts = [edit.start for edit in edits]
+    raw_edits = []
+    leaves = zip(_LEAF.finditer(raw), _LEAF.finditer(old), _LEAF.findall(new), strict=True)
+    for raw_leaf, old_leaf, new_leaf in leaves:
+        if old_leaf[0] == new_leaf:
+            continue
+        first_inside = bisect_right(edit_starts, old_leaf.start())
+        past_inside = bisect_left(edit_starts, old_leaf.end())
+        respelled = _respelled(raw_leaf[0], old_leaf, edits[first_inside:past_inside])
+        # The raw spelling is kept only if it provably means what the check asked for.
+        replacement = respelled if _same_string(respelled, new_leaf) else new_leaf
+        raw_edits.append(Edit(raw_leaf.start(), raw_leaf.end(), replacement))
+    return edited(raw, raw_edits)
+
+
+def _respelled(literal: str, compact_leaf: re.Match[str], edits: Sequence[Edit]) -> str:
+    """Make edits to a string's compact spelling in `literal`, which may escape other characters."""
+    source = Unescaped(compact_leaf[0])
+    target = Unescaped(literal)
+
+    def moved(position: int) -> int:
+        return target.position(source.offset(position - compact_leaf.start()))
+
+    return edited(literal, [Edit(moved(edit.start), moved(edit.end), edit.text) for edit in edits])
 
 
 def _same_string(one: str, other: str) -> bool:
+    """Whether both are JSON for the same string."""
     try:
         return other.startswith('"') and bool(parse(one) == parse(other))
     except ValueError:
         return False
 
 
-def _overlapping(leaves: Sequence[tuple[int, int]], index: int, end: int) -> Iterator[tuple[int, int]]:
+def _escaped(text: str) -> str:
+    """The text as it stands between the quotes of a JSON string."""
+    return compact(text)[1:-1]
+
+
+def _leaves_before(end: int, leaves: Sequence[tuple[int, int]], index: int) -> Iterator[tuple[int, int]]:
+    """Yield the spans of the leaves, from the one at `index` on, that start before `end`."""
     while index < len(leaves) and leaves[index][0] < end:
         yield leaves[index]
         index += 1

@@ -1,118 +1,176 @@
-"""A guardrail around a model call.
+"""A guardrail around a model call: it checks the request, and then the reply, streamed or not.
 
 A hosted turn's input and tool results are checked as they enter it, where they can wait for a person, and
 its tool calls as they run. So of a hosted call, this checks only the rest of the request, and the reply.
+
+A cache inside the guardrail stores a reply only once that has passed unchanged.
 """
 
 import asyncio
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from middleware.context import ModelCall, Turn
 from middleware.errors import invalid
 from middleware.guardrails.json_text import RepeatedName
-from middleware.guardrails.review import Ruling
+from middleware.guardrails.review import (
+    NO_PAUSE as NO_PAUSE,
+)  # ALIAS: model_calls.NO_PAUSE -> review.NO_PAUSE
+from middleware.guardrails.review import Reviewer, Ruling
 from middleware.guardrails.scanner import OFF_THE_LOOP_ABOVE, Scanner
-from middleware.guardrails.stream_guards import Buffer, Observer, StreamGuard, Window
+from middleware.guardrails.stream_guards import BufferGuard, ObserveGuard, OnHold, StreamGuard, WindowGuard
 from middleware.guardrails.text_locator import TextLocator, Walk, texts_in, to_bytes, with_edits
-from middleware.guardrails.verdict import CheckFailed, Subject, edited
+from middleware.guardrails.verdict import Check, CheckFailed, Subject, edited
 from middleware.layer import Next
-from middleware.messages import Text, ToolResult
+from middleware.messages import Message, Text, ToolResult
 from middleware.reply import Answer, Reply
 from middleware.request import Request
 
-if TYPE_CHECKING:
-    from middleware.guardrails.guardrail import Guardrail
+_DEFAULT_LOCATOR = TextLocator()
 
-NO_PAUSE = "only a hosted agent's own turn, in a session, can pause for it"
-_PLAIN = TextLocator()
-_GUARDS: dict[str, type[StreamGuard]] = {"buffer": Buffer, "window": Window, "observe": Observer}
+_SubjectFilter = Callable[[Subject], bool]
 
 
-async def around_model_call(guardrail: "Guardrail", ctx: ModelCall, next: Next) -> Any:
-    text_locator, points = ctx.text_locator() or _PLAIN, guardrail.points
-    if ctx.judging and not isinstance(guardrail.reviewer.check, Scanner):
+class StreamOptions(NamedTuple):
+    """A guardrail's `stream` and `window`."""
+
+    mode: str
+    window: int
+
+
+async def around_model_call(reviewer: Reviewer, options: StreamOptions, ctx: ModelCall, next: Next) -> Any:
+    """Make the call with its request and its reply checked. Raises `Blocked`."""
+    locator = ctx.text_locator() or _DEFAULT_LOCATOR
+    # A judge's own call is only scanned, and only on its way out: judging it in turn would never end.
+    if ctx.judging and not isinstance(reviewer.check, Scanner):
         return await next(ctx)
-    if "input" in points or ("tool_result" in points and ctx.turn is None):
-        await _check_request(guardrail, ctx, text_locator)
-    if ctx.judging or not ("output" in points or ("tool_call" in points and ctx.turn is None)):
+    request_point = _point_for(reviewer, ctx, whole="input", tool_part="tool_result")
+    if request_point is not None:
+        await _check_request(reviewer, ctx, request_point, locator)
+    reply_point = _point_for(reviewer, ctx, whole="output", tool_part="tool_call")
+    if reply_point is None or ctx.judging:
         return await next(ctx)
 
-    point = "output" if "output" in points else "tool_call"
-    covers, on_hold = partial(guardrail.covers, point), partial(_hold_reply, guardrail, ctx, point)
-    guard = _GUARDS[guardrail.stream](ctx, text_locator, guardrail.reviewer, point, covers)
-    if isinstance(guard, Window):
-        guard.size = guardrail.window
-    outer, ctx.once_vetted = ctx.once_vetted, []
-    ctx.sink, waiting = guard, ctx.once_vetted
+    guard = _stream_guard(reviewer, options, ctx, reply_point, locator)
+    on_hold = partial(_hold_reply, reviewer, ctx, reply_point)
+    outer_deferred = ctx.once_vetted
+    ctx.once_vetted = []
+    deferred = ctx.once_vetted
+    ctx.sink = guard
     try:
         try:
-            result = checked = await next(ctx)
+            result = await next(ctx)
         finally:
-            ctx.sink, ctx.once_vetted = guard.inner, outer
+            ctx.sink = guard.inner
+            ctx.once_vetted = outer_deferred
         if guard.used:
             await guard.finish(on_hold)
-        if isinstance(result, Answer):
-            checked = await _check_answer(guardrail, ctx, point, result, on_hold)
-        elif isinstance(result, Reply) and result.body:
-            body = await _check_body(guardrail, ctx, point, result.body, text_locator.reply, covers, on_hold)
-            checked = result if body is None else replace(result, body=body)
+        checked = await _check_result(reviewer, ctx, reply_point, result, locator, on_hold)
     finally:
         guard.stop()
+
     if guard.clean and checked is result and ctx.reusable:
-        if outer is not None:
-            outer += waiting
-        for work in waiting if outer is None else ():
-            await work()
+        if outer_deferred is not None:
+            outer_deferred.extend(deferred)  # another guardrail has yet to see the reply
+        else:
+            for work in deferred:
+                await work()
     return checked
 
 
-async def _check_request(guardrail: "Guardrail", ctx: ModelCall, text_locator: TextLocator) -> None:
-    point = "input" if "input" in guardrail.points else "tool_result"
-    entered = _checked_on_entry(ctx.turn) if ctx.turn is not None else None
+def _point_for(reviewer: Reviewer, ctx: ModelCall, *, whole: str, tool_part: str) -> str | None:
+    """The point at which a request or a reply is checked: as a whole, for its tool part alone, or not."""
+    if whole in reviewer.points:
+        return whole
+    if tool_part in reviewer.points and ctx.turn is None:
+        return tool_part
+    return None
+
+
+def _stream_guard(
+    reviewer: Reviewer, options: StreamOptions, ctx: ModelCall, point: str, locator: TextLocator
+) -> StreamGuard:
+    if options.mode == "window":
+        return WindowGuard(reviewer, ctx, point, locator, window=options.window)
+    if options.mode == "observe":
+        return ObserveGuard(reviewer, ctx, point, locator)
+    return BufferGuard(reviewer, ctx, point, locator)
+
+
+async def _check_request(reviewer: Reviewer, ctx: ModelCall, point: str, locator: TextLocator) -> None:
+    """Check the request, and replace it if it is rewritten."""
+    was_checked = None if ctx.turn is None else _checked_on_entry(ctx.turn)
 
     def covers(subject: Subject) -> bool:
         # A provider signs its reasoning, and refuses it changed. It wrote that text, so it learns nothing.
-        kept = subject.kind == "reasoning" and guardrail.reviewer.action == "redact"
-        return guardrail.covers(point, subject) and not kept and not (entered and entered(subject))
+        if subject.kind == "reasoning" and reviewer.action == "redact":
+            return False
+        if not reviewer.covers(point, subject):
+            return False
+        return was_checked is None or not was_checked(subject)
 
     def on_hold(ruling: Ruling, subjects: Sequence[Subject]) -> None:
-        raise guardrail.reviewer.block_for_want_of_a_pause(ctx, point, ruling, NO_PAUSE)
+        raise reviewer.block_unapproved(ctx, point, ruling)
 
-    if body := await _check_body(
-        guardrail, ctx, point, ctx.request.body, text_locator.request, covers, on_hold
-    ):
+    body = await _check_body(
+        reviewer, ctx, point, ctx.request.body, walk=locator.request, covers=covers, on_hold=on_hold
+    )
+    if body is not None:
         ctx.request = Request(body)
 
 
+async def _check_result(
+    reviewer: Reviewer, ctx: ModelCall, point: str, result: Any, locator: TextLocator, on_hold: OnHold
+) -> Any:
+    """Check what the inner layers returned. Returns that very object, unless it is rewritten."""
+    if isinstance(result, Answer):
+        subject = Subject(result.text, role="assistant")
+        if not reviewer.covers(point, subject):
+            return result
+        ruling = await reviewer.review(ctx, point, [subject])
+        if ruling.held:
+            on_hold(ruling, [subject])
+        if ruling.edits:
+            return Answer(edited(result.text, ruling.edits[0]))
+    elif isinstance(result, Reply) and result.body:
+        covers = partial(reviewer.covers, point)
+        body = await _check_body(
+            reviewer, ctx, point, result.body, walk=locator.reply, covers=covers, on_hold=on_hold
+        )
+        if body is not None:
+            return replace(result, body=body)
+    return result
+
+
 async def _check_body(
-    guardrail: "Guardrail",
+    reviewer: Reviewer,
     ctx: ModelCall,
     point: str,
     body: bytes,
+    *,
     walk: Walk,
-    covers: Callable[[Subject], bool],
-    on_hold: Callable[[Ruling, Sequence[Subject]], None],
+    covers: _SubjectFilter,
+    on_hold: OnHold,
 ) -> bytes | None:
-    """The body, if it was rewritten."""
-    reviewer = guardrail.reviewer
-
-    def read() -> list[Subject]:
-        return [] if reviewer.check.clears(body) else texts_in(body.decode(errors="replace"), walk).subjects
-
+    """Check the covered texts of a request's or a reply's body. Returns a new body if it is rewritten."""
     try:
-        found = await asyncio.to_thread(read) if len(body) > OFF_THE_LOOP_ABOVE else read()
-        places = [place for place, subject in enumerate(found) if covers(subject)]
-        ruling = await reviewer.review(ctx, point, subjects := [found[place] for place in places])
+        if len(body) > OFF_THE_LOOP_ABOVE:
+            found = await asyncio.to_thread(_subjects_in, body, walk, reviewer.check)
+        else:
+            found = _subjects_in(body, walk, reviewer.check)
+        covered_indexes = [index for index, subject in enumerate(found) if covers(subject)]
+        subjects = [found[index] for index in covered_indexes]
+        ruling = await reviewer.review(ctx, point, subjects)
         if ruling.held:
             on_hold(ruling, subjects)
         if not ruling.edits:
             return None
-        edits = {places[place]: edits for place, edits in ruling.edits.items()}
-        return to_bytes(await asyncio.to_thread(with_edits, body.decode(errors="replace"), walk, edits))
+        edits = {covered_indexes[index]: text_edits for index, text_edits in ruling.edits.items()}
+        document = await asyncio.to_thread(with_edits, body.decode(errors="replace"), walk, edits)
+        return to_bytes(document)
     except CheckFailed as failure:
         raise reviewer.block(ctx, point, str(failure)) from None
     except (ValueError, RecursionError) as error:
@@ -122,53 +180,62 @@ async def _check_body(
         raise reviewer.block(ctx, point, f"it {cause}, and can't be checked") from None
 
 
-async def _check_answer(
-    guardrail: "Guardrail",
-    ctx: ModelCall,
-    point: str,
-    answer: Answer,
-    on_hold: Callable[[Ruling, Sequence[Subject]], None],
-) -> Answer:
-    subjects = [each for each in [Subject(answer.text, "assistant")] if guardrail.covers(point, each)]
-    if (ruling := await guardrail.reviewer.review(ctx, point, subjects)).held:
-        on_hold(ruling, subjects)
-    return Answer(edited(answer.text, ruling.edits[0])) if ruling.edits else answer
+def _subjects_in(body: bytes, walk: Walk, check: Check) -> list[Subject]:
+    """The texts of a body, or none if the check can clear it without parsing it."""
+    if check.clears(body):
+        return []
+    return texts_in(body.decode(errors="replace"), walk).subjects
 
 
 def _hold_reply(
-    guardrail: "Guardrail", ctx: ModelCall, point: str, ruling: Ruling, subjects: Sequence[Subject]
+    reviewer: Reviewer, ctx: ModelCall, point: str, ruling: Ruling, subjects: Sequence[Subject]
 ) -> None:
-    """The reply goes on to its turn, which shows it to nobody until it is approved."""
-    turn, reviewer, ctx.reusable = ctx.turn, guardrail.reviewer, False
+    """Mark a reply as needing approval, or block it if its call can't pause.
+
+    The reply goes on to its turn, which shows it to nobody until it is approved.
+    """
+    ctx.reusable = False
+    turn = ctx.turn
     if turn is not None and turn.run.recap and turn.parent is not None and turn.parent.can_pause:
-        return  # a session's summary, which only the model reads, of texts that were approved
+        return  # it is a session's summary, which only the model reads, of texts that were approved
     if turn is None or not turn.can_pause:
-        raise reviewer.block_for_want_of_a_pause(ctx, point, ruling, NO_PAUSE)
-    held = [(subjects[finding.place], Ruling({}, [finding])) for finding in ruling.held]
-    if "tool_call" in guardrail.points and all(subject.kind == "tool_call" for subject, _ in held):
-        # Each waits as a call, or it would be approved twice.
-        turn.run.held_calls += tuple(
-            (subject.tool, subject.arguments, reviewer.request_for_approval("tool_call", alone))
-            for subject, alone in held
-        )
-    else:
-        turn.run.held = reviewer.request_for_approval(point, ruling)
+        raise reviewer.block_unapproved(ctx, point, ruling)
+    only_calls = all(subjects[finding.subject_index].kind == "tool_call" for finding in ruling.held)
+    if not only_calls or "tool_call" not in reviewer.points:
+        turn.run.held = reviewer.approval_reason(point, ruling.held[0])
+        return
+    # Each waits as a tool call, or it would be approved twice: here, and again when it runs.
+    for finding in ruling.held:
+        subject = subjects[finding.subject_index]
+        held_call = (subject.tool, subject.arguments, reviewer.approval_reason("tool_call", finding))
+        turn.run.held_calls += (held_call,)
 
 
-def _checked_on_entry(turn: Turn) -> Callable[[Subject], bool]:
-    first = _end_of_clients_history(turn.parent if turn.run.recap and turn.parent else turn)
-    if turn.run.recap and not first:
-        return lambda subject: subject.role == "user"
+def _checked_on_entry(turn: Turn) -> _SubjectFilter:
+    """Return a test for whether a text of the turn's request was checked when it entered the turn."""
+    owner = turn
+    if turn.run.recap and turn.parent is not None:
+        owner = turn.parent
+    # A turn with no session begins with the history that its client brought, which nothing has checked.
+    history_length = 0 if owner.can_pause else owner.run.transcript.turn_start
+    if history_length:
+        entered = _texts_of(turn.run.transcript.messages[history_length:])
+        return lambda subject: subject.text in entered
+    if turn.run.recap:
+        return lambda subject: subject.role == "user"  # that message retells the checked transcript
+    shown = _texts_of(turn.run.view)
+    return lambda subject: subject.text in shown or subject.role == "assistant"
+
+
+def _texts_of(messages: Sequence[Message]) -> set[str]:
+    """Each form in which the text of these messages may stand in a request."""
     texts = set()
-    for message in turn.run.transcript.messages[first:] if first else turn.run.view:
+    for message in messages:
         texts.add(message.text)
         for part in message.parts:
             if isinstance(part, Text):
                 texts.add(part.text)
             elif isinstance(part, ToolResult):
-                texts.update((part.content, part.marked))
-    return lambda subject: subject.text in texts or (subject.role == "assistant" and not first)
-
-
-def _end_of_clients_history(turn: Turn) -> int:
-    return 0 if turn.can_pause else turn.run.transcript.turn_start
+                texts.add(part.content)
+                texts.add(part.marked)
+    return texts

@@ -1,128 +1,182 @@
-"""One check, applied: its deadline, what its failure means, and the record of what it decided."""
+"""One check, applied: what it covers, its deadline, what its failure means, and the record of its verdicts.
+
+Every verdict other than allow is recorded or handed on for approval. A reason is cut short and cleared of
+secrets before anyone sees it.
+"""
 
 import logging
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 from middleware.clock import Clock, deadline_after
 from middleware.context import Context
 from middleware.errors import Refusal
-from middleware.governance.audit import Audit
 from middleware.guardrails.json_text import is_json
 from middleware.guardrails.secrets import Secrets
 from middleware.guardrails.verdict import Check, CheckFailed, Edit, Finding, Subject, edited
 from middleware.messages import ToolUse, plain
 
+NO_PAUSE = "only a hosted agent's own turn, in a session, can pause for it"
 _MAX_REASON = 500
-_WHAT = {"input": "input", "output": "reply", "tool_call": "tool call", "tool_result": "tool's result"}
+_MAX_REASON_SCANNED = 4 * _MAX_REASON
+"""More is scanned than is shown, so that a secret that the cut would split is still found."""
+_NOUN_AT = {"input": "input", "output": "reply", "tool_call": "tool call", "tool_result": "tool's result"}
+_SECRETS = Secrets()
 
 log = logging.getLogger("scallion.guardrails")
 
 
+class AuditLog(Protocol):
+    """What a guardrail needs of an audit log."""
+
+    def verdict(self, ctx: Context, guardrail: str, point: str, verdict: str, reason: str) -> None:
+        """Record that a guardrail has `blocked`, `rewritten`, `observed` or `failed`."""
+
+    async def flush(self) -> None:
+        """Return once all that was recorded is stored, or the store has failed."""
+
+
 class Blocked(Refusal):
+    """The refusal of a call by a guardrail."""
+
     def __init__(self, message: str) -> None:
         super().__init__(message, code="guardrail_blocked")
 
 
 class Ruling(NamedTuple):
-    """On subjects that were not blocked."""
+    """What must be done about subjects of which none was blocked."""
 
     edits: dict[int, Sequence[Edit]]
+    """The rewrites, by the index of their subject."""
     held: list[Finding]
-    """Those that need a person's approval."""
+    """The findings that need a person's approval."""
 
 
+# ALIAS: `guardrail.reviewer.audit = log` -> `guardrail.with_audit(log)`. Once none assigns, add frozen=True.
+@dataclass(kw_only=True, eq=False)
 class Reviewer:
-    audit: Audit | None = None
+    """A guardrail's check with its options. It keeps no state, and knows nothing of where texts come from."""
 
-    def __init__(
-        self, check: Check, name: str, action: str, seconds: float, fail_open: bool, clock: Clock
-    ) -> None:
-        self.check, self.name, self.action, self.seconds, self.clock = check, name, action, seconds, clock
-        self._fail_open = fail_open
+    check: Check
+    name: str
+    points: frozenset[str]
+    roles: frozenset[str]
+    action: str
+    timeout: float
+    fail_open: bool
+    clock: Clock
+    audit: AuditLog | None = None
+
+    def covers(self, point: str, subject: Subject) -> bool:
+        """Whether a subject that is found at this point is to be checked."""
+        if point == "output":
+            return True
+        if point == "input":
+            if subject.kind == "tool_result" and "tool_result" in self.points:
+                return True
+            return subject.role in self.roles
+        return subject.kind == point
 
     async def review(self, ctx: Context, point: str, subjects: Sequence[Subject]) -> Ruling:
-        """Raises `Blocked`."""
-        return self.rule(ctx, point, await self.inspect(ctx, point, subjects))
+        """Run the check and act on its findings. Raises `Blocked`."""
+        findings = await self.inspect(ctx, point, subjects)
+        return self.decide(ctx, point, findings)
 
     async def inspect(self, ctx: Context, point: str, subjects: Sequence[Subject]) -> list[Finding]:
+        """Run the check within its timeout, and return its findings without acting on them."""
         if not subjects:
             return []
         for subject in subjects:
             subject.point = point
         try:
-            async with deadline_after(self.clock, self.seconds):
-                findings = await self.check.inspect(ctx, subjects, self.action == "redact", self.seconds)
+            async with deadline_after(self.clock, self.timeout):
+                findings = await self.check.inspect(ctx, subjects, self.action == "redact", self.timeout)
             for finding in findings:
                 if finding.action == "rewrite":
-                    _require_still_arguments(subjects[finding.place], finding.edits)
+                    _require_valid_arguments(subjects[finding.subject_index], finding.edits)
         except Exception as error:
-            return self.failed(ctx, point, error)
+            return self.handle_failure(ctx, point, error)
         return findings
 
-    def failed(self, ctx: Context, point: str, error: Exception) -> list[Finding]:
+    def handle_failure(self, ctx: Context, point: str, error: Exception) -> list[Finding]:
+        """The findings that stand for a check that has failed: one that blocks, or none if it fails open."""
         if isinstance(error, TimeoutError):
-            cause = f"it timed out (its `timeout` is {self.seconds:g} s)"
+            cause = f"it timed out (its `timeout` is {self.timeout:g} s)"
         elif isinstance(error, CheckFailed):
             cause = f"it failed: {error}"
         else:
             log.error("%s: the guardrail `%s` failed", ctx.request_id, self.name, exc_info=error)
             cause = f"it failed, and the gateway's log has the cause, under {ctx.request_id}"
-        if not self._fail_open:
-            if isinstance(error, CheckFailed) and isinstance(limit := error.__cause__, Refusal):
-                raise limit
-            return [Finding(0, "fail", cause)]
-        self.note(ctx, point, "failed", cause)
-        return []
+        if self.fail_open:
+            self.record(ctx, point, "failed", cause)
+            return []
+        if isinstance(error, CheckFailed) and isinstance(error.__cause__, Refusal):
+            raise error.__cause__  # a limit has refused a judge's call
+        return [Finding(0, "fail", cause)]
 
-    def rule(self, ctx: Context, point: str, findings: Iterable[Finding]) -> Ruling:
-        ruling, rewrite = Ruling({}, []), None
+    def decide(self, ctx: Context, point: str, findings: Iterable[Finding]) -> Ruling:
+        """Raise `Blocked` for the first finding that blocks, or else say what to rewrite and what to hold."""
+        edits = {}
+        held = []
+        last_rewrite = None
         for finding in findings:
             if finding.action == "rewrite":
-                ruling.edits[finding.place], rewrite = finding.edits, finding
-            elif finding.action != "fail" and "require_approval" in (finding.action, self.action):
-                ruling.held.append(finding)
+                edits[finding.subject_index] = finding.edits
+                last_rewrite = finding
+            elif self._needs_approval(finding):
+                held.append(finding)
             else:
                 raise self.block(ctx, point, finding.reason)
-        if rewrite is not None:
-            self.note(ctx, point, "rewritten", rewrite.reason)
-        return ruling
+        if last_rewrite is not None:
+            self.record(ctx, point, "rewritten", last_rewrite.reason)
+        return Ruling(edits, held)
 
     def block(self, ctx: Context, point: str, reason: str) -> Blocked:
-        self.note(ctx, point, "blocked", reason)
-        return Blocked(self._sentence(f"blocked the {_WHAT[point]}", reason))
+        """Record a block, and return the refusal to raise."""
+        self.record(ctx, point, "blocked", reason)
+        return Blocked(self._sentence(f"blocked the {_NOUN_AT[point]}", reason))
 
-    def block_for_want_of_a_pause(self, ctx: Context, point: str, ruling: Ruling, why: str) -> Blocked:
-        reason = (ruling.held[0].reason or "it found something").rstrip(".")
-        return self.block(ctx, point, f"{reason}. That needs approval, and {why}")
+    def block_unapproved(self, ctx: Context, point: str, ruling: Ruling, why: str = NO_PAUSE) -> Blocked:
+        """Block what needs approval where nothing can wait for it. `why` tells the caller why not."""
+        reason = ruling.held[0].reason or "it found something"
+        return self.block(ctx, point, f"{reason.rstrip('.')}. That needs approval, and {why}")
 
-    def request_for_approval(self, point: str, ruling: Ruling) -> str:
-        return self._sentence(f"wants the {_WHAT[point]} approved", ruling.held[0].reason)
+    def approval_reason(self, point: str, finding: Finding) -> str:
+        """The sentence that tells an approver why they are asked."""
+        return self._sentence(f"wants the {_NOUN_AT[point]} approved", finding.reason)
 
-    def note(self, ctx: Context, point: str, verdict: str, reason: str) -> None:
+    def record(self, ctx: Context, point: str, verdict: str, reason: str) -> None:
+        """Put a verdict in the audit log, if there is one."""
         if self.audit is not None:
-            self.audit.verdict(ctx, self.name, point, verdict, _fit_to_show(reason))
+            self.audit.verdict(ctx, self.name, point, verdict, _safe_to_show(reason))
 
-    async def stored(self) -> None:
-        """A block is on record before its caller hears of it."""
+    async def flush_audit(self) -> None:
+        """Wait for the audit log, so that a block is on record before its caller hears of it."""
         if self.audit is not None:
             await self.audit.flush()
 
-    def _sentence(self, did: str, reason: str) -> str:
-        return f"The guardrail `{self.name}` {did}: {_fit_to_show(reason)}".rstrip(".: ") + "."
+    def _needs_approval(self, finding: Finding) -> bool:
+        if finding.action == "fail":
+            return False
+        return finding.action == "require_approval" or self.action == "require_approval"
+
+    def _sentence(self, predicate: str, reason: str) -> str:
+        sentence = f"The guardrail `{self.name}` {predicate}: {_safe_to_show(reason)}"
+        return sentence.rstrip(".: ") + "."  # the reason may be empty, or have a full stop of its own
 
 
-_SECRETS = Secrets()
+def _safe_to_show(reason: str) -> str:
+    """The reason, cut short and without secrets, since a user's check may quote what it found."""
+    text = plain(str(reason))[:_MAX_REASON_SCANNED]
+    return _SECRETS.redacted(text)[:_MAX_REASON]
 
 
-def _fit_to_show(reason: str) -> str:
-    """A user's check may quote what it found."""
-    return _SECRETS.redacted(plain(str(reason))[: 4 * _MAX_REASON])[:_MAX_REASON]
-
-
-def _require_still_arguments(subject: Subject, edits: Sequence[Edit]) -> None:
-    was_json = subject.kind == "tool_call" and is_json(subject.text) and subject.arguments is not None
-    if was_json and not (
-        (new := edited(subject.text, edits)).strip() and ToolUse("", "", plain(new)).parsed() is not None
-    ):
+def _require_valid_arguments(subject: Subject, edits: Sequence[Edit]) -> None:
+    """Raise `CheckFailed` if the edits turn a tool call's JSON object into anything else."""
+    was_an_object = subject.kind == "tool_call" and is_json(subject.text) and subject.arguments is not None
+    if not was_an_object:
+        return
+    new_text = edited(subject.text, edits)
+    if not new_text.strip() or ToolUse("", "", plain(new_text)).parsed() is None:
         raise CheckFailed("it rewrote a call's arguments into something other than a JSON object")

@@ -1,94 +1,154 @@
-"""Guardrails on one tool call and on its result. Each returns why a person must approve, or nothing."""
+"""Guardrails on one tool call and on its result.
+
+Each guardrail sees what those before it made of the text. A block raises `Blocked`. Otherwise each function
+returns the reason why a person must approve, which is empty if nobody must. Unless `can_pause`, whatever
+needs approval is blocked.
+"""
 
 from collections.abc import Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import msgspec
 
 from middleware.context import Context, ToolCall
 from middleware.guardrails.json_text import is_json, parse
-from middleware.guardrails.model_calls import NO_PAUSE
+from middleware.guardrails.review import Reviewer
 from middleware.guardrails.text_locator import Texts, texts_in, with_edits
 from middleware.guardrails.verdict import Edit, Subject, edited
 from middleware.messages import plain
 from middleware.tools import is_content, text_of_result
 
-if TYPE_CHECKING:
-    from middleware.guardrails.guardrail import Guardrail
-
+# The members of an MCP result that hold no text, and those whose whole JSON is one text.
 _NOT_TEXT = ("type", "mimeType", "data", "blob", "annotations")
+_STRUCTURED = ("structuredContent", "_meta")
 
 
-def joined(*requests: str) -> str:
-    """An approver decides once, and so must see every reason."""
-    return " ".join(dict.fromkeys(filter(None, requests)))
+class HasReviewer(Protocol):
+    """A `Guardrail`, as far as this module needs one."""
+
+    @property
+    def reviewer(self) -> Reviewer: ...
 
 
-async def check_call(guardrails: Iterable["Guardrail"], call: ToolCall, can_pause: bool) -> str:
-    requests = []
-    for guardrail in (each for each in guardrails if "tool_call" in each.points):
-        subject = Subject(text_of_result(call.arguments), "assistant", "tool_call", call.tool)
-        (text,), held = await check_texts(guardrail, call, "tool_call", [subject], can_pause)
+def join_reasons(*reasons: str) -> str:
+    """The distinct reasons for an approval as one text: an approver decides once, and must see them all."""
+    distinct = dict.fromkeys(reason for reason in reasons if reason)
+    return " ".join(distinct)
+
+
+joined = join_reasons  # ALIAS: joined -> join_reasons
+
+
+async def check_call(guardrails: Iterable[HasReviewer], call: ToolCall, can_pause: bool) -> str:
+    """Check a call's arguments, replacing them if they are rewritten. Returns the reason for approval."""
+    reasons = []
+    for guardrail in guardrails:
+        if "tool_call" not in guardrail.reviewer.points:
+            continue
+        subject = Subject(text_of_result(call.arguments), role="assistant", kind="tool_call", tool=call.tool)
+        (text,), reason = await check_texts(guardrail, call, "tool_call", [subject], can_pause)
         if text is not subject.text:
             call.arguments = msgspec.json.decode(plain(text))
-        requests.append(held)
-    return joined(*requests)
+        reasons.append(reason)
+    return join_reasons(*reasons)
 
 
 async def check_result(
-    guardrails: Iterable["Guardrail"], call: ToolCall, result: Any, can_pause: bool
+    guardrails: Iterable[HasReviewer], call: ToolCall, result: Any, can_pause: bool
 ) -> tuple[Any, str]:
-    """A hosted call's result is the model's next input, so guardrails on input see it here too."""
-    request = ""
+    """Check a call's result. Returns it, perhaps rewritten, and the reason for approval."""
+    all_reasons = ""
     for guardrail in guardrails:
-        if "tool_result" not in guardrail.points and not ("input" in guardrail.points and call.turn):
+        reviewer = guardrail.reviewer
+        point = _point_for_a_result(reviewer, call)
+        if point is None:
             continue
-        point = "tool_result" if "tool_result" in guardrail.points else "input"
-        document, walk = text_of_result(result), partial(_walk_content, call.tool)
-        as_content = is_content(call, result)
-        whole = [Subject(document, "tool", "tool_result", call.tool)]
-        subjects = texts_in(document, walk).subjects if as_content else whole
-        if not all(guardrail.covers(point, subject) for subject in subjects):
+        document = text_of_result(result)
+        is_mcp_content = is_content(call, result)
+        if is_mcp_content:
+            subjects = texts_in(document, partial(_walk_content, call.tool)).subjects
+        else:
+            subjects = [Subject(document, role="tool", kind="tool_result", tool=call.tool)]
+        if not all(reviewer.covers(point, subject) for subject in subjects):
             continue
-        texts, held = await check_texts(guardrail, call, "tool_result", subjects, can_pause)
-        changed = {at: text for at, text in enumerate(texts) if text is not subjects[at].text}
-        call.run.altered |= bool(changed)
-        if changed and as_content:
-            edits = {at: [Edit(0, len(subjects[at].text), text)] for at, text in changed.items()}
-            try:
-                result = parse(with_edits(document, walk, edits))
-            except ValueError:
-                raise guardrail.reviewer.block(
-                    call, "tool_result", "its rewrite of structured content is not JSON"
-                ) from None
-        elif changed:
-            result = parse(texts[0]) if isinstance(result, dict | list) and is_json(texts[0]) else texts[0]
-        request = joined(request, held)
-    return result, request
+        texts, reason = await check_texts(guardrail, call, "tool_result", subjects, can_pause)
+        edits = _replacements(subjects, texts)
+        if edits:
+            call.run.altered = True
+            if is_mcp_content:
+                result = _rewritten_content(reviewer, call, document, edits)
+            else:
+                result = _rewritten_result(result, texts[0])
+        all_reasons = join_reasons(all_reasons, reason)
+    return result, all_reasons
 
 
 async def check_texts(
-    guardrail: "Guardrail", ctx: Context, point: str, subjects: list[Subject], can_pause: bool
+    guardrail: HasReviewer, ctx: Context, point: str, subjects: list[Subject], can_pause: bool
 ) -> tuple[list[str], str]:
+    """Check the subjects. Returns the text of each, and the reason for approval.
+
+    A text that was not rewritten is the subject's own object, so `is` tells which were.
+    """
     reviewer = guardrail.reviewer
     ruling = await reviewer.review(ctx, point, subjects)
-    if ruling.held and not can_pause:
-        raise reviewer.block_for_want_of_a_pause(ctx, point, ruling, NO_PAUSE)
-    texts = [
-        edited(each.text, ruling.edits[at]) if at in ruling.edits else each.text
-        for at, each in enumerate(subjects)
-    ]
-    return texts, reviewer.request_for_approval(point, ruling) if ruling.held else ""
+    reason = ""
+    if ruling.held:
+        if not can_pause:
+            raise reviewer.block_unapproved(ctx, point, ruling)
+        reason = reviewer.approval_reason(point, ruling.held[0])
+    texts = [subject.text for subject in subjects]
+    for index, edits in ruling.edits.items():
+        texts[index] = edited(texts[index], edits)
+    return texts, reason
+
+
+def _point_for_a_result(reviewer: Reviewer, call: ToolCall) -> str | None:
+    """Which of the guardrail's points makes it see this call's result, if any does."""
+    if "tool_result" in reviewer.points:
+        return "tool_result"
+    if "input" in reviewer.points and call.turn is not None:
+        return "input"  # a hosted call's result is the model's next input
+    return None
+
+
+def _replacements(subjects: list[Subject], texts: list[str]) -> dict[int, list[Edit]]:
+    """For the index of each subject that was rewritten, the edit that replaces its whole text."""
+    edits = {}
+    for index, subject in enumerate(subjects):
+        if texts[index] is not subject.text:
+            edits[index] = [Edit(0, len(subject.text), texts[index])]
+    return edits
+
+
+def _rewritten_result(result: Any, text: str) -> Any:
+    """A result that was structured stays so, if its new text is still JSON."""
+    if isinstance(result, dict | list) and is_json(text):
+        return parse(text)
+    return text
+
+
+def _rewritten_content(
+    reviewer: Reviewer, call: ToolCall, document: str, edits: dict[int, list[Edit]]
+) -> Any:
+    """An MCP result with its texts edited, and the rest of its form kept."""
+    try:
+        return parse(with_edits(document, partial(_walk_content, call.tool), edits))
+    except ValueError:
+        raise reviewer.block(call, "tool_result", "its rewrite of structured content is not JSON") from None
 
 
 def _walk_content(tool: str, texts: Texts, node: Any) -> None:
+    """Find the texts of an MCP result. Every string is one, unless its member is known not to be."""
     if isinstance(node, str):
         texts.add(node, "tool", "tool_result", tool)
-    for inner in node if isinstance(node, list) else ():
-        _walk_content(tool, texts, inner)
-    for name, inner in node.items() if isinstance(node, dict) else ():
-        if name in ("structuredContent", "_meta") and inner is not None:
-            texts.add(inner, "tool", "tool_result", tool)
-        elif name not in _NOT_TEXT:
-            _walk_content(tool, texts, inner)
+    elif isinstance(node, list):
+        for item in node:
+            _walk_content(tool, texts, item)
+    elif isinstance(node, dict):
+        for name, value in node.items():
+            if name in _STRUCTURED and value is not None:
+                texts.add(value, "tool", "tool_result", tool)
+            elif name not in _NOT_TEXT:
+                _walk_content(tool, texts, value)

@@ -176,7 +176,7 @@ class Metrics(Layer):
     def _learn_if_served(self, ctx: ModelCall, model: str) -> None:
         """Make the name a label if a provider or a cache has served it, which shows that it is real."""
         saved_tokens, _ = ctx.saved
-        was_served = ctx.usage is not NO_USAGE or saved_tokens
+        was_served = ctx.usage is not NO_USAGE or saved_tokens > 0
         if was_served and len(self._models) < self._max_models:
             self._models.add(model)
 

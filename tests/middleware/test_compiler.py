@@ -1,4 +1,4 @@
-"""The compiled chain does exactly what the onion that `Layer.__call__` defines does."""
+"""The compiled chain does exactly what `Layer.__call__`, the reference, does."""
 
 import asyncio
 import random
@@ -82,8 +82,8 @@ def hook_layer(number, styles, answers, repeats):
     return type("Random", (Layer,), methods | {"_clock": FakeClock()})()
 
 
-def onion_layer(number, repeats):
-    async def onion(ctx, next):
+def function_layer(number, repeats):
+    async def layer(ctx, next):
         ctx.run.step("in", number, ctx.model)
         try:
             if repeats:
@@ -92,23 +92,24 @@ def onion_layer(number, repeats):
         finally:
             ctx.run.step("out", number)
 
-    onion.repeats = repeats
-    return onion
+    layer.repeats = repeats
+    return layer
 
 
 def random_layers(chance, count):
     # Few layers may repeat, since each doubles the run.
     repeating = chance.sample(range(count), min(count, 2))
-    onions, absent = chance.choice((0, 0.2)), chance.choice((0.2, 2, 6))
+    function_share = chance.choice((0, 0.2))
+    absent = chance.choice((0.2, 2, 6))
     layers = []
     for number in range(count):
         repeats = number in repeating and chance.random() < 0.4
         styles = chance.choices(STYLES, (absent, 1, 0.3), k=len(HOOKS))
         styles[HOOKS.index("again")] = chance.choice(STYLES[1:]) if number in repeating else "absent"
         answers = chance.random() < 0.2 / count
-        is_onion = chance.random() < onions
+        is_function = chance.random() < function_share
         layers.append(
-            onion_layer(number, repeats) if is_onion else hook_layer(number, styles, answers, repeats)
+            function_layer(number, repeats) if is_function else hook_layer(number, styles, answers, repeats)
         )
     return layers
 
@@ -149,12 +150,13 @@ async def trace_of(chain, *failure):
 async def test_same_trace_with_an_error_or_a_cancellation_at_every_hook(count):
     for seed in range(40 if count < 10 else 3):
         layers = random_layers(random.Random(f"{count} {seed}"), count)
-        flat, onion = compiled(layers), reference(layers)
-        clean = await trace_of(onion)
+        flat = compiled(layers)
+        nested = reference(layers)
+        clean = await trace_of(nested)
         assert await trace_of(flat) == clean
         for step in range(len(clean) - 3):
             for how in ("error", "cancel here", "cancel the task"):
-                assert await trace_of(flat, step, how) == await trace_of(onion, step, how), (seed, step, how)
+                assert await trace_of(flat, step, how) == await trace_of(nested, step, how), (seed, step, how)
 
 
 @pytest.mark.parametrize("present", [HOOKS, ("before",), ("exit",), ("again",), ("tap", "before")])

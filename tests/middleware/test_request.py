@@ -1,3 +1,5 @@
+"""A request's fields are found, edited and skimmed without touching its other bytes."""
+
 import json
 
 import pytest

@@ -1,3 +1,5 @@
+"""Amounts, rates, durations and sizes are read as people write them, or refused."""
+
 import pytest
 
 from middleware import units

@@ -8,6 +8,7 @@ from tests.support.toys import gates, log, thread_gate
 
 
 def by_word(ctx, subject):
+    """Logs each subject, and lets a word in it choose the verdict or the failure."""
     log.append((subject.point, subject.role, subject.kind, subject.tool, subject.text))
     if "forbidden" in subject.text:
         return Verdict.block("It is forbidden")
@@ -21,17 +22,20 @@ def by_word(ctx, subject):
 
 
 async def slow(ctx, subject):
+    """Blocks, once the test opens its gate."""
     log.append("checking")
     await gates["check"].wait()
     return Verdict.block("On reflection, no")
 
 
 def stuck(ctx, subject):
+    """Hangs in its thread, where it can't be cancelled."""
     log.append("checking")
     thread_gate.wait(10)
 
 
 async def set_a(ctx, subject, to):
+    """Rewrites the argument `a` of a tool call."""
     await asyncio.sleep(0)
     log.append((subject.point, subject.arguments or subject.text))
     return Verdict.rewrite(subject.arguments | {"a": to}) if subject.kind == "tool_call" else None
@@ -42,24 +46,25 @@ def quoting(ctx, subject):
 
 
 async def around(ctx, next):
+    """A tool layer that sets the argument `b`, and logs both sides of the call."""
     log.append("before")
     ctx.arguments["b"] = 10
-    log.append(("after", result := await next(ctx)))
+    result = await next(ctx)
+    log.append(("after", result))
     return result
 
 
 async def stamped(ctx, next):
+    """A tool layer that gives `b` a new value each time that it runs."""
     log.append("stamp")
     ctx.arguments["b"] = log.count("stamp")
     return await next(ctx)
 
 
 def only_in_a_reply(ctx, subject):
-    return (
-        Verdict.require_approval("It is risky")
-        if subject.point == "output" and "risky" in subject.text
-        else None
-    )
+    if subject.point == "output" and "risky" in subject.text:
+        return Verdict.require_approval("It is risky")
+    return None
 
 
 def after_the_first(ctx, subject):
@@ -68,6 +73,7 @@ def after_the_first(ctx, subject):
 
 
 async def refusing(text: str):
+    # A tool. It has no docstring, which would become its description.
     raise Refusal(text)
 
 

@@ -130,7 +130,7 @@ async def test_a_tools_error_is_a_result_too(start, provider):
     assert results(provider) == ["Error: No such [REDACTED]."]
 
 
-async def test_so_is_a_refusal_that_a_tool_raises(start, provider):
+async def test_a_refusal_that_a_tool_raises_is_a_result_too(start, provider):
     tools = {"refusing": {"python": f"{CHECKS}:refusing"}}
     gateway = await start(**hosting(tools), **guarded(at="tool_result", action="redact"))
     provider.will(calls(("refusing", {"text": SECRET})))
@@ -157,7 +157,8 @@ async def test_a_cache_does_not_answer_for_a_check_that_may_change_its_mind(star
 
 def test_a_rule_on_an_argument_that_its_tool_lacks_is_warned_of(write_config):
     rules = [{"tool": "add", "arguments": {"A": 1, "bb": 2}, "effect": "deny"}]
-    Gateway(loaded := load(write_config(**hosting({"add": {}}), policy=rules)))
+    loaded = load(write_config(**hosting({"add": {}}), policy=rules))
+    Gateway(loaded)
     (warning,) = loaded.errors.warnings
     assert "arguments.bb: is no argument of this tool" in warning
 

@@ -1,3 +1,5 @@
+"""What the built-in checks find and leave, and a guardrail in a stack with no gateway."""
+
 import asyncio
 import json
 
@@ -209,3 +211,28 @@ async def test_a_guardrail_works_in_a_stack_of_ones_own():
     with pytest.raises(Refusal, match="api_key"):
         await chain(ctx := ModelCall(stream=True))
     assert not ctx.sink.started
+
+
+class AuditLog:
+    def __init__(self):
+        self.pending = []
+        self.stored = []
+
+    def verdict(self, ctx, guardrail, point, verdict, reason):
+        self.pending.append((ctx.team, guardrail, point, verdict))
+
+    async def flush(self):
+        self.stored += self.pending
+        self.pending = []
+
+
+async def test_one_guardrail_serves_two_hosts_each_with_its_own_audit_log():
+    guardrail = Guardrail(Secrets())
+    first = AuditLog()
+    second = AuditLog()
+    by_team = {"a": guardrail.with_audit(first), "b": guardrail.with_audit(second), "c": guardrail}
+    for team, layer in by_team.items():
+        with pytest.raises(Refusal, match="blocked the reply"):
+            await Stack().use(layer).run(ScriptedModel(SECRET))(ModelCall(team=team))
+    assert first.stored == [("a", "secrets", "output", "blocked")]
+    assert second.stored == [("b", "secrets", "output", "blocked")]
