@@ -15,7 +15,7 @@ from tests.support.oversight import BY_WORD, PRIVATE_KEY, SECRET, audited, guard
 from tests.support.provider import DROP, Provider, answer, reply, stream
 from tests.support.servers import on_both_stores
 
-pytestmark = pytest.mark.usefixtures("agent_setup")
+pytestmark = pytest.mark.usefixtures("log")  # for fresh toys
 
 in_each_dialect = pytest.mark.parametrize("dialect", wire.DIALECTS)
 streamed_or_not = pytest.mark.parametrize("streams", [False, True])
