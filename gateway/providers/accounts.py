@@ -13,9 +13,9 @@ from multidict import CIMultiDict
 from gateway.config import schema
 from gateway.config.presets import Preset, preset_of
 from gateway.config.rules import rules_in
+from gateway.credentials.base import Credentials, Signer
+from gateway.credentials.static_key import StaticKey
 from gateway.dialects import DIALECTS
-from gateway.providers.credentials.base import Credentials, Signer
-from gateway.providers.credentials.static_key import StaticKey
 from gateway.transport.headers import NOT_FROM_CLIENTS, Outbound, header_lines
 from gateway.transport.pool import Pool
 from middleware.limits.rules import Limit, rate_limits

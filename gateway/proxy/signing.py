@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from multidict import CIMultiDict
 
+from gateway.credentials.base import CredentialsError, OutgoingRequest
 from gateway.providers.accounts import ProviderAccount
-from gateway.providers.credentials.base import CredentialsError, OutgoingRequest
 from gateway.transport.headers import header_lines
 from middleware import UpstreamError
 

@@ -6,8 +6,8 @@ import hmac
 
 import pytest
 
+from gateway.credentials.base import CredentialsError, Signer
 from gateway.providers import accounts
-from gateway.providers.credentials.base import CredentialsError, Signer
 from tests.support import wire
 from tests.support.gateway import NO_RETRY, PRICE, PROVIDER_KEY
 from tests.support.provider import answer, reply

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Mapping
 
-from gateway.providers.credentials.base import Credentials
+from gateway.credentials.base import Credentials
 
 
 class StaticKey(Credentials):
