@@ -17,8 +17,8 @@ from gateway.http.respond import respond
 from gateway.http.router import Role, Route, Router
 from gateway.http.types import HttpRequest, HttpResponse
 from gateway.routes.admin.ledger import MAX_IMPORT
-from gateway.runtime.workers.child import Child
 from gateway.runtime.workers.totals import Totals, own_metrics
+from gateway.runtime.workers.worker_process import WorkerProcess
 from gateway.telemetry import scrape
 from gateway.transport.headers import FRAMING, drop
 from middleware import Refusal, Reply
@@ -27,13 +27,13 @@ _NOT_PASSED_ON = (*FRAMING, "content-encoding", "expect", "host")
 
 
 class AdminProxy:
-    """`children` is the supervisor's own list of workers, which changes as they are replaced."""
+    """`workers` is the supervisor's own list of workers, which changes as they are replaced."""
 
-    def __init__(self, children: Collection[Child], http: aiohttp.ClientSession) -> None:
-        self.draining = False
-        self.restarts = 0
-        self.totals = Totals()
-        self._children = children
+    def __init__(self, workers: Collection[WorkerProcess], http: aiohttp.ClientSession) -> None:
+        self._draining = False
+        self._restarts = 0
+        self._totals = Totals()
+        self._workers = workers
         self._http = http
         self._scraping = asyncio.Lock()
         routes = [
@@ -46,9 +46,17 @@ class AdminProxy:
     async def handle(self, request: HttpRequest) -> HttpResponse:
         return await respond(request, self._serve)
 
+    def start_draining(self) -> None:
+        self._draining = True
+
+    def note_exit(self, worker: WorkerProcess) -> None:
+        """Counts a restart, and keeps what the worker's counters had reached."""
+        self._totals.retire(worker.snapshot)
+        self._restarts += 1
+
     async def take_snapshots(self) -> None:
         async with self._scraping:  # or an older snapshot could land on a newer one
-            await asyncio.gather(*(child.take_snapshot() for child in self._serving()))
+            await asyncio.gather(*(worker.take_snapshot() for worker in self._serving()))
 
     async def _serve(self, request: HttpRequest, sink: ClientSink) -> Any:
         match = self._router.match(request.path)
@@ -69,19 +77,19 @@ class AdminProxy:
 
     async def _show_metrics(self, request: HttpRequest) -> Reply:
         await self.take_snapshots()
-        answering = [child for child in self._serving() if not child.missed]
-        snapshots = [child.snapshot for child in self._children]
-        self.totals.update([*snapshots, own_metrics(len(answering), self.restarts)])
-        return scrape.as_text(self.totals)
+        answering = [worker for worker in self._serving() if not worker.missed_scrapes]
+        snapshots = [worker.snapshot for worker in self._workers]
+        self._totals.update([*snapshots, own_metrics(len(answering), self._restarts)])
+        return scrape.as_text(self._totals)
 
-    def _serving(self) -> list[Child]:
-        return [child for child in self._children if child.serving]
+    def _serving(self) -> list[WorkerProcess]:
+        return [worker for worker in self._workers if worker.serving]
 
     async def _readiness(self) -> str:
         """One worker that is ready is enough."""
-        if self.draining:
+        if self._draining:
             return "draining"
-        probes = [asyncio.create_task(child.is_ready()) for child in self._serving()]
+        probes = [asyncio.create_task(worker.is_ready()) for worker in self._serving()]
         if not probes:
             return "no_workers"
         try:
@@ -97,8 +105,8 @@ class AdminProxy:
         body = await read_body(request, MAX_IMPORT, "the admin listener's limit")
         headers = request.headers.copy()
         drop(headers, _NOT_PASSED_ON)
-        for child in sorted(self._serving(), key=lambda child: child.missed):
-            url = child.url + request.rel_url.raw_path_qs
+        for worker in sorted(self._serving(), key=lambda worker: worker.missed_scrapes):
+            url = worker.url + request.rel_url.raw_path_qs
             try:
                 async with self._http.request(request.method, url, headers=headers, data=body) as response:
                     await _relay(response, sink)

@@ -177,15 +177,14 @@ class Supervisor:
 
     def _record_exit(self, worker: WorkerProcess, status: int) -> None:
         self._workers.remove(worker)
-        self.admin_proxy.totals.retire(worker.snapshot)
-        self.admin_proxy.restarts += 1
+        self.admin_proxy.note_exit(worker)
         how = f"by signal {-status}" if status < 0 else f"with status {status}"
         log.error("worker %d ended %s, and is being replaced", worker.process.pid, how)
 
     async def _start_replacement(self, backoff: _Backoff) -> WorkerProcess:
         """Returns a new worker. One that fails to start is killed, and so is replaced in its turn."""
-        worker = await self._spawn_with_retries(backoff)
         started_with = self._loaded
+        worker = await self._spawn_with_retries(backoff)
         if not await worker.wait_until_serving():
             worker.kill()
         elif self._loaded is not started_with:
@@ -213,7 +212,7 @@ class Supervisor:
 
     async def _stop_workers(self) -> None:
         """Stops the workers in three steps, each for any that the last has left: drain, force and kill."""
-        self.admin_proxy.draining = True
+        self.admin_proxy.start_draining()
         # The port closes when its last holder lets go, which must be a worker that has stopped accepting.
         for listening in self._traffic_sockets:
             listening.close()
