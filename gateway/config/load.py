@@ -58,8 +58,6 @@ class Loaded:
         new.errors.raise_any()
         return new
 
-    again = reload  # ALIAS: Loaded.again -> Loaded.reload
-
     def secrets(self) -> list[str]:
         """The gateway's own credentials, which must be kept out of whatever it passes on or logs."""
         return [secret for secret in _credentials_in(self.config) if len(secret) >= _MIN_SCRUBBED_LENGTH]

@@ -73,7 +73,7 @@ class Monitor:
         if self._is_leader:
             with suppress(StoreError):
                 budgets = whole_budgets(snapshot.stacks.budget.limits)
-                self._budget_counters = await self._ledger.standings(budgets)
+                self._budget_counters = await self._ledger.read_counters(budgets)
                 await snapshot.pending_approvals.refresh()
 
     async def renew_lease(self) -> None:

@@ -15,8 +15,8 @@ import tenacity
 from gateway.routes.admin.oversight import view_of
 from middleware import Context
 from middleware.clock import Clock
-from middleware.governance.approvals import Approval
-from middleware.governance.audit import about
+from middleware.governance.approval_record import Approval
+from middleware.governance.audit import audit_fields
 from middleware.guardrails import Subject, Verdict
 from middleware.guardrails.verdict import Check, CheckFailed, Finding, finding_of
 from middleware.messages import plain
@@ -109,7 +109,7 @@ class WebhookCheck(Check):
 
     async def _ask(self, ctx: Context, subjects: Sequence[Subject]) -> _Answer:
         question = {
-            **about(ctx),
+            **audit_fields(ctx),
             "point": subjects[0].point,
             "model": ctx.model,
             "subjects": [_subject_as_json(subject) for subject in subjects],

@@ -6,7 +6,7 @@ from gateway.config.checks.agents import BUILT_IN_TOOLS
 from gateway.config.checks.tools import tool_names
 from gateway.config.errors import ConfigErrors, ConfigPath, suggest
 from gateway.config.schema import Config, PolicyRule
-from middleware.governance.policy import test_of
+from middleware.governance.conditions import compile_condition
 from middleware.patterns import overlap
 from middleware.tools import Tool
 
@@ -25,7 +25,7 @@ def check_policies(config: Config, errors: ConfigErrors) -> None:
             _check_patterns(rule, key, names_of_key, path, errors)
         for argument, condition in (rule.arguments or {}).items():
             with errors.caught((*path, "arguments", argument)):
-                test_of(condition)
+                compile_condition(condition)
     if config.approvals.wait > _MAX_WAIT_SECONDS:
         errors.add(("approvals", "wait"), "must be at most 5m")
 

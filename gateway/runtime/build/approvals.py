@@ -6,7 +6,8 @@ from gateway.runtime.approvals import ApprovalUpkeep, PendingApprovals
 from gateway.runtime.build.stacks import Stacks
 from gateway.runtime.services import Services
 from gateway.runtime.webhooks import ApprovalAnnouncer, WebhookClient
-from middleware.governance.approvals import Approval, Approvals
+from middleware.governance.approval_record import Approval
+from middleware.governance.approvals import Approvals
 from middleware.governance.oversight import Oversight
 from middleware.governance.policy import Policy
 

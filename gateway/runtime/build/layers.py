@@ -24,7 +24,6 @@ from middleware.guardrails import Guardrail
 from middleware.guardrails.judge import Ask
 from middleware.layer import Middleware
 from middleware.layers import Budget, RateLimit
-from middleware.limits.rules import LimitIndex
 from middleware.store.base import Store
 
 if TYPE_CHECKING:
@@ -117,7 +116,7 @@ def _build_rate_limit(config: Config, ledger: Store, carryover: LimitCarryover) 
 def _build_budget(config: Config, ledger: Store, carryover: LimitCarryover) -> Budget:
     """It is built even if the stack doesn't list it. It then has no rules."""
     layer = Budget(ledger, budget_rules(config))
-    layer.limits = LimitIndex(carryover.adopt(layer.limits.all))
+    carryover.adopt_layer(layer)
     return layer
 
 

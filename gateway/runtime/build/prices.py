@@ -57,7 +57,7 @@ def _can_reach(caller: Access, model: str, config: Config) -> bool:
 
 def _first_dollar_budget(model: str, payers: Sequence[Access], budgets: LimitIndex) -> Limit | None:
     for payer in payers:
-        for limit in budgets.on_key(payer.identity.team, payer.identity.key):
+        for limit in budgets.for_identity(payer.identity):
             if limit.measure == USD and not limit.rule.shadow and limit.covers(model):
                 return limit
     return None
