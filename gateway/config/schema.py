@@ -37,12 +37,13 @@ from gateway.config.layers.otel import OtelOptions as OtelOptions  # ALIAS: sche
 from gateway.config.secrets import digest
 from gateway.config.values import Address
 from gateway.config.values import is_url as is_url  # ALIAS: schema.is_url -> values.is_url
+from gateway.dialects import CONVERSING, DIALECTS
 from middleware import units
 from middleware.store.cache import DEFAULT_SIZE
 from middleware.store.redis.address import RedisAddress
 
-Dialect = Annotated[str, values.OneOf(("chat", "responses", "messages", "embeddings"))]
-ConversationDialect = Annotated[str, values.OneOf(("chat", "responses", "messages"))]
+DialectName = Annotated[str, values.OneOf(DIALECTS)]
+ConversationDialectName = Annotated[str, values.OneOf(CONVERSING)]
 Secret = Annotated[str, values.parse_secret]
 OptionalSecret = Annotated[str, values.parse_optional_secret]
 Sha256 = Annotated[bytes, values.parse_sha256]
@@ -146,7 +147,7 @@ class Provider(Section, kw_only=True):
     preset: str = ""
     region: Annotated[str, values.parse_region] = ""
     base_url: Annotated[SplitResult, values.parse_base_url] = urlsplit("")
-    dialects: list[Dialect] = field(default_factory=list)
+    dialects: list[DialectName] = field(default_factory=list)
     api_key: list[OptionalSecret] = field(default_factory=list)
     limits: list[LimitRule] = field(default_factory=list)
     drop: list[str] = field(default_factory=list)
@@ -327,7 +328,7 @@ class Agent(Section, kw_only=True):
     voice: Voice = field(default_factory=Voice)
     tools: list[str] = field(default_factory=list)
     settings: dict[Name, Any] = field(default_factory=dict)
-    dialect: ConversationDialect | None = None
+    dialect: ConversationDialectName | None = None
     stop_when: Conditions = field(default_factory=Conditions)
     max_steps: Count | None = None
     max_parallel_tools: Count | None = None
