@@ -79,15 +79,7 @@ class Runner:
         tool_layers: Sequence[Middleware],
         turn_observers: Sequence[Middleware] = (),
         tool_observers: Sequence[Middleware] = (),
-        metrics: tuple[Middleware, Middleware] | None = None,  # ALIAS: metrics -> last of both observers
-        tracer: Middleware | None = None,  # ALIAS: tracer -> first of both observers
     ) -> None:
-        if tracer is not None:  # ALIAS
-            turn_observers = [tracer, *turn_observers]
-            tool_observers = [tracer, *tool_observers]
-        if metrics is not None:  # ALIAS
-            turn_observers = [*turn_observers, metrics[0]]
-            tool_observers = [*tool_observers, metrics[1]]
         self.sessions = sessions
         self.oversight = oversight
         self.clock = clock

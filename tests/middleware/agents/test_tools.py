@@ -4,9 +4,13 @@ import asyncio
 import sys
 from contextlib import asynccontextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from middleware import Layer, ToolCall
+from middleware.agents.runner import Runner
+from middleware.tools import NotRun
 from tests.support import servers, toys
 from tests.support.agents import calls, heard, hosting, turn
 from tests.support.gateway import until
@@ -90,6 +94,20 @@ async def test_a_call_that_is_unknown_unlisted_or_ill_formed_never_runs(start, p
     gateway = await start(tool_stack=["tests.support.toys:Spoil"], **config)
     assert "Expected `int`" in (await results(gateway, provider, ("add", {"a": 1})))[0]
     assert log == []
+
+
+async def test_the_observers_see_a_call_that_is_not_run_and_only_so_much_of_its_name(clock):
+    seen = []
+
+    class Observer(Layer):
+        def exit(self, ctx, token, error):
+            seen.append((ctx.tool, error))
+
+    models = SimpleNamespace(window=None)
+    runner = Runner(models, None, None, clock, scrub=str, tool_layers=(), tool_observers=[Observer()])
+    error = NotRun("There is no such tool.")
+    await runner.observe_unrun(ToolCall(tool="x" * 10_000), error)
+    assert seen == [("x" * 100, error)]
 
 
 async def test_a_function_gets_its_own_types_and_long_output_is_cut(start, provider, log):
