@@ -4,11 +4,13 @@ An agent holds nothing about any one turn. `chains.py` makes its fields into lay
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from middleware.agents.delegation import agent_tool
 from middleware.agents.function_tools import tool
+from middleware.governance.audit import Audit
 from middleware.governance.policy import Policy
 from middleware.guardrails.guardrail import Guardrail
 from middleware.layer import Middleware, Next
@@ -128,6 +130,15 @@ class Agent:
         if scope == "model":
             return [*self.resolved_guardrails, *own]
         return own
+
+    def with_audit(self, audit: Audit) -> Self:
+        """Returns a copy whose guardrails record their verdicts in `audit`.
+
+        A program makes an agent before there is a host, and may run it on several.
+        """
+        audited = copy(self)
+        audited.resolved_guardrails = [guardrail.with_audit(audit) for guardrail in self.resolved_guardrails]
+        return audited
 
     def compiled_for(self, runner: object, compile: Callable[["Agent"], CompiledAgent]) -> CompiledAgent:
         """Returns what `compile` made of this agent for `runner`, calling it the first time only.

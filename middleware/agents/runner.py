@@ -109,9 +109,7 @@ class Runner:
         return stack_of([*self._tool_observers, *gate.outer_layers(), *agent_layers, *self._tool_layers])
 
     def _compile(self, agent: Agent) -> CompiledAgent:
-        # A program makes its guardrails before there is a host, and so without the audit log.
-        for guardrail in agent.resolved_guardrails:
-            guardrail.reviewer.audit = self.oversight.audit
+        agent = agent.with_audit(self.oversight.audit)
         gate = ToolGate(self.oversight, agent.resolved_guardrails, agent.resolved_policy)
         tool_stack = self.tool_stack(gate, agent.layers("tool"))
         turn_stack = stack_of(turn_layers(agent, tool_stack.run(gate), self._turn_services))

@@ -28,7 +28,7 @@ from middleware.governance.approval_record import (
 )
 from middleware.governance.audit import Audit, audit_fields
 from middleware.store.base import StoreError
-from middleware.store.oversight import MAX_PENDING, Line, OversightStore, Record, TooManyPending
+from middleware.store.oversight import MAX_PENDING, ApprovalRecord, AuditLine, OversightStore, TooManyPending
 
 MAX_SIZE = 2**20
 """The most bytes that one stored approval may have."""
@@ -71,7 +71,7 @@ class Approvals:
     async def find(self, binding: str) -> Approval | None:
         """Returns the approval under a binding. One that is overdue is first marked as expired."""
         while True:
-            data = await self._store.read(binding)
+            data = await self._store.read_approval(binding)
             if data is None:
                 return None
             approval = _decode(data)
@@ -188,11 +188,11 @@ class Approvals:
         start = (self._now_ms(), _AFTER_EVERY_BINDING)  # leaves out those that are overdue
         if after is not None:
             start = max(after, start)
-        page = [_decode(data) for data in await self._store.pending(start, limit)]
+        page = [_decode(data) for data in await self._store.pending_approvals(start, limit)]
         if not page:
             return page, False
         last = page[-1]
-        following = await self._store.pending((last.expires, last.binding), 1)
+        following = await self._store.pending_approvals((last.expires, last.binding), 1)
         return page, bool(following)
 
     async def count_pending(self) -> dict[str, int]:
@@ -202,7 +202,7 @@ class Approvals:
 
     async def sweep(self) -> bool:
         """Expires some approvals that are overdue, or deletes old ones. Returns whether it found any."""
-        due = [_decode(data) for data in await self._store.due(self._now_ms(), _SWEPT_AT_ONCE)]
+        due = [_decode(data) for data in await self._store.due_approvals(self._now_ms(), _SWEPT_AT_ONCE)]
         for approval in due:
             if approval.can_expire:
                 await self._expire(approval)
@@ -260,12 +260,12 @@ class Approvals:
         """
         approval = new or old
         assert approval is not None
-        lines: list[Line] = []
+        lines: list[AuditLine] = []
         if action:
             fields = {name: getattr(approval, name) for name in _AUDITED_FIELDS}
             lines.append(self._audit.line(f"approval.{action}", approval=approval.id, **fields, **details))
         revision = secrets.token_hex(8)
-        record = Record(
+        record = ApprovalRecord(
             name=approval.binding,
             revision=revision,
             team=approval.team,
@@ -275,7 +275,7 @@ class Approvals:
         )
         await self._audit.flush()  # so that the log keeps its order
         old_revision = "" if old is None else old.revision
-        return await self._store.swap(old_revision, record, lines)
+        return await self._store.swap_approval(old_revision, record, lines)
 
     def _now_ms(self) -> int:
         return self._clock.wall() * 1000 // SECOND

@@ -20,7 +20,7 @@ from prometheus_client.core import CounterMetricFamily
 from middleware.clock import SECOND, Clock
 from middleware.context import Context
 from middleware.store.base import StoreError
-from middleware.store.oversight import Line, OversightStore
+from middleware.store.oversight import AuditLine, OversightStore
 
 CATEGORIES = {
     "key.issued": "decisions",
@@ -109,7 +109,7 @@ class Audit:
         self._store = store
         self._clock = clock
         self._scrub = scrub
-        self._unstored: deque[Line] = deque()
+        self._unstored: deque[AuditLine] = deque()
         self._queued_count = 0
         self._stored_count = 0
         self._dropped_count = 0
@@ -118,7 +118,7 @@ class Audit:
         self._attempt_ended = asyncio.Event()
         self._verdict_counts: dict[tuple[str, ...], int] = defaultdict(int)
 
-    def line(self, action: str, reason: str = "", **fields: Any) -> Line:
+    def line(self, action: str, reason: str = "", **fields: Any) -> AuditLine:
         """Encodes an entry, for a caller that stores it in one write with a change of its own.
 
         `fields` are those of `Entry`.
@@ -169,7 +169,7 @@ class Audit:
         read_size = _BATCH_SIZE if team or action else limit + 1
         found: list[dict[str, Any]] = []
         for _ in range(_MAX_READS_PER_PAGE):
-            lines = await self._store.lines(categories, before, read_size)
+            lines = await self._store.read_audit(categories, before, read_size)
             for number, data in lines:
                 entry = _decode(data)
                 if team in ("", entry.team) and action in ("", entry.action):
@@ -220,7 +220,7 @@ class Audit:
         """Tries to store the oldest entries. They leave the queue only once they are stored."""
         batch = list(islice(self._unstored, _BATCH_SIZE))
         try:
-            await self._store.append(batch)
+            await self._store.append_audit(batch)
         except StoreError as error:
             if not self._store_is_failing:
                 log.error("the audit log can't be stored, and is kept in memory until it can: %s", error)

@@ -11,6 +11,7 @@ import pytest
 from gateway.host import Host
 from middleware import Turn
 from middleware.agents import Agent, Message
+from middleware.guardrails import Guardrail, Patterns
 from tests.support import toys
 from tests.support.agents import calls, heard, says, turn
 from tests.support.gateway import SCALLION, config_for, served
@@ -80,6 +81,20 @@ async def test_a_host_runs_agents_of_ones_own_and_an_idle_session_holds_no_memor
         before = alive()
         await asyncio.gather(*(host.run(agent, "Hi", team="a") for _ in range(50)))
         assert (alive() <= before, host._gateway.current.runner.sessions._open) == (True, {})
+
+
+async def test_an_agent_on_two_hosts_is_audited_by_the_one_that_runs_it(provider):
+    agent = Agent("guarded", model="m", guardrails=[Guardrail(Patterns(["forbidden"]))])
+
+    async def blocks_on(host):
+        audit = host._gateway.current.runner.oversight.audit
+        entries, _ = await audit.page(before=10**15, limit=10, team="", action="guardrail.blocked")
+        return len(entries)
+
+    async with Host(config_for(provider.url)) as first, Host(config_for(provider.url)) as second:
+        for host in (first, second, first):
+            assert (await host.run(agent, "Something forbidden.", team="a")).status == "blocked"
+        assert [await blocks_on(first), await blocks_on(second)] == [2, 1]
 
 
 @pytest.mark.parametrize(

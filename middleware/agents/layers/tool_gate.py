@@ -19,8 +19,8 @@ from middleware.governance.oversight import Oversight, failing_turn_on_store_err
 from middleware.governance.policy import Decision, Policy, PolicyRule, strictest
 from middleware.guardrails.guardrail import Guardrail
 from middleware.guardrails.json_text import is_json, parse
-from middleware.guardrails.model_calls import NO_PAUSE
-from middleware.guardrails.tool_calls import check_call, check_result, joined
+from middleware.guardrails.review import NO_PAUSE
+from middleware.guardrails.tool_calls import check_call, check_result, join_reasons
 from middleware.layer import Layer
 from middleware.store.sessions import SessionLost
 from middleware.tools import Pause, ToolError, text_of_result
@@ -122,7 +122,7 @@ class ToolGate:
         if call.arguments is not arguments:  # a guardrail has rewritten them
             require_valid(call)
         policy_reason = self._check_policy(call, can_pause)
-        return joined(policy_reason, guardrails_reason)
+        return join_reasons(policy_reason, guardrails_reason)
 
     def _check_policy(self, call: ToolCall, can_pause: bool) -> str:
         """Raises a `Refusal` for a call that is denied. Returns why approval is needed, if it is."""

@@ -18,7 +18,7 @@ from middleware.governance.approval_record import Approval, ApprovalRequest, bin
 from middleware.governance.oversight import Oversight, failing_turn_on_store_error
 from middleware.guardrails.guardrail import Guardrail
 from middleware.guardrails.review import Blocked
-from middleware.guardrails.tool_calls import check_texts, joined
+from middleware.guardrails.tool_calls import check_texts, join_reasons
 from middleware.guardrails.verdict import Subject
 from middleware.layer import Layer, Next
 from middleware.messages import Message, Reasoning, Text, plain
@@ -88,7 +88,7 @@ class InputGate(Layer):
                 await self._oversight.audit.flush()
                 raise
             ctx.input = plain(texts[0])
-            reasons = joined(reasons, reason)
+            reasons = join_reasons(reasons, reason)
         return reasons
 
 
