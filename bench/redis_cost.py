@@ -43,7 +43,7 @@ async def compare_gateway_cpu(running, folder, redis):
     calls_made = 0
     for connections, calls_each in ((128, 8), (32, 30), (1, 200)):
         job = replace(
-            work.WORKS[0],
+            work.SMALL,
             name=f"{connections} at once",
             connections=connections,
             calls_each=calls_each,
@@ -53,8 +53,7 @@ async def compare_gateway_cpu(running, folder, redis):
         calls_made += job.calls * (job.rounds + 1)  # the first round warms up
 
     for gateway, log in zip(gateways, logs, strict=True):
-        _, (_, admin_port) = gateway
-        await proxy.require_booked(admin_port, log, calls_made)
+        await proxy.require_booked(gateway.admin_port, log, calls_made)
 
 
 async def terminal(ctx):

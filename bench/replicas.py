@@ -100,7 +100,7 @@ class Load:
         self.tasks = []
 
     def add(self, count, ports, key=work.KEY):
-        request = work.request(275, max_tokens=OUTPUT_CAP).replace(work.KEY.encode(), key.encode())
+        request = work.edited(work.request(275, max_tokens=OUTPUT_CAP), key=key)
         for number in range(count):
             self.tasks.append(asyncio.create_task(self._caller(number, ports, request, key)))
 
@@ -127,12 +127,6 @@ class Load:
                 transport.close()
 
 
-class Replica(NamedTuple):
-    process: object
-    port: int
-    admin_port: int
-
-
 async def start_replicas(running, folder, redis, count, bill, **config):
     """Starts a provider, and `count` gateways that share a new ledger."""
     loop = asyncio.get_running_loop()
@@ -149,8 +143,7 @@ async def start_replicas(running, folder, redis, count, bill, **config):
             "one": {"share": 1, "keys": {"key": {"secret": OTHER_KEY}}},
         },
     }
-    gateways = await asyncio.gather(*(launch_gateway(running, folder, config) for _ in range(count)))
-    return [Replica(process, *ports) for process, ports in gateways]
+    return await asyncio.gather(*(launch_gateway(running, folder, config) for _ in range(count)))
 
 
 async def until(condition):
