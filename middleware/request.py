@@ -183,8 +183,6 @@ class Request:
         self.body = b"{}"
         self._spans = {}
 
-    _forget = free  # ALIAS: Request._forget -> Request.free
-
     def _with(self, name: str, value: bytes) -> "Request":
         """A copy with one field set to this JSON. The spans are shifted, so nothing is parsed again."""
         if name in self._spans:

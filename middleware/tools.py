@@ -131,8 +131,3 @@ def _encode_other_type(value: Any) -> Any:
     if hasattr(value, "model_dump"):  # a pydantic model
         return value.model_dump(mode="json")
     return str(value)
-
-
-def is_content(call: Any, result: Any) -> bool:  # ALIAS: is_content -> middleware.context.is_mcp_content
-    listed = call.turn is None and bool(getattr(call.run.tools.get(call.tool), "listing", None))
-    return listed and isinstance(result, dict) and isinstance(result.get("content"), list)

@@ -4,7 +4,8 @@ from multidict import MultiMapping
 
 from gateway.auth.authenticator import Authentication
 from gateway.config import schema
-from gateway.config.checks import digest, digests
+from gateway.config.schema import key_digests
+from gateway.config.secrets import digest
 from middleware.identity import Identity
 
 
@@ -14,7 +15,7 @@ class AdminKeys:
     def __init__(self, section: schema.Admin) -> None:
         self._by_hash: dict[bytes, Authentication] = {}
         for name, key in section.keys.items():
-            for hashed in digests(key):
+            for hashed in key_digests(key):
                 self._by_hash[hashed] = Authentication(identity=Identity(key=name), role=key.role)
         if section.key:
             sole_key = Authentication(identity=Identity(key="admin.key"), role="admin")

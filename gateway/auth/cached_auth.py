@@ -7,7 +7,7 @@ from multidict import CIMultiDict, MultiMapping
 
 from gateway.auth.authenticator import Authentication
 from gateway.auth.permissions import Access
-from gateway.config.checks import digest
+from gateway.config.secrets import digest
 from gateway.transport.headers import NOT_FROM_CLIENTS, Outbound, drop
 
 _MAX_SESSION = 128

@@ -16,10 +16,11 @@ import msgspec
 from msgspec import Struct
 
 from gateway.config import schema
-from gateway.config.checks import check_scope, has_layer
+from gateway.config.checks.limits import check_scope
 from gateway.config.convert import Converter
-from gateway.config.document import SyntaxFault, parse
+from gateway.config.document import YamlError, parse
 from gateway.config.errors import ConfigError, ConfigErrors
+from gateway.config.listings import has_layer
 from gateway.config.rules import rules_in
 from middleware import Refusal
 from middleware.governance.audit import Audit
@@ -119,7 +120,7 @@ class IssuedKeys:
     async def catch_up(self) -> None:
         """Reads the store, if it has changed, and tells the subscribers. Raises `StoreError`."""
         async with self._reading:
-            changed = await self._store.register(self._version)
+            changed = await self._store.read_issued(self._version)
             if changed is None:
                 return
             version, stored = changed
@@ -146,7 +147,7 @@ class IssuedKeys:
         audit_lines = [self._audit.line(action, **fields)] if action else []
         old = self._stored.get(stored_name, b"")
         new = b"" if entry is None else msgspec.json.encode(entry)
-        if not await self._store.enter(stored_name, old, new, audit_lines):
+        if not await self._store.swap_issued(stored_name, old, new, audit_lines):
             raise Refusal(
                 "Someone else has just changed this. Look, and try again.", code="conflict", status=409
             )
@@ -177,7 +178,7 @@ def key_section(terms: dict[str, Any], config: schema.Config | None = None) -> s
     try:
         root, _ = parse(msgspec.json.encode(terms))
         section: schema.Key = Converter(errors, {}).convert(root, schema.Key, ())
-    except SyntaxFault as fault:
+    except YamlError as fault:
         errors.add((), fault.cause)
     errors.raise_any()
     if config is not None:

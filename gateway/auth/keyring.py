@@ -11,7 +11,8 @@ from multidict import MultiMapping
 
 from gateway.auth.authenticator import Authentication
 from gateway.config import schema
-from gateway.config.checks import digest, digests
+from gateway.config.schema import key_digests
+from gateway.config.secrets import digest
 from middleware.errors import Refusal
 from middleware.identity import Identity
 
@@ -34,7 +35,7 @@ class Keyring:
         self._by_name: dict[tuple[str, str], _Key] = {}
         for team_name, team in teams.items():
             for name, key in team.keys.items():
-                self.add(team=team_name, name=name, hashes=digests(key), models=key.models)
+                self.add(team=team_name, name=name, hashes=key_digests(key), models=key.models)
 
     async def authenticate(self, secret: str, headers: MultiMapping[str]) -> Authentication | None:
         key = self._by_hash.get(digest(secret))

@@ -47,9 +47,6 @@ class YamlError(Exception):
         self.position = position
 
 
-SyntaxFault = YamlError  # ALIAS: SyntaxFault -> YamlError
-
-
 class Document(NamedTuple):
     """A parsed file."""
 

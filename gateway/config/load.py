@@ -12,7 +12,6 @@ from gateway.config.errors import ConfigError, ConfigErrors
 from gateway.config.listings import all_listings
 from gateway.config.presets import with_presets
 from gateway.config.schema import Admin, Config
-from gateway.config.secrets import scrub as scrub  # ALIAS: load.scrub -> secrets.scrub
 from gateway.config.secrets import secrets_among
 from middleware.store.redis.address import RedisAddress
 

@@ -29,14 +29,11 @@ from gateway.config.fields import (
     Size,
     TokenBudget,
     UsdBudget,
-    given_values,
 )
 from gateway.config.layers import LayerEntry, default_stack
 from gateway.config.layers.guardrail import GuardrailOptions
-from gateway.config.layers.otel import OtelOptions as OtelOptions  # ALIAS: schema.OtelOptions -> layers.otel
 from gateway.config.secrets import digest
 from gateway.config.values import Address
-from gateway.config.values import is_url as is_url  # ALIAS: schema.is_url -> values.is_url
 from gateway.dialects import CONVERSING, DIALECTS
 from middleware import units
 from middleware.store.cache import DEFAULT_SIZE
@@ -52,8 +49,6 @@ StoreUrl = Annotated[Path | RedisAddress, values.parse_store]
 ListenAddress = Annotated[Address, values.parse_address]
 
 _DAY_SECONDS = 86_400
-
-given = given_values  # ALIAS: schema.given -> fields.given_values
 
 
 # Limits, teams and keys

@@ -63,7 +63,7 @@ class RateSource(NamedTuple):
     """Where a reply's rate-limit headers come from."""
 
     counters: CounterSet
-    limits_on: Callable[[str, str, str], tuple[Limit, ...]]
+    limits_on: Callable[[ModelCall], tuple[Limit, ...]]
 
 
 class ClientSink(Sink):
@@ -185,12 +185,12 @@ class ClientSink(Sink):
         if call.cache:
             lines = f"x-gateway-cache: {call.cache}\r\n"
             if not call.claims:  # a hit is not admitted
-                call.claims = limits_on(call.team, call.key, call.model)
+                call.claims = limits_on(call)
         if call.claims and not self._limited_upstream:
             now = counters.clock.now()
             for buckets in counters.rates(call):
                 tightest = min(buckets, key=_LEVEL)
-                remaining, reset_ms = tightest.standing(now)
+                remaining, reset_ms = tightest.remaining_and_reset(now)
                 lines += self.dialect.limit_headers(tightest.limit, remaining, reset_ms, counters.clock)
         return lines
 

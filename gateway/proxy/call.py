@@ -195,7 +195,7 @@ class ProxiedCall(ModelCall, kw_only=True):
         """Lets go of the request's bytes once no other attempt can follow, since a stream may last long."""
         if self.on_request_freed is not None:
             self.estimate()  # while it still can be made, for a stream that is cut off
-            self.request._forget()
+            self.request.free()
             self.on_request_freed()
 
     def text_locator(self) -> TextLocator:
@@ -216,7 +216,7 @@ class ProxiedCall(ModelCall, kw_only=True):
             return None
         return self.dialect, self.path, self.query, self.model, *self.targets.destinations
 
-    def _is_for_its_team_alone(self) -> bool:
+    def is_for_its_team_alone(self) -> bool:
         assert self.targets is not None
         if self.dialect != "responses" or not self.targets.direct:
             return False

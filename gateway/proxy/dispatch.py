@@ -194,7 +194,7 @@ class Dispatcher:
             if quota is not None:
                 quota.call.usage = attempt.total_usage(outcome)
                 if attempt.sent:
-                    self._store.let_go(quota)
+                    self._store.settle_rates(quota)
                 else:
                     self._store.withdraw(quota)
 

@@ -104,7 +104,7 @@ class AgentRoutes:
             try:
                 seconds_left = deadline - now()
                 if seconds_left > 0:
-                    await self._runner.until_decided(incoming.identity.team, session, seconds_left)
+                    await self._runner.until_decided(incoming.identity, session, seconds_left)
                 return await self._runner.resume(agents, session, request, answers)
             except Refusal as refusal:
                 if refusal.code != "session_busy" or incoming.sink.started or now() >= deadline:

@@ -19,14 +19,14 @@ from gateway.http.connection import ClientConnection
 from gateway.http.errors import no_such_route, store_unreadable
 from gateway.http.router import Match, Route, Router
 from gateway.http.types import HttpRequest, HttpResponse
-from gateway.proxy.failures import StreamError
 from gateway.routes.incoming import Incoming
 from gateway.routes.model_calls import ENDPOINT_DIALECTS
 from gateway.telemetry.record import RecordReader, RequestRecord
+from gateway.transport.errors import StreamError
 from middleware.clock import Clock
 from middleware.context import ModelCall
 from middleware.errors import Failure, Refusal
-from middleware.layers.metrics import verdict
+from middleware.layers.metrics import status_and_outcome
 from middleware.store.base import StoreError
 
 _CLIENT_LEFT = 499
@@ -93,7 +93,7 @@ class InferenceRoutes:
         except Exception as error:
             if isinstance(error, StoreError):
                 error = store_unreadable()
-            _, outcome = verdict(ModelCall(), error)
+            _, outcome = status_and_outcome(ModelCall(), error)
             failure = error if isinstance(error, Failure) else _internal_error(error, sink.request_id)
             sink.fail(failure, in_stream_already=isinstance(failure, StreamError) and failure.delivered)
         finally:

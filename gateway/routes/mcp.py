@@ -24,13 +24,13 @@ from gateway.telemetry.recorder import including_calls, tool_outcome
 from gateway.tools.schemas import checker_of
 from middleware import Reply, ToolCall
 from middleware.agents.layers.tool_gate import ToolGate
-from middleware.agents.layers.tool_run import describe_failure, for_its_reader
+from middleware.agents.layers.tool_run import describe_failure, text_to_show
 from middleware.agents.runner import Runner
-from middleware.context import ToolCallState
+from middleware.context import ToolCallState, is_mcp_content
 from middleware.errors import Failure, Refusal
-from middleware.governance.approvals import identity_of
+from middleware.governance.approval_record import approval_key_of
 from middleware.messages import ToolUse
-from middleware.tools import Pause, Tool, ToolError, ToolSource, is_content, text_of_result
+from middleware.tools import NotRun, Pause, Tool, ToolError, ToolSource, text_of_result
 
 _NOT_FOR_THE_SDK = (b"authorization", b"x-api-key", b"content-length", b"content-encoding")
 _META = "scallion/"
@@ -151,12 +151,11 @@ class McpEndpoint:
             idempotency_key=request_id,
         )
         if tool is None or arguments is None or exchange.over:
-            self._runner.count_unrun(call)
-            cause = (
-                "The arguments are nested too deeply."
-                if tool
-                else f"Your team has no tool `{params.name[:100]}`."
-            )
+            if tool is None:
+                cause = f"Your team has no tool `{params.name[:100]}`."
+            else:
+                cause = "The arguments are nested too deeply."
+            await self._runner.observe_unrun(call, NotRun(cause))
             raise mcp.MCPError(types.INVALID_PARAMS, cause)
         # The SDK cancels again at every await, which would keep layers from unwinding.
         exchange.task = asyncio.create_task(self._run(call, tool, incoming.record), context=exchange.context)
@@ -176,7 +175,7 @@ class McpEndpoint:
             text = _how_to_go_on(pause)
         except Exception as failure:
             error = _fields_of(failure)
-            text = for_its_reader(call, tool, describe_failure(call, failure))
+            text = text_to_show(call, tool, describe_failure(call, failure))
         else:
             record.tool_outcome = "ok"
             return result
@@ -187,7 +186,7 @@ class McpEndpoint:
 
     async def _result_of(self, call: ToolCall, tool: Tool) -> types.CallToolResult:
         if self._gate.may_hold(call):
-            call.run.approval_key = identity_of(call.team, call.key, call.tool, call.arguments)
+            call.run.approval_key = approval_key_of(call)
             await self._runner.recall_approvals(call)
         result = _as_mcp_result(call, tool, await self._chain(call))
         if call.run.altered:
@@ -207,12 +206,12 @@ def _listed(tool: Tool) -> types.Tool:
 
 
 def _as_mcp_result(call: ToolCall, tool: Tool, returned: Any) -> types.CallToolResult:
-    if is_content(call, returned):
+    if is_mcp_content(call, returned):
         note = [{"type": "text", "text": call.run.note}] if call.run.note else []
         with suppress(ValueError):  # an approver or a layer may have made anything of it
             return types.CallToolResult.model_validate(returned | {"content": [*returned["content"], *note]})
     return types.CallToolResult(
-        content=[types.TextContent(text=for_its_reader(call, tool, text_of_result(returned)))]
+        content=[types.TextContent(text=text_to_show(call, tool, text_of_result(returned)))]
     )
 
 

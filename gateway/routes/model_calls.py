@@ -102,7 +102,7 @@ class ModelCallRoutes:
         now = self._clock.now()
         ready = [target for target in targets if target.breaker.is_ready(now)]
         target = ready[0] if ready else targets[0]
-        reply = await self._unmetered.send(call, target.provider, lambda: call.outgoing(target, call.request))
+        reply = await self._unmetered.send(call, target.account, lambda: call.outgoing(target, call.request))
         _deliver(reply, call, incoming.sink)
 
     async def _read(self, incoming: Incoming, call: ProxiedCall) -> None:

@@ -6,7 +6,7 @@ Another team's object gets the same answer as one that never was, so that ids ca
 from collections import defaultdict
 
 from gateway.dialects.base import ResourceRefs
-from gateway.providers.provider import Provider
+from gateway.providers.accounts import ProviderAccount
 from gateway.proxy.call import ProxiedCall
 from middleware import Refusal
 from middleware.errors import invalid
@@ -20,14 +20,14 @@ _LONGEST_ID = 1_024
 async def bind_to_holders(owners: Owners, refs: ResourceRefs, call: ProxiedCall) -> None:
     """Refuses a call that refers to what is not its team's, and has it go to the account that holds that."""
     assert call.targets is not None
-    accounts = {target.provider for target in call.targets.direct}
+    accounts = {target.account for target in call.targets.direct}
     if not accounts:  # a translation passes on no id
         return
     ids = {*refs.own_objects, *refs.other_objects}
     if len(ids) > _MAX_REFERENCES:
         raise invalid(f"The request refers to more than {_MAX_REFERENCES:,} stored objects.")
 
-    own: dict[str, set[Provider]] = defaultdict(set)
+    own: dict[str, set[ProviderAccount]] = defaultdict(set)
     foreign = []
     for object_id, team, holder in await owners.of({name for name in ids if len(name) <= _LONGEST_ID}):
         account = call.router.account_of(holder)
@@ -38,7 +38,7 @@ async def bind_to_holders(owners: Owners, refs: ResourceRefs, call: ProxiedCall)
         else:
             foreign.append((object_id, account))
 
-    provider_names = dict.fromkeys(target.provider.name for target in call.targets.direct)
+    provider_names = dict.fromkeys(target.account.name for target in call.targets.direct)
     where = f" at the provider `{'` or `'.join(provider_names)}`"
     for object_id, account in foreign:
         # Two teams can each have an object of one id, at a server that numbers them.

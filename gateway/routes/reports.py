@@ -25,10 +25,12 @@ async def org_usage(store: Store, teams: Iterable[str]) -> dict[str, Any]:
     return {"org": _usage(org), "teams": by_team}
 
 
-async def own_usage(store: Store, identity: Identity, limits: Sequence[Limit], holder: str) -> dict[str, Any]:
+async def own_usage(
+    store: Store, identity: Identity, limits: Sequence[Limit], partition: str
+) -> dict[str, Any]:
     """This month's usage of a key and of its team, and where each of these limits stands."""
     of_key, of_team = await store.month_to_date([(identity.team, identity.key), (identity.team, None)])
-    counters = await store.standings(limits, holder)
+    counters = await store.read_counters(limits, partition)
     return {
         "team": identity.team,
         "key": identity.key,
@@ -77,7 +79,7 @@ def standing_of(counter: Counter, now: int) -> dict[str, Any]:
         if counter.amount != limit.amount:
             standing["granted"] = shown(counter.amount - limit.amount)
     elif isinstance(counter, Bucket):
-        _, full_in_ms = counter.standing(now)
+        _, full_in_ms = counter.remaining_and_reset(now)
         standing["full_in_seconds"] = full_in_ms / 1000
     options = {"models": list(rule.models), "per": rule.per, "shadow": rule.shadow}
     return standing | {name: value for name, value in options.items() if value}

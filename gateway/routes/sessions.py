@@ -48,7 +48,7 @@ class SessionRoutes:
 
     async def _delete(self, incoming: Incoming) -> dict[str, Any]:
         session = session_in(incoming)
-        await self._runner.delete(incoming.identity.team, session)
+        await self._runner.delete(incoming.identity, session)
         return {"session": session, "deleted": True}
 
     async def _list_memories(self, incoming: Incoming) -> dict[str, Any]:

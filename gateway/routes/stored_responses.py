@@ -41,12 +41,12 @@ class StoredResponseRoutes:
     async def _pass_on(self, action: str, incoming: Incoming) -> Reply | None:
         response_id = incoming.params["id"]
         holder = await ownership.holder_of(self._owners, response_id, incoming.identity.team)
-        provider = self._router.account_of(holder)
-        if provider is None or RESPONSES.name not in provider.dialects:
+        account = self._router.account_of(holder)
+        if account is None or RESPONSES.name not in account.dialects:
             raise Refusal("The provider that holds this response is no longer configured.", code="not_found")
         call = incoming.new_call(self._router)
         call.path = f"/responses/{quote(response_id, safe='')}{action.rstrip('/')}"
-        lines = provider.client_lines(call.headers, call.received)
-        head = provider.head(incoming.http.method, call.path, call.query, call.dialect, lines, 0)
-        reply = await self._unmetered.send(call, provider, lambda: (head, []))
+        lines = account.client_lines(call.headers, call.received)
+        head = account.head(incoming.http.method, call.path, call.query, call.dialect, lines, 0)
+        reply = await self._unmetered.send(call, account, lambda: (head, []))
         return None if incoming.sink.started else reply

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from gateway.dialects.meter import Unmetered
-from gateway.providers.provider import Provider
+from gateway.providers.accounts import ProviderAccount
 from gateway.proxy.call import ProxiedCall
 from gateway.proxy.exchange import Exchange
 from middleware.layer import Middleware
@@ -22,15 +22,15 @@ class UnmeteredProxy:
     async def send(
         self,
         call: ProxiedCall,
-        provider: Provider,
+        account: ProviderAccount,
         outgoing: Callable[[], tuple[bytes, list[bytes | memoryview]]],
     ) -> Reply:
         """`outgoing` gives the request once the guardrails have had their say."""
 
         async def exchange(call: ProxiedCall) -> Reply:
-            return await Exchange(provider, Unmetered(), call.sink, stream=False).run(*outgoing())
+            return await Exchange(account, Unmetered(), call.sink, stream=False).run(*outgoing())
 
-        call.provider = provider.name
+        call.provider = account.name
         chain = stack_of([*self._guardrails_of(call.team), self._timeout]).run(exchange)
         reply: Reply = await chain(call)
         return reply

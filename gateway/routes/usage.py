@@ -7,7 +7,7 @@ from gateway.http.router import Role, Route
 from gateway.routes import reports
 from gateway.routes.incoming import Incoming
 from middleware.context import ModelCall
-from middleware.limits.counter_set import holder_of
+from middleware.limits.lookup import partition_of
 from middleware.limits.rules import LimitIndex
 from middleware.store.base import Store
 
@@ -26,6 +26,6 @@ class UsageRoutes:
         identity = incoming.identity
         limits = []
         for index in self._limits:
-            limits += index.on_key(identity.team, identity.key)
-        holder = holder_of(ModelCall.of(identity, session=incoming.auth.session))
-        return await reports.own_usage(self._store, identity, limits, holder)
+            limits += index.for_identity(identity)
+        partition = partition_of(ModelCall.of(identity, session=incoming.auth.session))
+        return await reports.own_usage(self._store, identity, limits, partition)

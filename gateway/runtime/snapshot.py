@@ -73,5 +73,5 @@ class ConfigSnapshot:
     def activate(self) -> None:
         """Applies this config to what the process shares. Call it as the snapshot begins to serve."""
         self.carryover.commit(self.services.stores.ledger.ledger)
-        self.services.metrics.name_models(self.router.exact_names)
+        self.services.metrics.add_models(self.router.exact_names)
         self.admitted_keys.sync()

@@ -16,7 +16,7 @@ from middleware.clock import Clock
 from middleware.context import ModelCall, ToolCall
 from middleware.errors import Failure
 from middleware.layer import Next
-from middleware.layers.metrics import verdict
+from middleware.layers.metrics import status_and_outcome
 from middleware.tools import NotRun, Pause
 
 
@@ -75,12 +75,12 @@ class Recorder:
     ) -> None:
         if isinstance(ctx, ModelCall):
             record.note_model_call(ctx, error)
-            status, outcome = verdict(ctx, error)
+            status, outcome = status_and_outcome(ctx, error)
         else:
             record.note_caller(ctx.identity, ctx.session)
             record.tool = ctx.tool if ctx.tool in ctx.run.tools else ""  # not a name that a model made up
             record.tool_outcome = tool_outcome(error)
-            status, outcome = verdict(ModelCall(), error)
+            status, outcome = status_and_outcome(ModelCall(), error)
         if ctx.turn is not None:
             record.agent = ctx.turn.agent
         record.end(status, outcome, self._clock.now() - began, error)

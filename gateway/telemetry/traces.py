@@ -20,7 +20,7 @@ from opentelemetry.sdk.trace.sampling import ParentBasedTraceIdRatio
 from opentelemetry.trace import Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from gateway.config.schema import OtelOptions
+from gateway.config.layers.otel import OtelOptions
 from gateway.http.types import Handler, HttpRequest, HttpResponse
 from gateway.telemetry.record import RequestRecord
 from middleware import Layer, ModelCall, Reply, ToolCall, Turn

@@ -20,6 +20,7 @@ import pydantic
 from mcp.client.streamable_http import streamable_http_client
 
 from gateway.config import schema
+from gateway.config.values import is_url
 from gateway.tools.mcp_content import as_sent, name_for_models, result_text
 from gateway.tools.options import tool_options
 from gateway.tools.schemas import as_object_schema, checker_of
@@ -55,7 +56,7 @@ class McpServer:
         self._name = name
         self._url_or_command = section.mcp[0]
         self._arguments = section.mcp[1:]
-        self._is_http = schema.is_url(self._url_or_command)
+        self._is_http = is_url(self._url_or_command)
         self._folder = folder
         self._scrub = scrub
         self._listed: dict[str, Any] = {}
@@ -185,16 +186,15 @@ class McpServer:
 
     def _make_tool(self, name: str, listing: Any) -> Tool:
         parameters = as_object_schema(listing.input_schema)
-        tool = Tool(
+        return Tool(
             name=name,
             description=plain(listing.description or ""),
             parameters=parameters,
             run=partial(self._call, listing.name),
             check=checker_of(parameters),
+            listing=as_sent(listing),
             **tool_options(self.section, listing.name),
         )
-        tool.listing = as_sent(listing)
-        return tool
 
     def _end_attempt(self) -> None:
         """Wakes the calls that are waiting for a connection, whether or not there now is one."""

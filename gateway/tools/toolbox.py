@@ -55,16 +55,16 @@ class Toolbox:
     def __init__(
         self,
         loaded: Loaded,
-        agents: Mapping[str, Agent],
+        find_agent: Callable[[str], Agent],
         scrub: Callable[[str], str],
         before: "Toolbox | None",
     ) -> None:
         """`before` is the toolbox of the config that a reload replaces.
 
-        Agents have tools and are tools, so `agents` is not read until one is called as a tool.
+        Agents have tools and are tools, so `find_agent` is not asked until one is called as a tool.
         """
         self._loaded = loaded
-        self._agents = agents
+        self._find_agent = find_agent
         self._scrub = scrub
         self._http = HttpTools(scrub)
         self.fixed: dict[str, Tool] = {}
@@ -139,7 +139,7 @@ class Toolbox:
         if section.agent is not None:
             agent = section.agent
             description = section.description or self._loaded.config.agents[agent].description
-            return agent_tool(name, description, lambda: self._agents[agent], **options)
+            return agent_tool(name, description, lambda: self._find_agent(agent), **options)
         if section.python is not None:
             function = imports.resolve_function(section.python, self._loaded.folder)
             return tool(function, name=name, description=section.description, **options)

@@ -4,7 +4,6 @@ A session runs one turn at a time, and is locked while it does. A paused turn ho
 can resume it. An approval that no turn will come back for is withdrawn.
 """
 
-import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple, Protocol
@@ -96,7 +95,6 @@ class Runner:
             clock=clock,
             tool_host=self,
         )
-        self._counting: set[asyncio.Task[None]] = set()  # ALIAS: for count_unrun
 
     # Compiling.
 
@@ -163,10 +161,8 @@ class Runner:
             request.sink.write(transcript.result)
         return transcript.result
 
-    async def until_decided(self, identity: Identity | str, session: str, seconds: float) -> None:
+    async def until_decided(self, identity: Identity, session: str, seconds: float) -> None:
         """Waits up to `seconds` for the approvals that a session is paused for, without locking it."""
-        if isinstance(identity, str):  # ALIAS: team -> identity
-            identity = Identity(team=identity)
         awaited = await self._read_awaited_approvals(identity, session)
         await self.oversight.approvals.until_decided(awaited, seconds)
 
@@ -177,10 +173,8 @@ class Runner:
                 await self._cancel_paused_turn(agents, session, request)
         return await self.sessions.cancel(request.identity.team, session)
 
-    async def delete(self, identity: Identity | str, session: str) -> None:
+    async def delete(self, identity: Identity, session: str) -> None:
         """Deletes a session, and withdraws the approvals that it is paused for."""
-        if isinstance(identity, str):  # ALIAS: team -> identity
-            identity = Identity(team=identity)
         awaited = await self._read_awaited_approvals(identity, session)
         await self.sessions.delete(identity.team, session)
         await self.oversight.approvals.withdraw(awaited)
@@ -203,9 +197,7 @@ class Runner:
         turn = self._new_turn(
             agent, request, start, transcript, session=opened.info.id, user=opened.info.user
         )
-        opened.on_cancel = turn.cancel
-        if opened.cancel_asked:
-            turn.cancel()
+        opened.attach(turn.cancel)
         turn_id_before = transcript.turn_id
         awaited_before = awaited_approvals(transcript)
         withdrawal = None
@@ -333,11 +325,6 @@ class Runner:
         call.run.not_run = error
         with suppress(NotRun):
             await self._unrun_chain(call)
-
-    def count_unrun(self, call: ToolCall) -> None:  # ALIAS: count_unrun -> await observe_unrun
-        task = asyncio.create_task(self.observe_unrun(call, NotRun("Not run.")))
-        self._counting.add(task)
-        task.add_done_callback(self._counting.discard)
 
 
 async def _raise_not_run(call: ToolCall) -> None:

@@ -172,6 +172,6 @@ class ModelCall(Context, kw_only=True):
         """
         return self.dialect, self.model
 
-    def _is_for_its_team_alone(self) -> bool:
+    def is_for_its_team_alone(self) -> bool:
         """Whether the reply may name things at the provider that no other team may use."""
         return False

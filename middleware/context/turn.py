@@ -90,7 +90,7 @@ class TurnState(Struct, kw_only=True, eq=False):
     """`Turn.messages` as the transcript gave them, before any user's layer."""
     held: str = ""
     """Why the reply needs approval, if it does. Until then it is shown to nobody."""
-    held_calls: tuple[HeldCall | tuple[str, Any, str], ...] = ()  # ALIAS: plain tuple -> HeldCall
+    held_calls: tuple[HeldCall, ...] = ()
     """The reply's tool calls that need approval."""
     context_tokens: int = 0
     """The provider's count of the prompt and the reply, or 0 if that is unknown."""

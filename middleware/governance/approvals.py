@@ -17,14 +17,12 @@ from msgspec.structs import asdict, replace
 from middleware.clock import SECOND, Clock
 from middleware.context import Context
 from middleware.errors import Refusal
-from middleware.governance.approval_record import Approval as Approval  # ALIAS: -> approval_record.Approval
 from middleware.governance.approval_record import (
+    Approval,
     ApprovalRequest,
     binding_in,
-    binding_of,
     canonical_json,
     new_id,
-    whole_floats_as_integers,
 )
 from middleware.governance.audit import Audit, audit_fields
 from middleware.store.base import StoreError
@@ -293,8 +291,3 @@ def _taken_by_another(approval_id: str) -> Refusal:
 def _already_decided(status: str) -> Refusal:
     message = "This approval has expired." if status == "expired" else f"This approval was already {status}."
     return Refusal(message, code="already_decided", status=409)
-
-
-# ALIAS: identity_of(call.team, call.key, call.tool, call.arguments) -> approval_record.approval_key_of(call)
-def identity_of(team: str, key: str, tool: str, arguments: dict[str, Any]) -> str:
-    return binding_of(team, key, tool, whole_floats_as_integers(arguments))

@@ -42,7 +42,6 @@ CATEGORIES = {
     "guardrail.failed": "notes",
 }
 """Every action, and its category. The store bounds each category apart, so none can push another out."""
-SHELVES = CATEGORIES  # ALIAS: SHELVES -> CATEGORIES
 MAX_UNSTORED = 50_000
 """How many entries may wait in memory. Any more are dropped, and counted."""
 _BATCH_SIZE = 500
@@ -94,9 +93,6 @@ def audit_fields(ctx: Context) -> dict[str, str]:
         "agent": agent,
         "tool": getattr(ctx, "tool", ""),
     }
-
-
-about = audit_fields  # ALIAS: about -> audit_fields
 
 
 class Audit:

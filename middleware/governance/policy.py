@@ -9,7 +9,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from middleware.context import ToolCall
-from middleware.governance.conditions import ArgumentCondition, as_list, compile_condition
+from middleware.governance.conditions import ArgumentCondition, as_list
 from middleware.patterns import matches_any
 
 EFFECTS = ("allow", "require_approval", "deny")
@@ -17,8 +17,6 @@ EFFECTS = ("allow", "require_approval", "deny")
 _SELECTORS = {"team": attrgetter("identity.team"), "agent": attrgetter("agent"), "tool": attrgetter("tool")}
 """The keys by which a rule selects calls, each with the way to read that name from a call."""
 _KEYS = (*_SELECTORS, "arguments", "effect", "reason", "name")
-
-test_of = compile_condition  # ALIAS: test_of -> conditions.compile_condition
 
 
 class Decision(NamedTuple):

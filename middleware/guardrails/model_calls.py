@@ -14,11 +14,9 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from middleware.context import ModelCall, Turn
+from middleware.context.turn import HeldCall
 from middleware.errors import invalid
 from middleware.guardrails.json_text import RepeatedName
-from middleware.guardrails.review import (
-    NO_PAUSE as NO_PAUSE,
-)  # ALIAS: model_calls.NO_PAUSE -> review.NO_PAUSE
 from middleware.guardrails.review import Reviewer, Ruling
 from middleware.guardrails.scanner import OFF_THE_LOOP_ABOVE, Scanner
 from middleware.guardrails.stream_guards import BufferGuard, ObserveGuard, OnHold, StreamGuard, WindowGuard
@@ -207,7 +205,7 @@ def _hold_reply(
     # Each waits as a tool call, or it would be approved twice: here, and again when it runs.
     for finding in ruling.held:
         subject = subjects[finding.subject_index]
-        held_call = (subject.tool, subject.arguments, reviewer.approval_reason("tool_call", finding))
+        held_call = HeldCall(subject.tool, subject.arguments, reviewer.approval_reason("tool_call", finding))
         turn.run.held_calls += (held_call,)
 
 

@@ -53,8 +53,7 @@ class Ruling(NamedTuple):
     """The findings that need a person's approval."""
 
 
-# ALIAS: `guardrail.reviewer.audit = log` -> `guardrail.with_audit(log)`. Once none assigns, add frozen=True.
-@dataclass(kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Reviewer:
     """A guardrail's check with its options. It keeps no state, and knows nothing of where texts come from."""
 

@@ -11,13 +11,13 @@ from typing import Any, Protocol
 
 import msgspec
 
-from middleware.context import Context, ToolCall
+from middleware.context import Context, ToolCall, is_mcp_content
 from middleware.guardrails.json_text import is_json, parse
 from middleware.guardrails.review import Reviewer
 from middleware.guardrails.text_locator import Texts, texts_in, with_edits
 from middleware.guardrails.verdict import Edit, Subject, edited
 from middleware.messages import plain
-from middleware.tools import is_content, text_of_result
+from middleware.tools import text_of_result
 
 # The members of an MCP result that hold no text, and those whose whole JSON is one text.
 _NOT_TEXT = ("type", "mimeType", "data", "blob", "annotations")
@@ -35,9 +35,6 @@ def join_reasons(*reasons: str) -> str:
     """The distinct reasons for an approval as one text: an approver decides once, and must see them all."""
     distinct = dict.fromkeys(reason for reason in reasons if reason)
     return " ".join(distinct)
-
-
-joined = join_reasons  # ALIAS: joined -> join_reasons
 
 
 async def check_call(guardrails: Iterable[HasReviewer], call: ToolCall, can_pause: bool) -> str:
@@ -65,8 +62,8 @@ async def check_result(
         if point is None:
             continue
         document = text_of_result(result)
-        is_mcp_content = is_content(call, result)
-        if is_mcp_content:
+        is_content = is_mcp_content(call, result)
+        if is_content:
             subjects = texts_in(document, partial(_walk_content, call.tool)).subjects
         else:
             subjects = [Subject(document, role="tool", kind="tool_result", tool=call.tool)]
@@ -76,7 +73,7 @@ async def check_result(
         edits = _replacements(subjects, texts)
         if edits:
             call.run.altered = True
-            if is_mcp_content:
+            if is_content:
                 result = _rewritten_content(reviewer, call, document, edits)
             else:
                 result = _rewritten_result(result, texts[0])

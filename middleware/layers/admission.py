@@ -55,15 +55,6 @@ def admission(store: Store, limit_layers: Sequence[LimitLayer] = ()) -> Layer:
     return _AsyncAdmission(store, limit_layers, None)
 
 
-# ALIAS: Claims(layers).on(team, key, model) -> LimitFinder(indexes).limits_on(call)
-class Claims(LimitFinder):
-    def __init__(self, limit_layers: Sequence[LimitLayer]) -> None:
-        super().__init__(layer.limits for layer in limit_layers)
-
-    def on(self, team: str, key: str, model: str) -> tuple[Limit, ...]:
-        return self.limits_on(ModelCall(team=team, key=key, model=model))
-
-
 class _Admission(Layer):
     """What the two kinds share. Each has the first lines of `enter` written out, to save a call."""
 

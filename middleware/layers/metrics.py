@@ -171,8 +171,6 @@ class Metrics(Layer):
         self._models |= new
         self._max_models += len(new)
 
-    name_models = add_models  # ALIAS: Metrics.name_models -> Metrics.add_models
-
     def _learn_if_served(self, ctx: ModelCall, model: str) -> None:
         """Make the name a label if a provider or a cache has served it, which shows that it is real."""
         saved_tokens, _ = ctx.saved
@@ -328,6 +326,3 @@ def status_and_outcome(ctx: ModelCall, error: BaseException | None) -> tuple[int
     if isinstance(error, Failure):
         return status, "refused"
     return status, "internal_error"
-
-
-verdict = status_and_outcome  # ALIAS: verdict -> status_and_outcome

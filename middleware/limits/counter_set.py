@@ -182,6 +182,3 @@ class CounterSet:
 def grant_names(limit: Limit) -> tuple[str, str]:
     """The stored names of a grant to all the budgets that count the same spend, and to this one alone."""
     return limit.stored_name, f"{limit.stored_name}\n{limit.rule.name}"
-
-
-holder_of = partition_of  # ALIAS: counter_set.holder_of -> lookup.partition_of

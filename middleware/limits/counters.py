@@ -145,8 +145,6 @@ class Bucket(Counter):
         # Dividing the negative shortfall rounds away from zero.
         return remaining, -((level - self.capacity) // (self.rate * MILLISECOND))
 
-    standing = remaining_and_reset  # ALIAS: Bucket.standing -> Bucket.remaining_and_reset
-
     def remaining(self, now: int) -> int:
         remaining, _ = self.remaining_and_reset(now)
         return remaining

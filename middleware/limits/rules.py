@@ -207,9 +207,6 @@ class LimitIndex:
             found += self._by_owner.get(owner, ())
         return found
 
-    def on_key(self, team: str, key: str) -> list[Limit]:  # ALIAS: on_key -> for_identity(identity)
-        return self.for_identity(Identity(team=team, key=key))
-
     def subscribe(self, on_change: Callable[[], None]) -> None:
         """Calls `on_change` after every change from now on."""
         self._subscribers.append(on_change)

@@ -110,9 +110,6 @@ class Store(ABC):
     def settle_rates(self, reservation: Reservation) -> None:
         """Settles a call that counts only towards rates, and isn't `booked`. No usage is recorded."""
 
-    def let_go(self, hold: Reservation) -> None:  # ALIAS: let_go -> settle_rates
-        self.settle_rates(hold)
-
     @abstractmethod
     def withdraw(self, reservation: Reservation) -> None:
         """Gives back all that a call took, because it left before it could run."""
@@ -122,9 +119,6 @@ class Store(ABC):
     @abstractmethod
     async def read_counters(self, limits: Sequence[Limit], partition: str = "") -> list[Counter]:
         """The counter of each limit, up to date. `partition` picks the copy of those that are per session."""
-
-    async def standings(self, limits: Sequence[Limit], holder: str = "") -> list[Counter]:
-        return await self.read_counters(limits, holder)  # ALIAS: standings -> read_counters
 
     @abstractmethod
     async def teams(self) -> list[str]:

@@ -31,10 +31,6 @@ class ApprovalRecord(NamedTuple):
     data: bytes
 
 
-Line = AuditLine  # ALIAS: Line -> AuditLine
-Record = ApprovalRecord  # ALIAS: oversight.Record -> ApprovalRecord
-
-
 class TooManyPending(Exception):
     """The team has `MAX_PENDING` approvals pending already."""
 
@@ -103,27 +99,3 @@ class OversightStore(ABC):
 
         Empty bytes stand for none, so an empty `new` removes it.
         """
-
-    async def read(self, name: str) -> bytes | None:
-        return await self.read_approval(name)  # ALIAS: read -> read_approval
-
-    async def swap(self, revision: str, new: ApprovalRecord, lines: Sequence[AuditLine]) -> bool:
-        return await self.swap_approval(revision, new, lines)  # ALIAS: swap -> swap_approval
-
-    async def pending(self, after: tuple[int, str], limit: int) -> list[bytes]:
-        return await self.pending_approvals(after, limit)  # ALIAS: pending -> pending_approvals
-
-    async def due(self, now: int, limit: int) -> list[bytes]:
-        return await self.due_approvals(now, limit)  # ALIAS: due -> due_approvals
-
-    async def append(self, lines: Sequence[AuditLine]) -> None:
-        await self.append_audit(lines)  # ALIAS: append -> append_audit
-
-    async def lines(self, shelves: Sequence[str], before: int, limit: int) -> list[tuple[int, bytes]]:
-        return await self.read_audit(shelves, before, limit)  # ALIAS: lines -> read_audit
-
-    async def register(self, known: str) -> tuple[str, dict[str, bytes]] | None:
-        return await self.read_issued(known)  # ALIAS: register -> read_issued
-
-    async def enter(self, name: str, old: bytes, new: bytes, lines: Sequence[AuditLine]) -> bool:
-        return await self.swap_issued(name, old, new, lines)  # ALIAS: enter -> swap_issued

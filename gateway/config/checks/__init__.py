@@ -7,20 +7,13 @@ A layer's own checks are with its entry in `gateway.config.layers`.
 from gateway.config.checks.agents import check_agents
 from gateway.config.checks.keys import check_keys
 from gateway.config.checks.limits import check_limits
-from gateway.config.checks.limits import (
-    check_scope as check_scope,  # ALIAS: checks.check_scope -> checks.limits
-)
 from gateway.config.checks.policy import check_policies
 from gateway.config.checks.process import check_process
 from gateway.config.checks.routing import check_routing
 from gateway.config.checks.stacks import check_stacks
 from gateway.config.checks.tools import check_tools
 from gateway.config.errors import ConfigErrors
-from gateway.config.listings import has_layer as has_layer  # ALIAS: checks.has_layer -> listings.has_layer
-from gateway.config.schema import Config, key_digests
-from gateway.config.secrets import digest as digest  # ALIAS: checks.digest -> secrets.digest
-
-digests = key_digests  # ALIAS: checks.digests -> schema.key_digests
+from gateway.config.schema import Config
 
 
 def check_config(config: Config, errors: ConfigErrors) -> None:

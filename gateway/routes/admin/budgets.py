@@ -102,7 +102,7 @@ async def _make_room(issued_keys: IssuedKeys, today: int) -> None:
 async def _standings(store: Store, budgets: list[Limit]) -> list[dict[str, Any]]:
     now = store.ledger.clock.now()
     standings = []
-    for budget, counter in zip(budgets, await store.standings(budgets), strict=True):
+    for budget, counter in zip(budgets, await store.read_counters(budgets), strict=True):
         scope = {"team": budget.rule.team, "key": budget.rule.key}
         standings.append(standing_of(counter, now) | scope | {"unit": budget.unit, "period": budget.period})
     return standings

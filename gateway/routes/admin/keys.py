@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from gateway.auth.issued_keys import MAX_ENTRIES, KeyEntry, key_section
 from gateway.config import ConfigError
-from gateway.config.checks import digest
 from gateway.config.schema import Config
+from gateway.config.secrets import digest
 from gateway.config.values import parse_name
 from gateway.http.client_sink import json_reply
 from gateway.http.parameters import require_known

@@ -12,8 +12,9 @@ from gateway.http.parameters import limit_in, require_known
 from gateway.http.router import Role, Route
 from gateway.routes.admin.incoming import AdminRequest
 from middleware.errors import invalid
-from middleware.governance.approvals import MAX_SIZE, Approval, no_approval
-from middleware.governance.audit import SHELVES
+from middleware.governance.approval_record import Approval
+from middleware.governance.approvals import MAX_SIZE, no_approval
+from middleware.governance.audit import CATEGORIES
 from middleware.messages import ToolUse
 from middleware.request import Request
 from middleware.tools import Tool
@@ -73,8 +74,8 @@ async def list_audit(request: AdminRequest) -> dict[str, Any]:
     """The newest entries first."""
     query = request.query
     action = query.get("action", "")
-    if action and action not in SHELVES:
-        raise invalid(f"`action` is one of: {', '.join(sorted(SHELVES))}.")
+    if action and action not in CATEGORIES:
+        raise invalid(f"`action` is one of: {', '.join(sorted(CATEGORIES))}.")
     cursor = _cursor_in(query, "[0-9]{1,15}")
     before = _AFTER_EVERY_ENTRY if cursor is None else int(cursor[0])
     limit = limit_in(query, _USUAL_AUDIT_PAGE, _LARGEST_PAGE)

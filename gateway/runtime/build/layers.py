@@ -1,10 +1,10 @@
 """Builds the layers that a config lists: the built-in ones by the registry, and the user's own by import."""
 
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial, update_wrapper
+from functools import cache, partial, update_wrapper
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +19,6 @@ from gateway.runtime.limit_carryover import LimitCarryover
 from gateway.runtime.services import Services
 from gateway.runtime.webhooks import WebhookCheck, WebhookClient
 from middleware import Layer
-from middleware.governance.audit import Audit
 from middleware.guardrails import Guardrail
 from middleware.guardrails.judge import Ask
 from middleware.layer import Middleware
@@ -40,7 +39,8 @@ class LayerFactory:
     context: BuildContext
     """For the org's stack. That for any other differs only in its scope."""
     errors: ConfigErrors
-    audit: Audit
+    with_audit: Callable[[Guardrail], Guardrail]
+    """Gives the copy of a guardrail that records to the gateway's audit log."""
 
     def build(self, listings: Iterable[Listing]) -> list[Middleware]:
         """The layers, in order. One that can't be made is an error in the config, and is left out."""
@@ -50,7 +50,7 @@ class LayerFactory:
                 layer = self._build_one(listing)
                 if isinstance(layer, Guardrail):
                     # The user's own code may have made it, without knowing the gateway's audit log.
-                    layer.reviewer.audit = self.audit
+                    layer = self.with_audit(layer)
                 if layer is not None:
                     layers.append(layer)
         return layers
@@ -86,7 +86,12 @@ def build_layer_factory(
         budget=_build_budget(loaded.config, ledger, carryover),
         tracer=tracer,
     )
-    return LayerFactory(context=context, errors=loaded.errors, audit=services.audit)
+
+    @cache  # one copy of each, so that a guardrail that is listed twice is still known to be the same
+    def with_audit(guardrail: Guardrail) -> Guardrail:
+        return guardrail.with_audit(services.audit)
+
+    return LayerFactory(context=context, errors=loaded.errors, with_audit=with_audit)
 
 
 def build_tracer(loaded: Loaded, services: Services) -> "Otel | None":

@@ -27,7 +27,7 @@ from gateway.runtime.build.stacks import Stacks
 from gateway.runtime.services import Services
 from middleware.agents import Agent
 from middleware.agents.runner import Runner
-from middleware.layers.admission import Claims
+from middleware.limits.lookup import LimitFinder
 
 if TYPE_CHECKING:
     from gateway.routes.mcp import McpEndpoint
@@ -74,7 +74,9 @@ def build_inference_routes(
         authenticators=_team_authenticators(config, keyring),
         permissions=permissions,
         knows_every_key=lambda: services.issued_keys.is_known,
-        rates=RateSource(store.ledger, Claims((stacks.rate_limit, stacks.budget)).on),
+        rates=RateSource(
+            store.ledger, LimitFinder((stacks.rate_limit.limits, stacks.budget.limits)).limits_on
+        ),
         record_readers=services.record_readers,
         clock=services.clock,
     )

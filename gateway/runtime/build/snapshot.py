@@ -5,8 +5,8 @@ only while calls are served, and never while the snapshot is being built:
 
 - A guardrail's judge calls a model through the very chains that hold the guardrail. So the guardrail is
   given `ask_judge`, which refers to the `models` that are built after the chains.
-- An agent is built from its tools, and a tool may be an agent. So the toolbox is given `agents` while it is
-  still empty.
+- An agent is built from its tools, and a tool may be an agent. So the toolbox is given `find_agent`, which
+  refers to the `agents` that are built after it.
 """
 
 from collections.abc import Awaitable
@@ -54,6 +54,9 @@ def build_snapshot(
     def ask_judge(ctx: Context, model: str, instructions: str, text: str) -> Awaitable[str]:
         return models.judge(ctx, model, instructions, text)  # a forward reference: see above
 
+    def find_agent(name: str) -> Agent:
+        return agents[name]  # a forward reference: see above
+
     # Model calls
     carryover = LimitCarryover(previous.carryover if previous else None)
     router = build_model_router(loaded, services=services, carryover=carryover)
@@ -80,8 +83,7 @@ def build_snapshot(
     check_prices(loaded, router=router, budgets=stacks.budget.limits, callers=callers)
 
     # Tools and agents
-    agents: dict[str, Agent] = {}  # a forward reference: see above
-    toolbox = Toolbox(loaded, agents, services.scrub, previous.toolbox if previous else None)
+    toolbox = Toolbox(loaded, find_agent, services.scrub, previous.toolbox if previous else None)
     check_policy_arguments(config, toolbox.fixed, loaded.errors)
     approval_upkeep = build_approvals(config, services, webhooks)
     approvals = approval_upkeep.approvals
@@ -95,7 +97,7 @@ def build_snapshot(
         tracer=tracer,
         recorders=recorders,
     )
-    agents.update(build_agents(loaded, factory=layer_factory, toolbox=toolbox, runner=runner))
+    agents = build_agents(loaded, factory=layer_factory, toolbox=toolbox, runner=runner)
     mcp = build_mcp_endpoint(loaded, toolbox=toolbox, runner=runner)
 
     _check_issued_keys(loaded, services.issued_keys)

@@ -45,8 +45,6 @@ class WorkerProcess:
         """How many scrapes in a row it has not answered."""
         self._http = http
 
-    missed = property(lambda self: self.missed_scrapes)  # ALIAS: missed -> missed_scrapes
-
     @classmethod
     async def spawn(
         cls, *, loaded: Loaded, traffic_sockets: Sequence[socket.socket], http: aiohttp.ClientSession

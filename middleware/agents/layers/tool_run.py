@@ -118,9 +118,6 @@ def text_to_show(call: ToolCall, tool: Tool | None, text: str) -> str:
     return plain(text)
 
 
-for_its_reader = text_to_show  # ALIAS: for_its_reader -> text_to_show
-
-
 def _host_of(call: ToolCall) -> ToolHost:
     assert call.run.host is not None
     return call.run.host

@@ -99,7 +99,7 @@ class CacheKeys:
         destination = call.destination()
         if destination is None:
             return None
-        shared = self._shared and not call._is_for_its_team_alone()
+        shared = self._shared and not call.is_for_its_team_alone()
         team = None if shared else call.team
         headers = self._significant_headers(call.headers)
         fields = call.request.sorted_fields()

@@ -32,7 +32,7 @@ class OpenSession:
         self.token = secrets.token_hex(8)
         self.lost = False
         self.cancel_asked = False
-        self.on_cancel: Callable[[Refusal | None], None] | None = None
+        self._on_cancel: Callable[[Refusal | None], None] | None = None
         """How to cancel the turn, once there is one."""
         self._schedule_write = schedule_write
         self._stored_chunks: list[bytes] = []
@@ -53,13 +53,19 @@ class OpenSession:
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self.on_cancel = None
+        self._on_cancel = None
         self.close("")
         # A task that is cancelled doesn't wait, and nor does a turn whose store has just failed.
         if isinstance(error, Exception | None) and not isinstance(error, SessionLost):
             await self.until_unlocked()
 
     # For the turn.
+
+    def attach(self, cancel_turn: Callable[[Refusal | None], None]) -> None:
+        """Gives the way to cancel the turn. If that has been asked for already, it is used at once."""
+        self._on_cancel = cancel_turn
+        if self.cancel_asked:
+            cancel_turn(None)
 
     def require_room(self) -> None:
         """Refuses a new turn in a session that has grown too large. Call it before `transcript`."""
@@ -110,8 +116,8 @@ class OpenSession:
     def cancel(self, failure: Refusal | None = None) -> None:
         """Asks the turn to end, with `failure` if there is one."""
         self.cancel_asked = True
-        if self.on_cancel is not None:
-            self.on_cancel(failure)
+        if self._on_cancel is not None:
+            self._on_cancel(failure)
 
     def _end_linger(self) -> None:
         self._linger_is_over = True
