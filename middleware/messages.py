@@ -1,7 +1,8 @@
-"""A conversation in no provider's format. These are stored in sessions, so they are a stored format.
+"""A conversation in no provider's format.
 
-What a provider sent beyond the neutral fields is kept in `extra` or `source`. It goes back only in the
-dialect that it came in, which is how signed reasoning survives from one step to the next.
+Sessions store these, so the tags, the names of the fields and their defaults are a stored format. What a
+provider sent beyond the neutral fields is kept in `extra` or `source`. It goes back only in the dialect
+that it came in, which is how signed reasoning survives from one step to the next.
 """
 
 from functools import cached_property
@@ -13,8 +14,14 @@ from msgspec import Struct
 from middleware.request import without_surrogates
 
 IMAGE_TOKENS = 1_600
+_BYTES_PER_TOKEN = 4
+_MESSAGE_OVERHEAD = 16
 _MAX_DEPTH = 100
-"""Of a call's arguments, which are later encoded, copied and validated by recursion."""
+"""How deep a call's arguments may nest, since they are later encoded, copied and validated by recursion."""
+_decode_object = msgspec.json.Decoder(dict[str, Any]).decode
+
+Finish = Literal["", "max_tokens", "refusal", "unfinished"]
+"""Why a model's reply ended. It is empty for a normal end, and `unfinished` if the model asks to go on."""
 
 
 class _Part(Struct, frozen=True, omit_defaults=True):
@@ -22,22 +29,30 @@ class _Part(Struct, frozen=True, omit_defaults=True):
 
 
 class Text(_Part, frozen=True, tag="text"):
+    """A text of the user's or the model's."""
+
     text: str
     extra: dict[str, Any] | None = None
 
 
 class Image(_Part, frozen=True, tag="image"):
+    """An image in a user's message, or in the tool's result that it follows."""
+
     url: str
     """It may be a `data:` URL."""
     detail: str = ""
 
 
 class Reasoning(_Part, frozen=True, tag="reasoning"):
+    """A model's reasoning. `text` is for reading; `source` is what the provider gets back."""
+
     text: str
     source: dict[str, Any]
 
 
 class ToolUse(_Part, frozen=True, tag="tool_call"):
+    """A model's call of a tool."""
+
     id: str
     name: str
     arguments: str
@@ -45,27 +60,26 @@ class ToolUse(_Part, frozen=True, tag="tool_call"):
     extra: dict[str, Any] | None = None
 
     def parsed(self) -> dict[str, Any] | None:
-        """None unless they are one JSON object."""
-        try:
-            data = without_surrogates(self.arguments.encode()) if "\\u" in self.arguments else self.arguments
-            arguments = msgspec.json.decode(data.strip() or "{}", type=dict[str, Any])
-        except (ValueError, RecursionError):
-            return None
-        return None if len(data) > _MAX_DEPTH and _too_deep(arguments) else arguments
+        """Returns the arguments, or None unless they are one JSON object."""
+        return parse_arguments(self.arguments)
 
 
 class ToolResult(_Part, frozen=True, tag="tool_result"):
+    """The result of the call with the same `id`."""
+
     id: str
     content: str
     is_error: bool = False
 
     @property
     def marked(self) -> str:
-        """For a dialect that has no flag for an error."""
+        """The content, for a dialect that has no flag for an error."""
         return f"Error: {self.content}" if self.is_error else self.content
 
 
 class Opaque(_Part, frozen=True, tag="opaque"):
+    """A part of a reply that has no neutral form, such as a search that the provider ran."""
+
     source: dict[str, Any]
 
 
@@ -73,54 +87,78 @@ Part = Text | Image | Reasoning | ToolUse | ToolResult | Opaque
 
 
 class Message(Struct, frozen=True, omit_defaults=True, dict=True):
-    """A `tool` message has the results of all the calls of the message before it, in their order."""
+    """One message of a conversation. Read its `role`, `text` and `calls`; make one with `Message.user`.
+
+    A `tool` message has the results of all the calls of the message before it, in their order.
+    """
 
     role: Literal["user", "assistant", "tool"]
     parts: tuple[Part, ...] = ()
     dialect: str = ""
-    finish: Literal["", "max_tokens", "refusal", "unfinished"] = ""
-    """Why a model's reply ended, unless it was just done. It is `unfinished` if it asks to go on."""
+    """The dialect that a model's reply came in."""
+    finish: Finish = ""
 
     @classmethod
     def user(cls, text: str) -> "Message":
+        """Returns a message of the user's, as in `ctx.messages.append(Message.user("Hurry."))`."""
         return cls("user", (Text(text),))
 
     @property
     def text(self) -> str:
+        """All of its texts, run together. Reasoning and results are not among them."""
         return "".join([part.text for part in self.parts if type(part) is Text])
 
     @property
     def calls(self) -> list[ToolUse]:
+        """Its calls of tools, in order."""
         return [part for part in self.parts if type(part) is ToolUse]
 
     @cached_property
     def size(self) -> int:
-        """Roughly, in bytes of text."""
-        size = 16
+        """Roughly how much of a prompt it takes, in bytes of text."""
+        size = _MESSAGE_OVERHEAD
         for part in self.parts:
             if isinstance(part, Text | Reasoning):
                 size += len(part.text.encode())
             elif isinstance(part, Image):
-                size += 4 * IMAGE_TOKENS
+                size += _BYTES_PER_TOKEN * IMAGE_TOKENS
             else:
                 size += len(msgspec.json.encode(part))
         return size
 
     @cached_property
     def encodings(self) -> dict[str, bytes]:
-        """By dialect, so that a step encodes only what is new."""
+        """Where request writers keep its JSON by dialect, so that a step encodes only what is new."""
         return {}
 
 
-def _too_deep(value: Any) -> bool:
+def parse_arguments(arguments: str) -> dict[str, Any] | None:
+    """Returns a call's arguments, or None unless they are one JSON object. Blank ones are an empty object."""
+    try:
+        data = without_surrogates(arguments.encode()) if "\\u" in arguments else arguments
+        parsed = _decode_object(data.strip() or "{}")
+    except (ValueError, RecursionError):
+        return None
+    if len(data) > _MAX_DEPTH and _is_too_deep(parsed):
+        return None
+    return parsed
+
+
+def _is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(_MAX_DEPTH):
-        inner = (each for outer in level for each in (outer.values() if type(outer) is dict else outer))
-        if not (level := [each for each in inner if type(each) in (dict, list)]):
+        below = []
+        for container in level:
+            members = container.values() if type(container) is dict else container
+            below += [member for member in members if type(member) in (dict, list)]
+        if not below:
             return False
+        level = below
     return True
 
 
 def plain(text: str) -> str:
-    """Without the lone surrogates that no encoder takes."""
-    return text if type(text) is str and text.isascii() else text.encode(errors="replace").decode()
+    """Returns the text as a plain `str`, without the lone surrogates that no encoder takes."""
+    if type(text) is str and text.isascii():
+        return text
+    return text.encode(errors="replace").decode()

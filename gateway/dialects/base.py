@@ -1,4 +1,4 @@
 # ALIAS: gateway.dialects.base -> gateway.dialects
-from gateway.dialects.common.dialect import CallParams, Dialect, ResourceRefs, Speech
+from gateway.dialects.common.dialect import CallParams, Dialect, ResourceRefs
 
-__all__ = ["CallParams", "Dialect", "ResourceRefs", "Speech"]
+__all__ = ["CallParams", "Dialect", "ResourceRefs"]

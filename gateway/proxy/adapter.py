@@ -1,75 +1,113 @@
-"""How one call crosses to one route and back: as it is, or translated."""
+"""How one attempt crosses to one target and back: as it is, or translated.
+
+Layers and the client only ever see the caller's dialect, in replies, events, headers and errors alike.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
-import msgspec
 from multidict import CIMultiDict
 
-from gateway.dialects import CONVERSING, sse
-from gateway.dialects.conversation import CODECS
-from gateway.dialects.meter import UsageMeter
-from gateway.dialects.translation import Translation, Unreadable, Untranslatable
-from gateway.dialects.translation.errors import in_common_terms, translated_error
-from gateway.dialects.translation.reasoning_envelope import without_foreign_reasoning
+from gateway.dialects import sse
+from gateway.dialects.common.meter import UsageMeter
+from gateway.dialects.registry import ACCOUNT_HEADERS, BETA_HEADERS, HEADER_PREFIXES
+from gateway.dialects.translation import Translation, TranslationTarget, Unreadable, Untranslatable
+from gateway.dialects.translation.errors import mark_if_too_long, translated_error
 from gateway.providers.targets import Target
 from gateway.proxy.call import ProxiedCall
-from gateway.proxy.failures import StreamError
-from middleware import Reply, Request, Sink, Tap, UpstreamError, Usage
-from middleware.errors import invalid
+from gateway.transport.errors import StreamError
+from middleware import Reply, Sink, Tap, UpstreamError, Usage
 
-Outgoing = tuple[bytes, list[bytes | memoryview]]
-_OF_ONE_DIALECT = ("anthropic-", "openai-", "x-openai-", "x-codex-", "x-ratelimit-", "content-", "etag")
-_BETAS = ("anthropic-beta", "openai-beta")
-_OF_THE_CALLERS_ACCOUNT = ("openai-organization", "openai-project")
+_UNTRANSLATED_HEADERS = (*HEADER_PREFIXES, "content-", "etag")
+"""The prefixes of the headers that belong to one dialect, or describe a body that is replaced."""
 _KEEP_ALIVE = b": keep-alive\n\n"
 
 
+class Outgoing(NamedTuple):
+    """A request as it is sent."""
+
+    head: bytes
+    body: list[bytes | memoryview]
+
+
 class Adapter:
-    """Its `sink` is for the provider's events."""
+    """Passes a call on in the caller's own dialect.
+
+    `meter` and `sink` are for the provider's events, and `tier` is the service tier that is asked for.
+    """
 
     def __init__(
-        self, call: ProxiedCall, target: Target, meter: UsageMeter, outgoing: Outgoing, dropped: list[str]
+        self,
+        *,
+        call: ProxiedCall,
+        target: Target,
+        outgoing: Outgoing,
+        meter: UsageMeter,
+        sink: Sink,
+        tier: str,
+        dropped: list[str],
     ) -> None:
-        self._call, self._target, self._outgoing, self._dropped = call, target, [outgoing], dropped
-        self.meter, self.tier = meter, call.params.tier
-        self.sink: Sink = call.sink
+        self.meter = meter
+        self.sink = sink
+        self.tier = tier
+        self._call = call
+        self._target = target
+        self._outgoing: Outgoing | None = outgoing
+        self._dropped = dropped
 
     def request(self) -> Outgoing:
-        return self._outgoing.pop()
+        """Returns the request, once: it is not kept while the reply comes."""
+        outgoing = self._outgoing
+        assert outgoing is not None
+        self._outgoing = None
+        return outgoing
 
     def label(self, headers: CIMultiDict[str]) -> None:
+        """Makes the provider's headers those of the caller's reply."""
         assert self._call.targets is not None
         if len(self._call.targets.all) > 1:
-            headers["x-gateway-provider"] = self._target.provider.name
+            headers["x-gateway-provider"] = self._target.account.name
         if self._target.name != self._call.model:
             headers["x-gateway-fallback"] = self._target.name
         if self._dropped:
             headers["x-gateway-dropped"] = ", ".join(self._dropped)
 
     def finish(self, reply: Reply, usage: Callable[[], Usage]) -> Reply:
+        """Returns the caller's reply, once the provider's is over."""
         return reply
 
     def reword(self, error: UpstreamError) -> None:
-        pass
+        """Puts a provider's error in the caller's dialect."""
 
 
 class _TranslatingAdapter(Adapter):
-    def __init__(self, call: ProxiedCall, target: Target, translation: Translation) -> None:
-        provider, self._wire = target.provider, CONVERSING[translation.dialect]
-        request, meter = self._wire.prepare(translation.take_request(), call.params)
-        headers = _without_dialect(call.headers)
-        headers.update(CODECS[self._wire.name].headers)
-        lines = provider.client_lines(headers, None)
-        head = provider.head("POST", self._wire.path, "", self._wire.name, lines, len(request.body))
-        betas = [name for name in _BETAS if name in call.headers]
-        super().__init__(call, target, meter, (head, [request.body]), [*translation.dropped, *betas])
-        self._translation, self.tier = translation, translation.tier
-        self.sink = self._tap = _Translating(call, translation, meter, provider.name)
+    def __init__(self, call: ProxiedCall, target: Target, destination: TranslationTarget) -> None:
+        """Raises `Untranslatable`."""
+        translation = Translation(call.request.body, call.params, call.dialect, destination)
+        dialect = translation.provider_dialect
+        account = target.account
+        request, meter = dialect.prepare(translation.take_request(), call.params)
+        headers = _translatable_headers(call.headers)
+        headers.update(dialect.default_headers)
+        lines = account.client_lines(headers, None)
+        head = account.head("POST", dialect.path, "", dialect.name, lines, len(request.body))
+        betas = [name for name in BETA_HEADERS if name in call.headers]
+        self._translation = translation
+        self._tap = _TranslatingTap(call, translation, meter, account.name)
+        super().__init__(
+            call=call,
+            target=target,
+            outgoing=Outgoing(head, [request.body]),
+            meter=meter,
+            sink=self._tap,
+            tier=translation.tier,
+            dropped=[*translation.dropped, *betas],
+        )
 
     def label(self, headers: CIMultiDict[str]) -> None:
-        request_id, kept = headers.get(self._wire.request_id_header), _without_dialect(headers)
+        request_id = headers.get(self._translation.provider_dialect.request_id_header)
+        kept = _translatable_headers(headers)
         headers.clear()
         headers.extend(kept)
         headers["content-type"] = "text/event-stream" if self._call.stream else "application/json"
@@ -79,111 +117,142 @@ class _TranslatingAdapter(Adapter):
 
     def finish(self, reply: Reply, usage: Callable[[], Usage]) -> Reply:
         """A provider may have streamed unasked, or not streamed when asked."""
-        translation, tap = self._translation, self._tap
+        translation = self._translation
         try:
-            if reply.body or tap.head is None:
-                translation.reply(reply.body)
-            events = translation.rest(usage())
+            if reply.body or not self._tap.provider_streamed:
+                translation.read_whole(reply.body)
+            events = translation.finish(usage())
             reply.body = b"" if translation.streams else translation.whole()
         except Unreadable as cause:
-            raise tap.failure(cause) from None
+            raise _unreadable(self._target.account.name, cause) from None
         if translation.streams:
-            tap.head = reply
-            tap.send(events)
-            tap.inner.closing()
-            tap.send(translation.ending())
-            tap.inner.end()
+            self._tap.end_stream(reply, events)
         return reply
 
     def reword(self, error: UpstreamError) -> None:
         if isinstance(error, StreamError):
-            error.delivered, error.status = False, error.stands_for
-            in_common_terms(error)
-        elif (reply := error.reply) is not None:
+            error.delivered = False
+            error.status = error.stands_for
+            mark_if_too_long(error)
+        elif error.reply is not None:
+            reply = error.reply
             reply.headers["content-type"] = "application/json"
             reply.body = translated_error(reply.body, reply.status, self._call.wire, self._call.request_id)
 
 
-class _Translating(Tap):
+class _TranslatingTap(Tap):
+    """Takes the provider's events, and writes the caller's. The caller's stream starts with its first."""
+
     def __init__(self, call: ProxiedCall, translation: Translation, meter: UsageMeter, provider: str) -> None:
         super().__init__(call.sink)
-        self._on_begin = call.free_request
-        self._translation, self._meter, self._provider = translation, meter, provider
+        self._free_request = call.free_request
+        self._translation = translation
+        self._meter = meter
+        self._provider = provider
+        self._head: Reply | None = None
         self._begun = False
-        self.head: Reply | None = None
+
+    @property
+    def provider_streamed(self) -> bool:
+        return self._head is not None
 
     def start(self, head: Reply) -> None:
-        self.head = head
+        self._head = head
 
     def write(self, event: Any) -> None:
-        name, data = sse.parse(event)
-        if self._meter.error is not None:  # which is about to be raised
+        if self._meter.error is not None:  # It is about to be raised.
             return
+        name, data = sse.parse(event)
         if name == b"ping" or not data:
-            events = [_KEEP_ALIVE]
-        else:
+            if self._begun:
+                self.inner.write(_KEEP_ALIVE)
+            return
+        events = []
+        if data != b"[DONE]":
             try:
-                events = self._translation.event(data, self._meter.usage) if data != b"[DONE]" else []
+                events = self._translation.read_event(data, self._meter.usage)
             except Unreadable as cause:
-                raise self.failure(cause) from None
-        # An empty event tells a deadline on silence that the provider is at work.
-        if self._translation.streams and (self._begun or events[:1] not in ([], [_KEEP_ALIVE])):
-            self.send(events or [b""])
+                raise _unreadable(self._provider, cause) from None
+        if events:
+            self._send(events)
+        elif self._begun:
+            self.inner.write(b"")  # It tells a deadline on silence that the provider is at work.
 
     def closing(self) -> None:
-        pass
+        """The caller's stream closes in `end_stream`, once the usage is known."""
 
     def end(self) -> None:
-        pass
+        """The caller's stream ends in `end_stream`."""
 
-    def send(self, events: Sequence[bytes]) -> None:
+    def end_stream(self, head: Reply, last_content: Sequence[bytes]) -> None:
+        self._head = head
+        self._send(last_content)
+        self.inner.closing()
+        self._send(self._translation.ending())
+        self.inner.end()
+
+    def _send(self, events: Sequence[bytes]) -> None:
         if not self._begun:
-            assert self.head is not None
+            assert self._head is not None
             self._begun = True
-            self._on_begin()
-            self.inner.start(self.head)
+            self._free_request()
+            self.inner.start(self._head)
         for event in events:
             self.inner.write(event)
 
-    def failure(self, cause: Unreadable) -> UpstreamError:
-        return UpstreamError(f"The provider `{self._provider}` {cause}.", retryable=False)
 
+def adapter_for(target: Target, call: ProxiedCall, has_envelopes: bool) -> Adapter:
+    """Uses the first of the target's dialects that can say the call, or raises `Untranslatable`.
 
-def adapter_for(target: Target, call: ProxiedCall, sealed: bool) -> Adapter:
-    """Raises `Untranslatable`."""
+    `has_envelopes` says whether the request may have reasoning from a translated call.
+    """
     if not target.translations:
-        return _direct(target, call, sealed)
-    *first, last = target.translations
-    for translation_target in first:
+        return _direct_adapter(target, call, has_envelopes)
+    *preferred, last = target.translations
+    for destination in preferred:
         with suppress(Untranslatable):
-            return _TranslatingAdapter(
-                call, target, Translation(call.request.body, call.params, call.dialect, translation_target)
-            )
-    return _TranslatingAdapter(call, target, Translation(call.request.body, call.params, call.dialect, last))
+            return _TranslatingAdapter(call, target, destination)
+    return _TranslatingAdapter(call, target, last)
 
 
-def _direct(target: Target, call: ProxiedCall, sealed: bool) -> Adapter:
+def _direct_adapter(target: Target, call: ProxiedCall, has_envelopes: bool) -> Adapter:
     assert call.targets is not None
-    request, dropped, has_choice = call.request, list[str](), len(call.targets.all) > 1
-    foreign = {name for name, holders in (call.holders or {}).items() if target.provider not in holders}
-    if (sealed or foreign) and (cleared := _without_reasoning(request, foreign)):
-        request, dropped = cleared, ["reasoning"]
-    # A key of another account is refused with these, which would rest its target for every team.
-    for name in _OF_THE_CALLERS_ACCOUNT if has_choice else ():
-        call.headers.popall(name, None)
-    request, meter = call.wire.prepare(request, call.params)
-    meter.keeps_reasoning = has_choice
-    return Adapter(call, target, meter, call.outgoing(target, request), dropped)
+    request = call.request
+    dropped = []
+    holders = call.holders or {}
+    foreign_ids = {item_id for item_id, accounts in holders.items() if target.account not in accounts}
+    if has_envelopes or foreign_ids:
+        cleared = call.wire.without_foreign_reasoning(request, foreign_ids)
+        if cleared is not None:
+            request = cleared
+            dropped.append("reasoning")
+    several_targets = len(call.targets.all) > 1
+    if several_targets:
+        # A key of another account is refused with these, which would open its circuit for every team.
+        for name in ACCOUNT_HEADERS:
+            call.headers.popall(name, None)
+    head, body, meter = call.prepare(target, request)
+    meter.keeps_reasoning = several_targets
+    return Adapter(
+        call=call,
+        target=target,
+        outgoing=Outgoing(head, body),
+        meter=meter,
+        sink=call.sink,
+        tier=call.params.tier,
+        dropped=dropped,
+    )
 
 
-def _without_reasoning(request: Request, ids: set[str]) -> Request | None:
-    field = "messages" if "messages" in request else "input"
-    try:
-        history = without_foreign_reasoning(request.raw(field) or b"null", ids)
-    except (ValueError, TypeError, RecursionError):
-        raise invalid(f"The field `{field}` is too deep or odd as JSON to be read.") from None
-    return None if history is None else request.replace(**{field: msgspec.Raw(history)})
+def _translatable_headers(headers: CIMultiDict[str]) -> CIMultiDict[str]:
+    return CIMultiDict(
+        [
+            (name, value)
+            for name, value in headers.items()
+            if not name.lower().startswith(_UNTRANSLATED_HEADERS)
+        ]
+    )
 
 
-def _without_dialect(headers: CIMultiDict[str]) -> CIMultiDict[str]:
-    return CIMultiDict([pair for pair in headers.items() if not pair[0].lower().startswith(_OF_ONE_DIALECT)])
+def _unreadable(provider: str, cause: Unreadable) -> UpstreamError:
+    return UpstreamError(f"The provider `{provider}` {cause}.", retryable=False)

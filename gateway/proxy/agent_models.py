@@ -1,31 +1,40 @@
-"""The centre of a turn's onion: one model call, through the agent's own layers and then the team's."""
+"""Makes a hosted turn's model calls, each through the agent's own layers and then the team's.
+
+A call is charged to its turn however it ends. A reply that failed, or whose stream stopped short, raises,
+so it never joins the session.
+"""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from multidict import CIMultiDict
 
-from gateway.dialects import CONVERSING, sse
-from gateway.dialects.conversation import CODECS
-from gateway.dialects.conversation.base import Assembly, decode
+from gateway.dialects import CONVERSING, ConversationDialect, sse
+from gateway.dialects.agent_request import request_for_step
+from gateway.dialects.common.json_values import SHAPE_ERRORS, decode
+from gateway.dialects.common.reply import MAX_STREAM, BlockKind, Misshapen, ModelReply, Unreadable
 from gateway.providers.model_router import ModelRouter
 from gateway.proxy.call import ProxiedCall
+from gateway.transport.errors import StreamError
 from middleware import Answer, Reply, Sink, UpstreamError
 from middleware.agents import Agent
 from middleware.context import Context, Turn, TurnState
 from middleware.errors import invalid
+from middleware.events import ReasoningEvent, TextEvent
 from middleware.identity import Identity
 from middleware.layer import Middleware, Next
 from middleware.messages import Message, Text, plain
 from middleware.stack import stack_of
 
-_SHOWN_OF_AN_ERROR = 1_000
-_MAX_STREAM = 256 * 2**20
-_ODD_SHAPE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
+_MAX_QUOTED_ERROR = 1_000
+
+_CacheWrites = list[Callable[[], Awaitable[None]]]
 
 
 class TeamModels:
+    """The models of one config, as hosted agents and guardrails' judges call them."""
+
     def __init__(
         self,
         router: ModelRouter,
@@ -33,20 +42,20 @@ class TeamModels:
         model_filter: Callable[[Identity], Callable[[str], bool] | None],
         observers: Sequence[Middleware],
     ) -> None:
-        """`observers` are the outermost layers of every call."""
-        self._observers = observers
-        self._may_use = model_filter
+        """`chains` are by team. `observers` are the outermost layers of every call."""
         self._router = router
         self._chains = chains
+        self._model_filter = model_filter
+        self._observers = observers
         self.window = router.window
 
     def terminal(self, agent: Agent) -> Callable[[Turn], Awaitable[Message]]:
-        return self._caller(
-            stack_of([*self._observers, *agent.layers("model")]).run(self._team_chain), agent.dialect
-        )
+        """Returns the handler inside all of an agent's step layers, which gives the model's reply."""
+        chain = stack_of([*self._observers, *agent.layers("model")]).run(self._team_chain)
+        return partial(self._call_model, chain, agent.dialect)
 
     async def judge(self, ctx: Context, model: str, instructions: str, text: str) -> str:
-        """A guardrail's own model call, for which the team whose call is judged pays."""
+        """Makes a guardrail's own model call, for which the team whose call is judged pays."""
         aside = Turn.of(
             ctx.identity,
             session=ctx.session,
@@ -57,106 +66,144 @@ class TeamModels:
             parent=ctx if isinstance(ctx, Turn) else getattr(ctx, "turn", None),
             run=TurnState(judging=True),
         )
-        return (await self._caller(stack_of(self._observers).run(self._team_chain), "")(aside)).text
+        chain = stack_of(self._observers).run(self._team_chain)
+        verdict = await self._call_model(chain, "", aside)
+        return verdict.text
 
-    def _caller(self, chain: Next, preferred: str) -> Callable[[Turn], Awaitable[Message]]:
-        async def call_model(turn: Turn) -> Message:
-            dialect = self._router.dialect_for_agents(turn.model, preferred)
-            codec, wire = CODECS[dialect], CONVERSING[dialect]
-            listener = _Listener(
-                codec.assembly(lambda event: None if turn.run.held else turn.emit(event)), turn.sink
+    async def _call_model(self, chain: Next, preferred_dialect: str, turn: Turn) -> Message:
+        dialect = CONVERSING[self._router.dialect_for_agents(turn.model, preferred_dialect)]
+        # A cache leaves its write here, so that it keeps no reply that turns out to have failed.
+        cache_writes: _CacheWrites = []
+        call, listener = self._new_call(turn, dialect, cache_writes)
+        try:
+            result = await chain(call)
+        except UpstreamError as error:
+            _quote_the_provider(error)
+            raise error from None
+        finally:
+            turn.charge(call.usage, call.cost)
+        # The usage of several attempts is their sum, which says nothing of the prompt's size.
+        counted = call.usage.prompt_tokens + call.usage.output_tokens
+        turn.run.context_tokens = counted if len(call.attempts) == 1 else 0
+        if isinstance(result, Answer):
+            message = Message("assistant", (Text(plain(result.text)),))
+        elif isinstance(result, Reply):
+            message = listener.message(result)
+        else:
+            raise TypeError(
+                f"the stack returned {type(result).__name__}: does every layer return its result?"
             )
-            call = ProxiedCall.of(
-                turn.identity,
-                session=turn.session,
-                model=turn.model,
-                request_id=turn.request_id,
-                sink=listener,
-                headers=CIMultiDict(codec.headers),
-                turn=turn,
-                wire=wire,
-                dialect=dialect,
-                router=self._router,
-                path=wire.path,
-                may_use=self._may_use(turn.identity),
-            )
-            ceiling = self._router.targets(turn.model, dialect).first.output_ceiling
-            try:
-                body = codec.request(turn, turn.stream, ceiling)
-            except UnicodeEncodeError:
-                raise invalid("The turn's instructions or messages are not valid Unicode.") from None
-            call.read(*wire.estimator.read(body))
-            del body
-            call.follow_edits()
-            try:
-                result = await chain(call)
-            except UpstreamError as error:
-                raise _in_our_words(error) from None
-            finally:
-                turn.charge(call.usage, call.cost)
-            # The usage of several attempts is their sum, which says nothing of the prompt's size.
-            counted = call.usage.prompt_tokens + call.usage.output_tokens
-            turn.run.context_tokens = counted if len(call.attempts) == 1 else 0
-            if isinstance(result, Answer):
-                message = Message("assistant", (Text(plain(result.text)),))
-            elif not isinstance(result, Reply):
-                raise TypeError(
-                    f"the stack returned {type(result).__name__}: does every layer return its result?"
-                )
-            else:
-                try:
-                    message = codec.reply(
-                        listener.assembly.whole() if listener.started else decode(result.body)
-                    )
-                except _ODD_SHAPE:
-                    raise _unreadable() from None
-            if turn.stream and not listener.started and not turn.run.held:
-                turn.emit_whole(message)
-            return message
+        for write in cache_writes:
+            await write()
+        if turn.stream and not listener.started and not turn.run.held:
+            turn.emit_whole(message)
+        return message
 
-        return call_model
+    def _new_call(
+        self, turn: Turn, dialect: ConversationDialect, cache_writes: _CacheWrites
+    ) -> tuple[ProxiedCall, "_ReplyListener"]:
+        ceiling = self._router.targets(turn.model, dialect.name).first.output_ceiling
+        try:
+            body = request_for_step(turn, dialect, ceiling)
+        except UnicodeEncodeError:
+            raise invalid("The turn's instructions or messages are not valid Unicode.") from None
+        request, input_tokens = dialect.estimator.read(body)
+        listener = _ReplyListener(turn, dialect, dialect.params(request).choices)
+        call = ProxiedCall.of(
+            turn.identity,
+            session=turn.session,
+            model=turn.model,
+            request_id=turn.request_id,
+            sink=listener,
+            headers=CIMultiDict(dialect.default_headers),
+            turn=turn,
+            wire=dialect,
+            dialect=dialect.name,
+            router=self._router,
+            path=dialect.path,
+            once_vetted=cache_writes,
+            may_use=self._model_filter(turn.identity),
+        )
+        call.read(request, input_tokens)
+        call.follow_edits()
+        return call, listener
 
     def _team_chain(self, call: ProxiedCall) -> Awaitable[Any]:
         return self._chains[call.team](call)
 
 
-class _Listener(Sink):
-    def __init__(self, assembly: Assembly, reader: Sink) -> None:
-        self.assembly = assembly
-        self._reader = reader
+class _ReplyListener(Sink):
+    """The sink of one model call. It reads the reply, and emits a stream's text as the turn's events."""
+
+    def __init__(self, turn: Turn, dialect: ConversationDialect, choices: int) -> None:
+        self._turn_sink = turn.sink
+        self._dialect = dialect
+        self._reader = dialect.reply_reader(ModelReply(on_text=partial(_emit, turn)), choices)
         self._size = 0
 
     @property
     def blocked(self) -> bool:
-        return self._reader.blocked
+        return self._turn_sink.blocked
 
     async def drain(self) -> None:
-        await self._reader.drain()
+        await self._turn_sink.drain()
 
     def write(self, event: bytes) -> None:
         self._started = True
         self._size += len(event)
-        if self._size > _MAX_STREAM:
-            raise UpstreamError(f"The model's reply is longer than {_MAX_STREAM >> 20} MiB.", retryable=False)
-        if (data := sse.parse(event)[1]).startswith(b"{"):
+        if self._size > MAX_STREAM:
+            raise UpstreamError(f"The model's reply is longer than {MAX_STREAM >> 20} MiB.", retryable=False)
+        _, data = sse.parse(event)
+        if data.startswith(b"{"):
             try:
-                self.assembly.take(decode(data))
-            except _ODD_SHAPE:
-                raise _unreadable() from None
+                self._reader.read_event(data)
+            except Unreadable as cause:
+                raise _unreadable(cause) from None
+
+    def end(self) -> None:
+        """A failure is raised here: the usage has been read by now, and the layers still see it as one."""
+        try:
+            self._reader.finish()
+        except Unreadable as cause:
+            raise _unreadable(cause) from None
+
+    def message(self, reply: Reply) -> Message:
+        """Returns what was streamed, or else what the body of `reply` says."""
+        try:
+            if self.started:
+                return self._reader.message()
+            reader = self._dialect.reply_reader(ModelReply())
+            reader.read_whole(reply.body)
+            return reader.message()
+        except Unreadable as cause:
+            raise _unreadable(cause) from None
 
 
-def _in_our_words(error: UpstreamError) -> UpstreamError:
-    """The provider's own error is in its dialect, which is not the caller's."""
-    said = ""
-    with suppress(*_ODD_SHAPE):
-        said = (
-            f" It said: {decode(error.reply.body)['error']['message'][:_SHOWN_OF_AN_ERROR]}"
-            if error.reply
-            else ""
-        )
-    error.message, error.reply = error.message + said, None
-    return error
+def _emit(turn: Turn, kind: BlockKind, text: str) -> None:
+    if turn.run.held:  # A guardrail emits the reply once it has passed.
+        return
+    if kind == "reasoning":
+        turn.emit(ReasoningEvent(text))
+    elif kind != "call":
+        turn.emit(TextEvent(text))
 
 
-def _unreadable() -> UpstreamError:
-    return UpstreamError("The model's reply doesn't have its dialect's shape.", retryable=False)
+def _quote_the_provider(error: UpstreamError) -> None:
+    """The provider's own error is in its dialect, which is not the caller's, so only its words are kept."""
+    if isinstance(error, StreamError):
+        error.delivered = False  # Its event reached the listener, and no client.
+    reply = error.reply
+    if reply is None:
+        return
+    error.reply = None
+    try:
+        said = decode(reply.body)["error"]["message"][:_MAX_QUOTED_ERROR]
+    except SHAPE_ERRORS:
+        return
+    error.message += f" It said: {said}"
+
+
+def _unreadable(cause: Unreadable) -> UpstreamError:
+    if isinstance(cause, Misshapen):
+        return UpstreamError("The model's reply doesn't have its dialect's shape.", retryable=False)
+    return UpstreamError(f"The model {cause}.", retryable=False)

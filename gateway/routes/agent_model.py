@@ -1,43 +1,65 @@
-"""`agent/NAME` as a model. The client keeps the history, so the turn is not stored."""
+"""Serves `agent/NAME` as a model. The client keeps the history, so the turn is not stored.
 
-from gateway.dialects.conversation.history import read_history
+A turn that is stopped ends as a reply that was cut off, and one that fails as an error.
+"""
+
+from gateway.dialects import ConversationDialect
+from gateway.dialects.agent_history import read_history
 from gateway.http.client_sink import ClientSink
 from gateway.proxy.call import ProxiedCall
-from gateway.routes.turn_sinks import SpeechSink, note_spend
+from gateway.routes.turn_sinks import TextSink
 from middleware import Refusal, Usage
-from middleware.agents import Agent, runner
+from middleware.agents import Agent
+from middleware.agents.runner import Runner, RunRequest
 from middleware.errors import Failure, invalid
+from middleware.events import TurnResult
 from middleware.store.sessions import require_user
 
 
-async def answer_as_a_model(host: runner.Runner, agent: Agent, call: ProxiedCall, sink: ClientSink) -> None:
-    if call.dialect == "embeddings" or call.path != call.wire.path:
+async def answer_as_a_model(runner: Runner, agent: Agent, call: ProxiedCall, sink: ClientSink) -> None:
+    """Runs one turn on the history in `call`, and writes its output to `sink` in the call's dialect."""
+    dialect = call.wire
+    if not isinstance(dialect, ConversationDialect) or not call.translatable:
         raise invalid("An agent answers only chat completions, Responses and Messages.")
-    history = read_history(call.request, call.dialect)
-    speaker = SpeechSink(sink, call.wire.speech(call.request, call.request_id)) if call.stream else None
+    history = read_history(call.request, dialect)
+    text_sink = None
+    if call.stream:
+        text_sink = TextSink(sink, dialect.text_stream(call.request, call.request_id))
     try:
-        turn = await host.converse(
+        turn = await runner.converse(
             agent,
             history.messages,
-            runner.RunRequest(call.identity, call.request_id, speaker),
+            RunRequest(call.identity, call.request_id, text_sink),
             session=call.session,
             user=require_user(history.user) if agent.memory else "",
             instructions=history.instructions,
         )
     finally:
-        if speaker is not None:
-            speaker.stop()
-    assert turn.run.outcome is not None
-    note_spend(call, result := turn.run.outcome)
-    if (failure := turn.run.failure) is not None:
+        if text_sink is not None:
+            text_sink.stop()
+
+    result = turn.run.outcome
+    assert result is not None
+    call.turn_status = result.status
+    failure = turn.run.failure
+    if failure is not None:
         raise _not_to_be_repeated(failure) if turn.run.transcript.acted else failure
-    usage = Usage(call.usage.prompt_tokens, call.usage.output_tokens)
+
     cut_off = result.status == "stopped" and result.stop_reason != "refusal"
-    output = result.output or (f"[The agent was stopped: {result.stop_reason}.]" if cut_off else "")
-    if speaker is None:
-        sink.send_json(call.wire.say(output, call.model, call.request_id, usage, cut_off))
+    output = result.output
+    if cut_off and not output:
+        output = f"[The agent was stopped: {result.stop_reason}.]"
+    if text_sink is None:
+        sink.send_json(dialect.text_reply(output, call.model, call.request_id, _usage_of(result), cut_off))
     else:
-        speaker.finish(output, usage, cut_off)
+        text_sink.finish(output, _usage_of(result), cut_off)
+
+
+def _usage_of(result: TurnResult) -> Usage:
+    """Sums the turn's model calls. Their use of the prompt cache is not the client's concern."""
+    spent = result.usage
+    prompt_tokens = spent.input_tokens + spent.cache_read_tokens + spent.cache_write_tokens
+    return Usage(prompt_tokens, spent.output_tokens)
 
 
 def _not_to_be_repeated(failure: Failure) -> Failure:

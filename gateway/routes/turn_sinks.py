@@ -1,16 +1,17 @@
-"""Writes a turn's events to a client: all of them, or as a model's reply only its text."""
+"""Writes a turn's events to a client: all of them, or only its text, as a model's reply.
+
+A sub-agent's events are left out, since to the client it is a tool. Call `stop` when the turn is over.
+"""
 
 import asyncio
 
 import msgspec
 
-from gateway.dialects.base import Speech
+from gateway.dialects.common.text_reply import TextReply
 from gateway.http.client_sink import ClientSink
-from gateway.proxy.call import ProxiedCall
 from middleware import Sink, Usage
 from middleware.errors import Failure
 from middleware.events import Event, Spent, StepEvent, TextEvent, TurnError, TurnResult, UsageEvent
-from middleware.usage import NANO
 
 _KEEP_ALIVE_SECONDS = 15
 """A tool can take longer than a proxy lets a stream be silent."""
@@ -18,9 +19,11 @@ _encode = msgspec.json.Encoder().encode
 
 
 class _TurnSink(Sink):
+    """Keeps the client's stream alive, and passes its backpressure on to the turn."""
+
     def __init__(self, client: ClientSink) -> None:
         self._client = client
-        self._timer = asyncio.get_running_loop().call_later(_KEEP_ALIVE_SECONDS, self._keep_alive)
+        self._timer = self._next_keep_alive()
 
     @property
     def started(self) -> bool:
@@ -36,17 +39,22 @@ class _TurnSink(Sink):
     def stop(self) -> None:
         self._timer.cancel()
 
+    def _next_keep_alive(self) -> asyncio.TimerHandle:
+        return asyncio.get_running_loop().call_later(_KEEP_ALIVE_SECONDS, self._keep_alive)
+
     def _keep_alive(self) -> None:
-        self._timer = asyncio.get_running_loop().call_later(_KEEP_ALIVE_SECONDS, self._keep_alive)
+        self._timer = self._next_keep_alive()
         if self._client.started:
             self._client.write(b": working\n\n")
 
 
 class EventSink(_TurnSink):
-    """A sub-agent's events are left out: to the client it is a tool."""
+    """Writes each event of a turn, for the routes of turns and sessions."""
 
-    _session = ""
-    _spent = Spent()
+    def __init__(self, client: ClientSink) -> None:
+        super().__init__(client)
+        self._session = ""
+        self._spent = Spent()
 
     def write(self, event: Event) -> None:
         if event.agent:
@@ -58,50 +66,54 @@ class EventSink(_TurnSink):
         self._client.write(b"event: %b\ndata: %b\n\n" % (event.type.encode(), _encode(event)))
 
     def fail(self, failure: Failure) -> TurnResult:
-        """The turn could not store a result of its own."""
-        error = TurnError(failure.code, failure.message, None, failure.retry_after)
-        self.write(result := TurnResult(self._session, "failed", "", failure.code, self._spent, (), error))
+        """Ends the stream with a result, for a turn that could not store one of its own."""
+        result = TurnResult(
+            session=self._session,
+            status="failed",
+            output="",
+            stop_reason=failure.code,
+            usage=self._spent,
+            pending=(),
+            error=TurnError(failure.code, failure.message, retry_after=failure.retry_after),
+        )
+        self.write(result)
         return result
 
 
-class SpeechSink(_TurnSink):
-    """The stream begins with the first step that gets through, so a refusal before it is an HTTP error."""
+class TextSink(_TurnSink):
+    """Writes the text of every step as one streamed reply, for `agent/NAME`.
 
-    def __init__(self, client: ClientSink, speech: Speech) -> None:
+    The stream begins with the first step that gets through, so a refusal before it is an HTTP error.
+    """
+
+    def __init__(self, client: ClientSink, reply: TextReply) -> None:
         super().__init__(client)
-        self._speech = speech
-        self._spoke = self._spoke_in_this_step = False
+        self._reply = reply
+        self._has_text = False
+        self._step_has_text = False
 
     def write(self, event: Event) -> None:
         if isinstance(event, UsageEvent):
-            self._open()
+            self._send(self._reply.begin())
         elif isinstance(event, StepEvent) and not event.agent:
-            self._spoke_in_this_step = False
+            self._step_has_text = False
         elif isinstance(event, TextEvent) and not event.agent:
-            self._say(event.text)
+            self._add(event.text)
 
     def finish(self, output: str, usage: Usage, cut_off: bool) -> None:
-        if not self._spoke and output:  # a layer answered in place of the model
-            self._say(output)
-        self._open()
-        for event in self._speech.closing(usage, cut_off):
+        """Ends the stream."""
+        if output and not self._has_text:  # A layer answered in place of the model.
+            self._add(output)
+        self._send(self._reply.begin())
+        self._send(self._reply.end(usage, cut_off))
+
+    def _add(self, text: str) -> None:
+        if self._has_text and not self._step_has_text:
+            text = f"\n\n{text}"
+        self._has_text = True
+        self._step_has_text = True
+        self._send(self._reply.add(text))
+
+    def _send(self, events: list[bytes]) -> None:
+        for event in events:
             self._client.write(event)
-
-    def _say(self, text: str) -> None:
-        self._open()
-        gap = "\n\n" if self._spoke and not self._spoke_in_this_step else ""
-        self._spoke = self._spoke_in_this_step = True
-        self._client.write(self._speech.saying(gap + text))
-
-    def _open(self) -> None:
-        for event in () if self._client.started else self._speech.opening():
-            self._client.write(event)
-
-
-def note_spend(call: ProxiedCall, result: TurnResult) -> None:
-    """For the access log, whose line for a turn has the sum of its model calls."""
-    spent = result.usage
-    call.usage = Usage(
-        spent.input_tokens, spent.output_tokens, spent.cache_read_tokens, spent.cache_write_tokens
-    )
-    call.cost, call.turn_status = round(spent.usd * NANO), result.status

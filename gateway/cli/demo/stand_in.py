@@ -1,55 +1,69 @@
-"""What the demo has in place of a model."""
+"""What the demo has in place of a model: a server that always says the same, in every dialect."""
 
 import asyncio
 import random
 import secrets
+from typing import Any
 
 import msgspec
 from aiohttp import web
 
-from gateway.dialects import CHAT, MESSAGES, RESPONSES
+from gateway.dialects import CHAT, CONVERSING
 from middleware import Request, Usage
 from middleware.context import tokens_in
 
-_SAYS = "Hello from Scallion's demo model. I am not an AI: I always say this, and the gateway meters it."
-_DIALECTS = {dialect.path: dialect for dialect in (CHAT, RESPONSES, MESSAGES)}
-_FLAKY = "/flaky"
+_TEXT = "Hello from Scallion's demo model. I am not an AI: I always say this, and the gateway meters it."
+_DIALECT_OF_PATH = {dialect.path: dialect for dialect in CONVERSING.values()}
+_FLAKY_PATH = "/flaky"
 """A base path under which some calls fail."""
+_FLAKY_SHARE = 0.2
+_EVENT_GAP_SECONDS = 0.02
 
 
 async def answer(http_request: web.BaseRequest) -> web.StreamResponse:
-    request, path = Request(await http_request.content.read()), http_request.path.removeprefix(_FLAKY)
-    usage, reply_id = Usage(tokens_in(len(request.body)), tokens_in(len(_SAYS))), secrets.token_hex(12)
-    if path != http_request.path and random.random() < 0.2:
+    """Serves one request to the demo's provider."""
+    request = Request(await http_request.content.read())
+    if http_request.path.startswith(_FLAKY_PATH) and random.random() < _FLAKY_SHARE:
         return _json({"error": {"message": "This demo provider fails now and then."}}, 503)
+    path = http_request.path.removeprefix(_FLAKY_PATH)
+    usage = Usage(tokens_in(len(request.body)), tokens_in(len(_TEXT)))
     if path.endswith("_tokens"):
         return _json({"input_tokens": usage.input_tokens})
-    if (dialect := _DIALECTS.get(path)) is None:
+    dialect = _DIALECT_OF_PATH.get(path)
+    if dialect is None:
         return _json({"error": {"message": "The demo model keeps nothing.", "code": "not_found"}}, 404)
-    if not request.get("stream"):
-        whole = dialect.say(_SAYS, request.get("model"), reply_id, usage)
-        if dialect is CHAT and b'"name":"refund"' in request.body and b'"tool_call_id"' not in request.body:
-            arguments = msgspec.json.encode(
-                {"order": f"A-{random.randrange(1000, 9999)}", "usd": 120}
-            ).decode()
-            call = {
-                "id": reply_id,
-                "type": "function",
-                "function": {"name": "refund", "arguments": arguments},
-            }
-            whole["choices"][0]["message"] = {"role": "assistant", "tool_calls": [call]}
-        return _json(whole)
-    response = web.StreamResponse(headers={"content-type": "text/event-stream"})
-    await response.prepare(http_request)
-    for event in dialect.say_in_events(_SAYS, request, reply_id, usage):
-        await asyncio.sleep(0.02)
-        await response.write(event)
-    return response
+    reply_id = secrets.token_hex(12)
+    if request.get("stream"):
+        return await _stream(http_request, dialect.text_reply_events(_TEXT, request, reply_id, usage))
+    reply = dialect.text_reply(_TEXT, request.get("model"), reply_id, usage)
+    if dialect is CHAT and _has_yet_to_refund(request):
+        reply["choices"][0]["message"] = _refund_call(reply_id)
+    return _json(reply)
 
 
 def refund(order: str, usd: float) -> str:
     """Pretends to refund an order."""
     return f"Order {order} would have been refunded ${usd:g}."
+
+
+def _has_yet_to_refund(request: Request) -> bool:
+    """Whether the request offers the tool `refund`, and has no tool's result so far."""
+    return b'"name":"refund"' in request.body and b'"tool_call_id"' not in request.body
+
+
+def _refund_call(call_id: str) -> dict[str, Any]:
+    arguments = {"order": f"A-{random.randrange(1000, 9999)}", "usd": 120}
+    function = {"name": "refund", "arguments": msgspec.json.encode(arguments).decode()}
+    return {"role": "assistant", "tool_calls": [{"id": call_id, "type": "function", "function": function}]}
+
+
+async def _stream(http_request: web.BaseRequest, events: list[bytes]) -> web.StreamResponse:
+    response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+    await response.prepare(http_request)
+    for event in events:
+        await asyncio.sleep(_EVENT_GAP_SECONDS)
+        await response.write(event)
+    return response
 
 
 def _json(value: object, status: int = 200) -> web.Response:

@@ -1,20 +1,22 @@
 """The chat dialect. A stream is always asked for its usage, which the client gets only if it asked too."""
 
-import time
 from typing import Any
 
 import msgspec
 
 from gateway.dialects.chat.meter import ChatMeter
+from gateway.dialects.chat.reply_reader import ChatReplyReader
+from gateway.dialects.chat.reply_writer import ChatReplyWriter
+from gateway.dialects.chat.request_reader import ChatRequestReader
+from gateway.dialects.chat.request_writer import ChatRequestWriter
 from gateway.dialects.chat.text_locator import ChatTextLocator
-from gateway.dialects.common import sse
 from gateway.dialects.common.conversation import ConversationDialect
-from gateway.dialects.common.dialect import CallParams, Speech
+from gateway.dialects.common.dialect import CallParams
 from gateway.dialects.common.estimator import Defer, Estimator, PromptPart
 from gateway.dialects.common.fields import nested
 from gateway.dialects.common.meter import NOTHING, UsageMeter
 from gateway.dialects.common.openai.dialect import OpenAIDialect
-from middleware import Request, Usage
+from middleware import Request
 
 
 def _prompt_shape(defer: Defer) -> Any:
@@ -37,6 +39,10 @@ class Chat(OpenAIDialect, ConversationDialect):
     cap_fields = ("max_tokens", "max_completion_tokens")
     estimator = Estimator(history_field, _prompt_shape)
     text_locator = ChatTextLocator()
+    request_reader = ChatRequestReader
+    request_writer = ChatRequestWriter
+    reply_reader = ChatReplyReader
+    reply_writer = ChatReplyWriter
 
     def params(self, request: Request) -> CallParams:
         params = super().params(request)
@@ -54,51 +60,6 @@ class Chat(OpenAIDialect, ConversationDialect):
                 request = request.replace(stream_options=msgspec.Raw(options.body))
         return request, meter
 
-    def say(
-        self, text: str, model: str, reply_id: str, usage: Usage, cut_off: bool = False
-    ) -> dict[str, Any]:
-        message = {"role": "assistant", "content": text}
-        choice = {"index": 0, "message": message, "finish_reason": "length" if cut_off else "stop"}
-        return _head("chat.completion", model, reply_id) | {"choices": [choice], "usage": _usage(usage)}
-
-    def speech(self, request: Request, reply_id: str) -> Speech:
-        return _Speech(
-            _head("chat.completion.chunk", request.get("model"), reply_id), _asks_for_usage(request)
-        )
-
-
-class _Speech:
-    def __init__(self, head: dict[str, Any], with_usage: bool) -> None:
-        self._head = head
-        self._with_usage = with_usage
-
-    def opening(self, input_tokens: int = 0) -> list[bytes]:
-        return [self._delta({"role": "assistant", "content": ""})]
-
-    def saying(self, text: str) -> bytes:
-        return self._delta({"content": text})
-
-    def closing(self, usage: Usage, cut_off: bool = False) -> list[bytes]:
-        counts = sse.encode(self._head | {"choices": [], "usage": _usage(usage)}, named=False)
-        last = self._delta({}, "length" if cut_off else "stop")
-        return [last, *([counts] if self._with_usage else []), b"data: [DONE]\n\n"]
-
-    def _delta(self, delta: dict[str, str], finish: str | None = None) -> bytes:
-        choice = {"index": 0, "delta": delta, "finish_reason": finish}
-        return sse.encode(self._head | {"choices": [choice]}, named=False)
-
 
 def _asks_for_usage(request: Request) -> bool:
     return "stream_options" in request and nested(request, "stream_options").get("include_usage", False, bool)
-
-
-def _head(kind: str, model: str, reply_id: str) -> dict[str, Any]:
-    return {"id": f"chatcmpl-{reply_id}", "object": kind, "created": int(time.time()), "model": model}
-
-
-def _usage(usage: Usage) -> dict[str, int]:
-    return {
-        "prompt_tokens": usage.input_tokens,
-        "completion_tokens": usage.output_tokens,
-        "total_tokens": usage.input_tokens + usage.output_tokens,
-    }

@@ -1,10 +1,30 @@
-"""`ConversationDialect`: a dialect that can be read into the neutral model, and written from it."""
+"""`ConversationDialect`: a dialect that can be read into the neutral model, and written from it.
 
+It has one reader and one writer for requests, which meet in a `Prompt`, and one of each for replies,
+which meet in a `ModelReply`. Everything that looks into a conversation uses those four:
+
+    translation    the client's RequestReader -> the provider's RequestWriter
+                   the provider's ReplyReader -> the client's ReplyWriter
+    hosted agents  the provider's RequestWriter and ReplyReader
+    agent/NAME     the client's RequestReader and ReplyWriter
+    an Answer      the client's ReplyWriter
+"""
+
+from collections.abc import Container
 from typing import Any
 
+import msgspec
+
+from gateway.dialects.common import reasoning_envelope
 from gateway.dialects.common.affinity import opening_texts
 from gateway.dialects.common.dialect import Dialect
-from middleware import Request
+from gateway.dialects.common.reply_reader import ReplyReader
+from gateway.dialects.common.reply_writer import ReplyWriter
+from gateway.dialects.common.request_reader import RequestReader
+from gateway.dialects.common.request_writer import RequestWriter
+from gateway.dialects.common.text_reply import TextReply
+from middleware import Request, Usage
+from middleware.errors import invalid
 
 
 class ConversationDialect(Dialect):
@@ -13,7 +33,42 @@ class ConversationDialect(Dialect):
     """The field of a request that holds the messages."""
     system_field = ""
     """The field that holds the system text, unless that is among the messages."""
+    request_reader: type[RequestReader]
+    request_writer: type[RequestWriter]
+    reply_reader: type[ReplyReader]
+    reply_writer: type[ReplyWriter]
 
     def affinity_key(self, request: Request) -> list[Any]:
         system = request.raw(self.system_field) if self.system_field else None
         return opening_texts(system, request.raw(self.history_field))
+
+    def without_foreign_reasoning(self, request: Request, foreign_ids: Container[str]) -> Request | None:
+        field = self.history_field
+        try:
+            history = reasoning_envelope.without_foreign_reasoning(request.raw(field) or b"null", foreign_ids)
+        except (ValueError, TypeError, RecursionError):
+            raise invalid(f"The field `{field}` is too deep or odd as JSON to be read.") from None
+        if history is None:
+            return None
+        return request.replace(**{field: msgspec.Raw(history)})
+
+    def text_reply(
+        self, text: str, model: str, reply_id: str, usage: Usage, cut_off: bool = False
+    ) -> dict[str, Any]:
+        reply = TextReply(self.reply_writer, model=model, reply_id=reply_id, streams=False, asked={})
+        reply.add(text)
+        return reply.whole(usage, cut_off)
+
+    def text_reply_events(self, text: str, request: Request, reply_id: str, usage: Usage) -> list[bytes]:
+        stream = self.text_stream(request, reply_id)
+        first, *others = text.split(" ")
+        events = stream.begin(usage.input_tokens)
+        events += stream.add(first)
+        for word in others:
+            events += stream.add(f" {word}")
+        return events + stream.end(usage)
+
+    def text_stream(self, request: Request, reply_id: str) -> TextReply:
+        """Returns a streamed reply to `request`, whose text is still to come."""
+        model = request.get("model")
+        return TextReply(self.reply_writer, model=model, reply_id=reply_id, streams=True, asked=request)

@@ -5,9 +5,9 @@ and keeps nothing about any of them.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -41,16 +41,6 @@ class ResourceRefs(NamedTuple):
     """Ids of things that the caller's team must have made."""
     other_objects: Sequence[str]
     """Ids that the caller may have made up, and that only must not be another team's."""
-
-
-class Speech(Protocol):
-    """The events of a streamed reply of plain text."""
-
-    def opening(self, input_tokens: int = 0) -> list[bytes]: ...
-
-    def saying(self, text: str) -> bytes: ...
-
-    def closing(self, usage: Usage, cut_off: bool = False) -> list[bytes]: ...
 
 
 class Dialect(ABC):
@@ -134,6 +124,10 @@ class Dialect(ABC):
         """Returns what stays the same as a conversation grows. It is empty if any target is as good."""
         return []
 
+    def without_foreign_reasoning(self, request: Request, foreign_ids: Container[str]) -> Request | None:
+        """Returns the request without reasoning envelopes and these items, or None if it has neither."""
+        return None
+
     def reply_has_owner(self, request: Request, several_targets: bool) -> bool:
         """Whether a reply that is passed through names objects that only its caller's team may use."""
         return False
@@ -162,16 +156,21 @@ class Dialect(ABC):
     def model_list(self, names: Sequence[str]) -> dict[str, Any]:
         """Returns the body of GET /v1/models."""
 
-    def say(
+    def text_reply(
         self, text: str, model: str, reply_id: str, usage: Usage, cut_off: bool = False
     ) -> dict[str, Any]:
-        """A whole reply of plain text."""
-        raise invalid(f"A layer answered with text, which a call for {self.name} can't return.")
+        """Returns the body of a whole reply of plain text."""
+        raise self._takes_no_text()
 
-    def speech(self, request: Request, reply_id: str) -> Speech:
-        raise invalid(f"A layer answered with text, which a call for {self.name} can't return.")
+    def text_reply_events(self, text: str, request: Request, reply_id: str, usage: Usage) -> list[bytes]:
+        """Returns the events of a streamed reply of plain text, a word in each."""
+        raise self._takes_no_text()
 
-    def say_in_events(self, text: str, request: Request, reply_id: str, usage: Usage) -> list[bytes]:
-        speech, (first, *others) = self.speech(request, reply_id), text.split(" ")
-        words = [first, *(f" {word}" for word in others)]
-        return [*speech.opening(usage.input_tokens), *map(speech.saying, words), *speech.closing(usage)]
+    def _takes_no_text(self) -> Failure:
+        return invalid(f"A layer answered with text, which a call for {self.name} can't return.")
+
+    def say(self, *arguments: Any) -> dict[str, Any]:  # ALIAS: say -> text_reply
+        return self.text_reply(*arguments)
+
+    def say_in_events(self, *arguments: Any) -> list[bytes]:  # ALIAS: say_in_events -> text_reply_events
+        return self.text_reply_events(*arguments)

@@ -8,13 +8,17 @@ from typing import Any
 
 from gateway.dialects.common import sse
 from gateway.dialects.common.conversation import ConversationDialect
-from gateway.dialects.common.dialect import CallParams, Dialect, ResourceRefs, Speech
+from gateway.dialects.common.dialect import CallParams, Dialect, ResourceRefs
 from gateway.dialects.common.estimator import Estimator, PromptPart
 from gateway.dialects.common.fields import ListReader, Names, ToolRefs, id_in
 from gateway.dialects.common.meter import UsageMeter
 from gateway.dialects.messages.meter import MessagesMeter
+from gateway.dialects.messages.reply_reader import MessagesReplyReader
+from gateway.dialects.messages.reply_writer import MessagesReplyWriter
+from gateway.dialects.messages.request_reader import MessagesRequestReader
+from gateway.dialects.messages.request_writer import MessagesRequestWriter
 from gateway.dialects.messages.text_locator import MessagesTextLocator
-from middleware import Request, Usage
+from middleware import Request
 from middleware.clock import Clock
 from middleware.errors import Failure
 from middleware.limits.rules import Limit
@@ -57,6 +61,10 @@ class Messages(ConversationDialect):
 
     estimator = Estimator(history_field, lambda _: list[PromptPart])
     text_locator = MessagesTextLocator()
+    request_reader = MessagesRequestReader
+    request_writer = MessagesRequestWriter
+    reply_reader = MessagesReplyReader
+    reply_writer = MessagesReplyWriter
     _tools = ListReader("tools", ToolRefs)
     _fallbacks = ListReader("fallbacks", ToolRefs)
 
@@ -103,55 +111,6 @@ class Messages(ConversationDialect):
             "first_id": names[0] if names else None,
             "last_id": names[-1] if names else None,
         }
-
-    def say(
-        self, text: str, model: str, reply_id: str, usage: Usage, cut_off: bool = False
-    ) -> dict[str, Any]:
-        return {
-            "id": f"msg_{reply_id}",
-            "type": "message",
-            "role": "assistant",
-            "model": model,
-            "content": [{"type": "text", "text": text}],
-            "stop_reason": "max_tokens" if cut_off else "end_turn",
-            "stop_sequence": None,
-            "usage": {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens},
-        }
-
-    def speech(self, request: Request, reply_id: str) -> Speech:
-        return _Speech(self.say("", request.get("model"), reply_id, Usage()))
-
-
-class _Speech:
-    def __init__(self, empty: dict[str, Any]) -> None:
-        self._empty = empty
-
-    def opening(self, input_tokens: int = 0) -> list[bytes]:
-        begun: dict[str, Any] = {
-            "content": [],
-            "stop_reason": None,
-            "usage": {"input_tokens": input_tokens, "output_tokens": 0},
-        }
-        return [
-            sse.encode({"type": "message_start", "message": self._empty | begun}),
-            sse.encode(
-                {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}}
-            ),
-        ]
-
-    def saying(self, text: str) -> bytes:
-        return sse.encode(
-            {"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": text}}
-        )
-
-    def closing(self, usage: Usage, cut_off: bool = False) -> list[bytes]:
-        stop = {"stop_reason": "max_tokens" if cut_off else "end_turn", "stop_sequence": None}
-        counts = {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens}
-        return [
-            sse.encode({"type": "content_block_stop", "index": 0}),
-            sse.encode({"type": "message_delta", "delta": stop, "usage": counts}),
-            sse.encode({"type": "message_stop"}),
-        ]
 
 
 @lru_cache(maxsize=128)

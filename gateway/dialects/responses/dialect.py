@@ -1,21 +1,23 @@
 """The Responses dialect. Its provider keeps replies, so a request can name objects that have an owner."""
 
 import time
-from itertools import count
-from typing import Any
 
 import msgspec
 
 from gateway.dialects.common import sse
 from gateway.dialects.common.conversation import ConversationDialect
-from gateway.dialects.common.dialect import CallParams, ResourceRefs, Speech
+from gateway.dialects.common.dialect import CallParams, ResourceRefs
 from gateway.dialects.common.estimator import Estimator, PromptPart
 from gateway.dialects.common.fields import ABSENT, ListReader, Names, ObjectId, ToolRefs, id_in
 from gateway.dialects.common.meter import UsageMeter
 from gateway.dialects.common.openai.dialect import OpenAIDialect
 from gateway.dialects.responses.meter import ResponsesMeter
+from gateway.dialects.responses.reply_reader import ResponsesReplyReader
+from gateway.dialects.responses.reply_writer import ResponsesReplyWriter, empty_response
+from gateway.dialects.responses.request_reader import ResponsesRequestReader
+from gateway.dialects.responses.request_writer import ResponsesRequestWriter
 from gateway.dialects.responses.text_locator import ResponsesTextLocator
-from middleware import Request, Usage
+from middleware import Request
 from middleware.errors import Failure, invalid
 
 
@@ -39,6 +41,10 @@ class Responses(OpenAIDialect, ConversationDialect):
 
     estimator = Estimator(history_field, lambda _: str | list[PromptPart])
     text_locator = ResponsesTextLocator()
+    request_reader = ResponsesRequestReader
+    request_writer = ResponsesRequestWriter
+    reply_reader = ResponsesReplyReader
+    reply_writer = ResponsesReplyWriter
     _tools = ListReader("tools", ToolRefs)
     _input = ListReader("input", _InputItem)
 
@@ -75,76 +81,6 @@ class Responses(OpenAIDialect, ConversationDialect):
 
     def error_event(self, failure: Failure, request_id: str) -> bytes:
         error = self.error_body(failure, request_id)["error"]
-        response = _snapshot("", request_id, "failed") | {"error": error}
+        response = empty_response(request_id, model="", status="failed", created=int(time.time()))
+        response["error"] = error
         return sse.encode({"type": "response.failed", "response": response, "error": error})
-
-    def say(
-        self, text: str, model: str, reply_id: str, usage: Usage, cut_off: bool = False
-    ) -> dict[str, Any]:
-        counts = {
-            "input_tokens": usage.input_tokens,
-            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
-            "output_tokens": usage.output_tokens,
-            "output_tokens_details": {"reasoning_tokens": 0},
-            "total_tokens": usage.input_tokens + usage.output_tokens,
-        }
-        part = {"type": "output_text", "text": text, "annotations": []}
-        item = {"type": "message", "id": f"msg_{reply_id}", "role": "assistant", "status": "completed"}
-        output = [item | {"content": [part]}]
-        whole = _snapshot(model, reply_id, "completed") | {"output": output, "usage": counts}
-        return whole | _CUT_OFF if cut_off else whole
-
-    def speech(self, request: Request, reply_id: str) -> Speech:
-        return _Speech(self, request.get("model"), reply_id)
-
-
-class _Speech:
-    def __init__(self, dialect: Responses, model: str, reply_id: str) -> None:
-        self._dialect, self._model, self._reply_id = dialect, model, reply_id
-        self._place = {"item_id": f"msg_{reply_id}", "output_index": 0, "content_index": 0}
-        self._numbers = count()
-        self._said: list[str] = []
-
-    def opening(self, input_tokens: int = 0) -> list[bytes]:
-        item = self._dialect.say("", self._model, self._reply_id, Usage())["output"][0]
-        return [
-            self._event("created", response=_snapshot(self._model, self._reply_id, "in_progress")),
-            self._event(
-                "output_item.added", output_index=0, item=item | {"content": [], "status": "in_progress"}
-            ),
-            self._event("content_part.added", **self._place, part=item["content"][0]),
-        ]
-
-    def saying(self, text: str) -> bytes:
-        self._said.append(text)
-        return self._event("output_text.delta", **self._place, delta=text, logprobs=[])
-
-    def closing(self, usage: Usage, cut_off: bool = False) -> list[bytes]:
-        whole = self._dialect.say(text := "".join(self._said), self._model, self._reply_id, usage, cut_off)
-        item = whole["output"][0]
-        return [
-            self._event("output_text.done", **self._place, text=text, logprobs=[]),
-            self._event("content_part.done", **self._place, part=item["content"][0]),
-            self._event("output_item.done", output_index=0, item=item),
-            self._event(whole["status"], response=whole),
-        ]
-
-    def _event(self, step: str, **fields: Any) -> bytes:
-        return sse.encode({"type": f"response.{step}", "sequence_number": next(self._numbers), **fields})
-
-
-def _snapshot(model: str, reply_id: str, status: str) -> dict[str, Any]:
-    return {
-        "id": f"resp_{reply_id}",
-        "object": "response",
-        "created_at": int(time.time()),
-        "model": model,
-        "status": status,
-        "output": [],
-        "parallel_tool_calls": True,
-        "tool_choice": "auto",
-        "tools": [],
-    }
-
-
-_CUT_OFF = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}

@@ -1,8 +1,8 @@
-"""Between any two of chat, Responses and Messages. Each dialect has a reader and a writer of its requests,
-which meet in a `Prompt`, and of its replies, which meet in `Blocks`."""
+"""Translation between any two dialects that converse, by way of the neutral model."""
 
-from gateway.dialects.translation.prompt import TranslationTarget, Untranslatable
-from gateway.dialects.translation.reply import Unreadable
+from gateway.dialects.common.reply import Unreadable
+from gateway.dialects.common.request_writer import TranslationTarget
+from gateway.dialects.translation.losses import Untranslatable
 from gateway.dialects.translation.translation import Translation
 
 __all__ = ["Translation", "TranslationTarget", "Unreadable", "Untranslatable"]

@@ -1,38 +1,47 @@
-"""A provider's error, in the shape that a client of another dialect reads."""
+"""Puts a provider's error in the shape, and the words, that a client of another dialect knows."""
 
 import re
-from contextlib import suppress
 from typing import Any
 
-from gateway.dialects.base import Dialect
-from gateway.dialects.conversation.base import decode, encode
+from gateway.dialects.common.dialect import Dialect
+from gateway.dialects.common.json_values import SHAPE_ERRORS, Json, decode, encode
 from middleware.errors import Failure
 
-_LONGEST_MESSAGE = 4_000
+_MAX_MESSAGE = 4_000
 _is_code = re.compile(r"[a-z_]{1,64}").fullmatch
-_TOO_LONG_CODE, _TOO_LONG_WORDS = "context_length_exceeded", "prompt is too long"
-"""By these Codex and Claude Code know to compact."""
+# By these two, Codex and Claude Code know to compact.
+_TOO_LONG_CODE = "context_length_exceeded"
+_TOO_LONG_WORDS = "prompt is too long"
 _is_too_long = re.compile(
     rf"(?i){_TOO_LONG_CODE}|{_TOO_LONG_WORDS}|maximum context length|exceeds the (?:available )?context"
 ).search
 
 
 def translated_error(body: bytes, status: int, client: Dialect, request_id: str) -> bytes:
-    error: Any = {}
-    with suppress(ValueError, RecursionError, LookupError, AttributeError):
-        whole = decode(b'{"body":%b}' % body)["body"]
-        whole = whole[0] if isinstance(whole, list) else whole  # as Gemini sends it
-        error = whole.get("error") or whole
-    error = error if isinstance(error, dict) else {"message": error}
+    """Returns the body of a provider's HTTP error, whatever its shape, in the client's dialect."""
+    error = _error_in(body)
     said = error.get("message") or body.decode(errors="replace").strip()
-    message = str(said)[:_LONGEST_MESSAGE] or f"The provider answered HTTP {status}."
-    code = code if _is_code(code := str(error.get("code"))) else "upstream_error"
-    return encode(client.error_body(in_common_terms(Failure(message, code=code, status=status)), request_id))
+    message = str(said)[:_MAX_MESSAGE] or f"The provider answered HTTP {status}."
+    code = str(error.get("code"))
+    failure = Failure(message, code=code if _is_code(code) else "upstream_error", status=status)
+    mark_if_too_long(failure)
+    return encode(client.error_body(failure, request_id))
 
 
-def in_common_terms(failure: Failure) -> Failure:
+def mark_if_too_long(failure: Failure) -> None:
+    """Gives a failure that is about the prompt's length the code and the words that clients look for."""
     if failure.status == 400 and _is_too_long(f"{failure.code} {failure.message}"):
         failure.code = _TOO_LONG_CODE
         if _TOO_LONG_WORDS not in failure.message:
             failure.message = f"{_TOO_LONG_WORDS}: {failure.message}"
-    return failure
+
+
+def _error_in(body: bytes) -> Json:
+    try:
+        whole: Any = decode(b'{"body":%b}' % body)["body"]
+        if isinstance(whole, list):  # As Gemini sends it.
+            whole = whole[0]
+        error = whole.get("error") or whole
+    except SHAPE_ERRORS:
+        return {}
+    return error if isinstance(error, dict) else {"message": error}

@@ -1,136 +1,131 @@
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import NamedTuple
+"""`Translation`: one call from a client of one dialect to a provider of another, and its reply.
 
-from gateway.dialects.base import CallParams
-from gateway.dialects.conversation.base import Json, decode, encode
-from gateway.dialects.translation import chat_request, messages_request, responses_request
-from gateway.dialects.translation.chat_reply import ChatReader, ChatWriter
-from gateway.dialects.translation.messages_reply import MessagesReader, MessagesWriter
-from gateway.dialects.translation.prompt import Prompt, TranslationTarget, Untranslatable
-from gateway.dialects.translation.reply import Blocks, Outcome, Reader, Unreadable, Writer
-from gateway.dialects.translation.responses_reply import ResponsesReader, ResponsesWriter
+It only joins the two dialects' readers and writers, and knows no dialect itself.
+"""
+
+import secrets
+
+from gateway.dialects.common.dialect import CallParams
+from gateway.dialects.common.json_values import SHAPE_ERRORS, Json, decode, encode, without_nulls
+from gateway.dialects.common.losses import Losses
+from gateway.dialects.common.prompt import Prompt
+from gateway.dialects.common.reply import MAX_STREAM, Misshapen, ModelReply, TooLarge
+from gateway.dialects.common.request_writer import RequestWriter, TranslationTarget
+from gateway.dialects.registry import CONVERSING
+from gateway.dialects.translation.history import regrouped
+from gateway.dialects.translation.losses import MAX_QUOTED_NAME, TranslationLosses, Untranslatable
 from middleware import Request, Usage
+from middleware.messages import Message
 from middleware.request import EMPTY_REQUEST
 
-_ODD_SHAPE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
-
-
-class _Side(NamedTuple):
-    read_request: Callable[[Json, Prompt], None]
-    write_request: Callable[[Prompt], Json]
-    reader: Callable[[Blocks], Reader]
-    writer: Callable[[Outcome, Json, Callable[[bytes], None]], Writer]
-
-
-_SIDES = {
-    "chat": _Side(chat_request.read, chat_request.write, ChatReader, ChatWriter),
-    "responses": _Side(responses_request.read, responses_request.write, ResponsesReader, ResponsesWriter),
-    "messages": _Side(messages_request.read, messages_request.write, MessagesReader, MessagesWriter),
-}
+MAX_TEXT = 64 * 2**20
 
 
 class Translation:
-    """One call. Making it translates the request, or raises `Untranslatable`.
+    """Making one translates the request `body` from `dialect`, or raises `Untranslatable`.
 
-    Its methods take the provider's reply, or raise `Unreadable`. Each returns the events that are due.
+    Give it the provider's reply with `read_event` or `read_whole`, then call `finish`, and then `ending`
+    if the client `streams`, or else `whole`. They raise `Unreadable`.
     """
 
     def __init__(self, body: bytes, params: CallParams, dialect: str, target: TranslationTarget) -> None:
-        client, provider, prompt = _SIDES[dialect], _SIDES[target.dialect], Prompt(target)
-        self._outcome = Outcome(params.model)
-        self._events: list[bytes] = []
-        if (cap := params.output_cap) is not None:
-            prompt.max_tokens = min(cap, target.output_ceiling) if target.ceiling_is_known else cap
+        client = CONVERSING[dialect]
+        provider = CONVERSING[target.dialect]
+        losses = TranslationLosses(target)
         try:
-            client.read_request(asked := decode(body), prompt)
-            prompt.finish()
-            self._writer = client.writer(self._outcome, asked, self._events.append)
-            fields = _finished(provider.write_request(prompt), prompt, params.stream)
+            asked = decode(body)
+            prompt = client.request_reader(losses, destination=provider.request_writer).read(asked)
+            _fit_to_target(prompt, params, target, losses)
+            writer = provider.request_writer(prompt, target, losses)
+            fields = _request_fields(writer, target, losses, params.stream)
             self._request = Request(encode(fields))
-        except _ODD_SHAPE as error:
+        except SHAPE_ERRORS as error:
             raise Untranslatable(
                 f"The request can't be translated from {dialect}: {_fault(error)}."
             ) from None
-        self.dialect, self.tier = target.dialect, str(fields.get("service_tier", ""))
-        self.dropped = list(prompt.dropped)
-        prompt.tools.functions.clear()  # a stream may stay open for long
-        self._blocks = Blocks(self._outcome, prompt.tools, self._writer, params.stream)
-        self._reader = provider.reader(self._blocks)
-        self._unbegun = self.streams = params.stream
+        prompt.tools.keep_only(())  # A stream may stay open for long, and needs only the tools' names.
+
+        self.provider_dialect = provider
+        self.streams = params.stream
+        self.tier = str(fields.get("service_tier", ""))
+        self.dropped = losses.dropped
+        self._received = 0
+        self._reply = ModelReply(params.model, max_size=MAX_TEXT)
+        self._reader = provider.reply_reader(self._reply)
+        self._writer = client.reply_writer(
+            self._reply,
+            reply_id=secrets.token_hex(12),
+            streams=params.stream,
+            asked=asked,
+            tools=prompt.tools,
+        )
 
     def take_request(self) -> Request:
-        request, self._request = self._request, EMPTY_REQUEST
+        """Returns the translated request, once: it is not kept while the reply comes."""
+        request = self._request
+        self._request = EMPTY_REQUEST
         return request
 
-    def event(self, data: bytes, usage: Usage | None) -> list[bytes]:
-        try:
-            self._reader.event(decode(data))
-            return self._tell(usage)
-        except _ODD_SHAPE:
-            raise _misshapen() from None
+    def read_event(self, data: bytes, usage: Usage | None) -> list[bytes]:
+        """Takes the data of one event and the usage so far, and returns the client's events that are due."""
+        self._received += len(data)
+        if self._received > MAX_STREAM:
+            raise TooLarge(MAX_STREAM)
+        self._reader.read_event(data)
+        self._reader.raise_if_failed()
+        return self._flush(usage, last=False)
 
-    def reply(self, body: bytes) -> None:
-        with _meter():
-            self._reader.whole(decode(body))
+    def read_whole(self, body: bytes) -> None:
+        self._reader.read_whole(body)
 
-    def rest(self, usage: Usage) -> list[bytes]:
-        """All but the events that tell the client that the reply is whole."""
-        with _meter():
-            return self._tell(usage, last=True)
+    def finish(self, usage: Usage) -> list[bytes]:
+        """Returns the remaining events, but for those that tell the client that the reply is whole."""
+        self._reader.finish()
+        return self._flush(usage, last=True)
 
     def ending(self) -> list[bytes]:
-        self._writer.end()
-        return self._due()
+        return self._writer.ending()
 
     def whole(self) -> bytes:
         return encode(self._writer.whole())
 
-    def _tell(self, usage: Usage | None, last: bool = False) -> list[bytes]:
-        self._outcome.usage = usage or self._outcome.usage
-        if self._unbegun:
-            self._unbegun = False
-            self._writer.begin()
-        self._blocks.tell(last)
-        return self._due()
-
-    def _due(self) -> list[bytes]:
-        events = self._events.copy()
-        self._events.clear()
-        return events
+    def _flush(self, usage: Usage | None, last: bool) -> list[bytes]:
+        if usage is not None:
+            self._reply.usage = usage
+        try:
+            return self._writer.flush(last)
+        except SHAPE_ERRORS:
+            raise Misshapen from None
 
 
-def _finished(fields: Json, prompt: Prompt, stream: bool) -> Json:
-    for given_as, _ in prompt.hints.values():
-        prompt.drop(given_as)
-    for name in prompt.target.drop:
-        if fields.pop(name, None) is not None:
-            prompt.drop(name)
+def _fit_to_target(prompt: Prompt, params: CallParams, target: TranslationTarget, losses: Losses) -> None:
+    """Makes the changes and the checks that every target needs."""
+    prompt.history = regrouped(prompt.history)
+    prompt.max_tokens = params.output_cap
+    if params.output_cap is not None and target.ceiling_is_known:
+        prompt.max_tokens = min(params.output_cap, target.output_ceiling)
+    last = prompt.history[-1] if prompt.history else None
+    if prompt.allows_prefill and isinstance(last, Message) and last.role == "assistant":
+        losses.refuse("prefill", "a last message of the assistant's as a ")
+    if prompt.tool_choice == "required" and not prompt.tools.functions:
+        losses.refuse("tool_choice", "with no tool left, ")
+
+
+def _request_fields(writer: RequestWriter, target: TranslationTarget, losses: Losses, stream: bool) -> Json:
+    fields = {"model": target.model} | without_nulls(writer.write())
+    for name in target.drop:
+        if name != "model" and name in fields:
+            del fields[name]
+            losses.drop(name)
     if stream:
         fields["stream"] = True
-        fields["stream_options"] = {"include_usage": True} if prompt.target.dialect == "chat" else None
-    return {"model": prompt.target.model} | {
-        name: value for name, value in fields.items() if value is not None
-    }
+        fields.update(writer.stream_fields)
+    return fields
 
 
 def _fault(error: Exception) -> str:
     if isinstance(error, KeyError):
-        return f"`{str(error.args[0])[:64]}` is missing or unknown"
-    return (
-        "it is nested too deeply"
-        if isinstance(error, RecursionError)
-        else "a field has the wrong type or size"
-    )
-
-
-@contextmanager
-def _meter() -> Iterator[None]:
-    try:
-        yield
-    except _ODD_SHAPE:
-        raise _misshapen() from None
-
-
-def _misshapen() -> Unreadable:
-    return Unreadable("sent a reply that doesn't have its dialect's shape")
+        return f"`{str(error.args[0])[:MAX_QUOTED_NAME]}` is missing or unknown"
+    if isinstance(error, RecursionError):
+        return "it is nested too deeply"
+    return "a field has the wrong type or size"

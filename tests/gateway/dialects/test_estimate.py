@@ -1,4 +1,8 @@
+"""The estimate of a prompt, before a provider has counted it."""
+
 import json
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import example, given
@@ -33,3 +37,22 @@ def test_an_ordinary_large_body_is_read_in_one_pass():
         {"messages": [{"content": "word" * 10_000}], "model": "m", "tools": [{}], "top_p": 0.5}
     ).encode()
     assert dialects.CHAT.estimator.read(body)[1] == -(-len(body) // 4)
+
+
+@pytest.mark.parametrize("dialect", dialects.CONVERSING.values(), ids=dialects.CONVERSING)
+def test_threads_that_estimate_at_once_do_not_count_each_others_images(dialect):
+    def estimate(images):
+        content = [{"image_url": "x" * 400}] * images
+        body = json.dumps({dialect.history_field: [{"content": content}], "model": "m"}).encode()
+        request, in_one_pass = dialect.estimator.read(body)
+        return in_one_pass, dialect.estimator.estimate(request)
+
+    counts = [10, 300, 20, 400] * 20
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as threads:
+            at_once = list(threads.map(estimate, counts))
+    finally:
+        sys.setswitchinterval(usual)
+    assert at_once == [estimate(images) for images in counts]

@@ -12,7 +12,7 @@ from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
 from gateway.dialects import CONVERSING, sse
-from gateway.dialects.conversation import CODECS
+from gateway.dialects.common.reply import ModelReply
 from gateway.dialects.translation import Translation, TranslationTarget, Unreadable, Untranslatable
 from middleware import Refusal, Request, Usage
 from tests.support import wire
@@ -186,8 +186,15 @@ def replies(dialect, text, uses, thinks, cut_off):
     return build(text, uses, thinks, wire.usage(dialect, wire.USUAL), cut_off)
 
 
-def gist(dialect, whole):
-    message = CODECS[dialect].reply(whole)
+def reader_of(dialect, whole=None):
+    reader = CONVERSING[dialect].reply_reader(ModelReply())
+    if whole is not None:
+        reader.read_whole(json.dumps(whole).encode())
+    return reader
+
+
+def gist(reader):
+    message = reader.message()
     thoughts = "".join(part.text for part in message.parts if hasattr(part, "source"))
     return message.text, [(use.id, use.name, use.parsed()) for use in message.calls], thoughts, message.finish
 
@@ -202,24 +209,26 @@ def test_a_translated_stream_assembles_to_the_translated_whole_reply(
     at_once, streamed = (
         translation_of(wire.request(client, stream=each), client, spoken) for each in (False, True)
     )
-    at_once.reply(json.dumps(whole).encode())
-    at_once.rest(Usage(10, 20))
+    at_once.read_whole(json.dumps(whole).encode())
+    at_once.finish(Usage(10, 20))
     expected = json.loads(at_once.whole())
     {"chat": ChatCompletion, "responses": Response, "messages": Message}[client].model_validate(expected)
 
-    sent = [each for event in events for each in streamed.event(json.dumps(event).encode(), None)]
-    assembly = CODECS[client].assembly(lambda event: None)
-    for event in (*sent, *streamed.rest(Usage(10, 20)), *streamed.ending()):
-        if (data := sse.parse(event)[1]) != b"[DONE]":
-            assembly.take(json.loads(data))
-    assert gist(client, assembly.whole()) == gist(client, expected) == gist(spoken, whole)
+    sent = [each for event in events for each in streamed.read_event(json.dumps(event).encode(), None)]
+    reader = reader_of(client)
+    for event in (*sent, *streamed.finish(Usage(10, 20)), *streamed.ending()):
+        _, data = sse.parse(event)
+        if data != b"[DONE]":
+            reader.read_event(data)
+    assert gist(reader) == gist(reader_of(client, expected)) == gist(reader_of(spoken, whole))
 
 
 def spoiled(node, steps, junk):
     if not steps or not node or not isinstance(node, dict | list):
         return junk
     place = list(node if isinstance(node, dict) else range(len(node)))[steps[0] % len(node)]
-    (copy := node.copy())[place] = spoiled(node[place], steps[1:], junk)
+    copy = node.copy()
+    copy[place] = spoiled(node[place], steps[1:], junk)
     return copy
 
 
@@ -232,6 +241,6 @@ def test_any_odd_shape_is_translated_or_refused_and_never_a_crash(client, spoken
     translation = translation_of(wire.request(client, stream=True), client, spoken)
     with suppress(Unreadable):
         for event in spoiled(replies(spoken, "Hi", [("f", {"a": 1})], True, False)[1], steps, junk):
-            translation.event(json.dumps(event).encode(), None)
-        translation.rest(Usage())
+            translation.read_event(json.dumps(event).encode(), None)
+        translation.finish(Usage())
         assert translation.ending()

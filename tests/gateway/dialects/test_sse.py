@@ -1,4 +1,4 @@
-"""The framer and the readers of each dialect, at every split offset."""
+"""The framer and the meter of each dialect, at every split offset."""
 
 import pytest
 from hypothesis import given
@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from gateway import dialects
 from gateway.dialects import sse
-from gateway.dialects.meter import Kind
+from gateway.dialects.common.meter import Kind
 from middleware import Request, Usage
 from tests.support import wire
 
@@ -27,10 +27,10 @@ def test_a_stream_reads_the_same_at_every_split(dialect, ending):
     splits = [[data[:at], data[at:]] for at in range(len(data) + 1)]
     for pieces in [*splits, [bytes([byte]) for byte in data]]:
         assert frame(pieces) == sent
-    _, reading = dialect.prepare(request, dialect.params(request))
-    kinds = [reading.event(name, data) for name, data in map(sse.parse, sent) if data]
+    _, meter = dialect.prepare(request, dialect.params(request))
+    kinds = [meter.event(name, data) for name, data in map(sse.parse, sent) if data]
     assert kinds == [Kind.CONTENT] * (len(sent) - 2) + [Kind.LAST]
-    assert (reading.usage, reading.text_bytes) == (Usage(10, 20, 2000, 500), len(wire.TEXT.encode()))
+    assert (meter.usage, meter.text_bytes) == (Usage(10, 20, 2000, 500), len(wire.TEXT.encode()))
 
 
 def by_the_standard(data):

@@ -1,9 +1,10 @@
-"""Reads OpenAI's usage object, for the meters. Chat and Responses differ only in the fields' names."""
+"""OpenAI's usage object, read and written. Chat and Responses differ only in the fields' names."""
 
 from typing import Annotated
 
 import msgspec
 
+from gateway.dialects.common.json_values import Json
 from gateway.dialects.common.meter import MAX_COUNT
 from middleware import Usage
 
@@ -74,6 +75,18 @@ class Counts(msgspec.Struct, gc=False):
         if uncounted > 0 and (uncounted == reasoning or not (read or written)):
             output += uncounted
         return Usage(fresh, output, read, written, long_written, audio_input, audio_output, web_searches)
+
+
+def usage_object(usage: Usage, reasoning_tokens: int, *, prompt: str, output: str) -> Json:
+    """Writes usage for a client. `prompt` and `output` are its dialect's words for the two sides."""
+    cache = {"cached_tokens": usage.cache_read_tokens, "cache_write_tokens": usage.cache_write_tokens}
+    return {
+        f"{prompt}_tokens": usage.prompt_tokens,
+        f"{prompt}_tokens_details": cache,
+        f"{output}_tokens": usage.output_tokens,
+        f"{output}_tokens_details": {"reasoning_tokens": reasoning_tokens},
+        "total_tokens": usage.prompt_tokens + usage.output_tokens,
+    }
 
 
 def _share(count: int | None, whole: int) -> int:

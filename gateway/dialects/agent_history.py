@@ -1,0 +1,79 @@
+"""Reads the conversation that a client sends to `agent/NAME`, with the dialect's own `RequestReader`.
+
+The agent has its own tools and settings, so the client's are left out, and so are their calls in the history.
+"""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from gateway.dialects.common.conversation import ConversationDialect
+from gateway.dialects.common.json_values import PARAGRAPH, SHAPE_ERRORS
+from gateway.dialects.common.losses import Losses
+from gateway.dialects.common.prompt import Prompt, SystemMessage
+from gateway.dialects.registry import STORED_HISTORY_FIELDS
+from middleware import Request
+from middleware.errors import invalid
+from middleware.messages import Image, Message, Part, Text
+
+_MAX_QUOTED_NAME = 50
+
+
+class AgentHistory(NamedTuple):
+    instructions: str
+    messages: list[Message]
+    """Of text and images. The last is the user's."""
+    user: str
+
+
+class _OnlyContentMatters(Losses):
+    def refuse_content(self, name: Any, what: str) -> None:
+        raise invalid(f"An agent takes text and images, and no `{str(name)[:_MAX_QUOTED_NAME]}`.")
+
+
+def read_history(request: Request, dialect: ConversationDialect) -> AgentHistory:
+    """Raises an `invalid_request` refusal for a conversation that an agent can't take."""
+    for name in STORED_HISTORY_FIELDS:
+        if request.get(name):
+            raise invalid(f"An agent takes no `{name}`: send the whole history, or use its turns route.")
+    prompt = _read_dialogue(request, dialect)
+    instructions: list[str] = []
+    messages: list[Message] = []
+    for message in (*prompt.system, *prompt.history):
+        if isinstance(message, SystemMessage):
+            parts = _separated(map(Text, message.texts))
+            instructions += [part.text for part in parts if isinstance(part, Text)]
+        else:
+            parts = _separated(message.parts)
+            if parts:
+                messages.append(Message(message.role, parts))
+    if not messages or messages[-1].role != "user":
+        raise invalid(f"For an agent, `{dialect.history_field}` must end with a message of the user's.")
+    return AgentHistory(PARAGRAPH.join(instructions), messages, dialect.request_reader.end_user(request))
+
+
+def _read_dialogue(request: Request, dialect: ConversationDialect) -> Prompt:
+    """The reader is shown only the history and the system text, so no setting can be refused."""
+    field = dialect.history_field
+    history = request.get(field, [], str | list[dict[str, Any]])
+    if isinstance(history, str):
+        history = [{"role": "user", "content": history}]
+    body = {field: history}
+    if dialect.system_field:
+        body[dialect.system_field] = request.get(dialect.system_field)
+    try:
+        return dialect.request_reader(_OnlyContentMatters(), dialogue_only=True).read(body)
+    except SHAPE_ERRORS:
+        raise invalid(f"The field `{field}` has a message of no known shape.") from None
+
+
+def _separated(parts: Iterable[Part]) -> tuple[Part, ...]:
+    """Leaves out blank texts, and begins each after the first with a blank line, as writers run them on."""
+    kept: list[Part] = []
+    separator = ""
+    for part in parts:
+        if isinstance(part, Image):
+            kept.append(Image(part.url.strip()))
+        elif isinstance(part, Text) and part.text.strip():
+            kept.append(Text(separator + part.text))
+            separator = PARAGRAPH
+    return tuple(kept)
