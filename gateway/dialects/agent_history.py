@@ -19,6 +19,8 @@ _MAX_QUOTED_NAME = 50
 
 
 class AgentHistory(NamedTuple):
+    """What an agent takes of a client's request."""
+
     instructions: str
     messages: list[Message]
     """Of text and images. The last is the user's."""
@@ -26,6 +28,8 @@ class AgentHistory(NamedTuple):
 
 
 class _OnlyContentMatters(Losses):
+    """Refuses content that an agent would not see, and ignores every other loss."""
+
     def refuse_content(self, name: Any, what: str) -> None:
         raise invalid(f"An agent takes text and images, and no `{str(name)[:_MAX_QUOTED_NAME]}`.")
 

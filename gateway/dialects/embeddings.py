@@ -44,6 +44,8 @@ class _TextLocator(DialectTextLocator):
 
 
 class Embeddings(OpenAIDialect):
+    """Embeddings, which the gateway passes on and meters."""
+
     name = "embeddings"
     path = "/embeddings"
     operation = "embeddings"

@@ -82,6 +82,8 @@ class Adapter:
 
 
 class _TranslatingAdapter(Adapter):
+    """Passes a call on in another dialect, and its reply back in the caller's."""
+
     def __init__(self, call: ProxiedCall, target: Target, destination: TranslationTarget) -> None:
         """Raises `Untranslatable`."""
         translation = Translation(call.request.body, call.params, call.dialect, destination)

@@ -33,6 +33,8 @@ def _prompt_shape(defer: Defer) -> Any:
 
 
 class Chat(OpenAIDialect, ConversationDialect):
+    """Chat completions, as the gateway passes, meters and translates them."""
+
     name = "chat"
     path = "/chat/completions"
     history_field = "messages"

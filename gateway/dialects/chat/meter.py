@@ -54,6 +54,8 @@ _completion = msgspec.json.Decoder(_Completion)
 
 
 class ChatMeter(UsageMeter):
+    """Counts the text of every choice, and finds the usage in whichever chunk has it."""
+
     withhold_usage = False
     """Whether only the gateway asked for the chunk of usage."""
     unfinished_choices = 1

@@ -18,6 +18,8 @@ _CALL_FIELDS = ("id", "type", "function", "index")
 
 
 class ChatReplyReader(ReplyReader):
+    """Chat has no blocks, so one begins wherever the kind of delta changes."""
+
     dialect = "chat"
     finishes = MappingProxyType(
         {

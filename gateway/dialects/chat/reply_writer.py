@@ -18,6 +18,8 @@ _TEXT_FIELDS: dict[BlockKind, str] = {
 
 
 class ChatReplyWriter(ReplyWriter):
+    """Blocks of one kind run together in one field, and calls go in a list."""
+
     # How many have been closed, since chat numbers each kind from 0.
     _calls = 0
     _details = 0

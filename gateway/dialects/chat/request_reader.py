@@ -26,6 +26,8 @@ _CALL_FIELDS = ("id", "type", "index", "function", "custom")
 
 
 class ChatRequestReader(OpenAIRequestReader):
+    """Each chat message becomes one message of the prompt."""
+
     def read(self, body: Json) -> Prompt:
         self._refuse_settings(body)
         self._read_settings(body)

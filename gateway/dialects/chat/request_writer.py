@@ -12,6 +12,8 @@ from middleware.messages import Image, Message, Reasoning, Text, ToolUse
 
 
 class ChatRequestWriter(RequestWriter):
+    """Each message becomes one chat message, except that each result is its own."""
+
     dialect = "chat"
     stream_fields = MappingProxyType({"stream_options": {"include_usage": True}})
 

@@ -15,6 +15,8 @@ from middleware.guardrails.text_locator import Texts, Walk
 
 
 class ChatTextLocator(DialectTextLocator):
+    """Adds the walk of chunks to the shared walk of whole bodies."""
+
     def stream(self) -> Walk:
         return _Stream().walk
 

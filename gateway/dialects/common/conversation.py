@@ -28,6 +28,8 @@ from middleware.errors import invalid
 
 
 class ConversationDialect(Dialect):
+    """The base of a dialect that carries conversations. A subclass names its four readers and writers."""
+
     converses = True
     history_field: str
     """The field of a request that holds the messages."""

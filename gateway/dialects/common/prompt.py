@@ -32,6 +32,8 @@ class Hint(NamedTuple):
 
 @dataclass(kw_only=True)
 class Prompt:
+    """What a request asks for. A reader fills it in as it reads."""
+
     system: list[SystemMessage] = field(default_factory=list)
     """The system messages that come before all others."""
     history: list[Message | SystemMessage] = field(default_factory=list)

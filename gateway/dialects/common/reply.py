@@ -27,11 +27,15 @@ class Unreadable(Exception):
 
 
 class Misshapen(Unreadable):
+    """A reply or an event doesn't have the shape that its dialect gives it."""
+
     def __init__(self) -> None:
         super().__init__("sent a reply that doesn't have its dialect's shape")
 
 
 class TooLarge(Unreadable):
+    """A reply is larger than `limit` bytes."""
+
     def __init__(self, limit: int) -> None:
         super().__init__(f"sent more than the {limit >> 20} MiB that can be translated")
 

@@ -132,6 +132,8 @@ class RequestWriter(ABC):
 
 
 class ResultWithImages(NamedTuple):
+    """A tool's result, and the images that are a part of it."""
+
     result: ToolResult
     images: list[Image]
 

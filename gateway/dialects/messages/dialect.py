@@ -23,7 +23,7 @@ from middleware.clock import Clock
 from middleware.errors import Failure
 from middleware.limits.rules import Limit
 
-ERROR_TYPES = {
+_ERROR_TYPES = {
     400: "invalid_request_error",
     401: "authentication_error",
     403: "permission_error",
@@ -39,6 +39,8 @@ _LAST_SECOND = 2**37
 
 
 class Messages(ConversationDialect):
+    """Anthropic's Messages, as the gateway passes, meters and translates it."""
+
     name = "messages"
     path = "/messages"
     model_family = "claude"
@@ -57,7 +59,7 @@ class Messages(ConversationDialect):
     beta_headers = ("anthropic-beta",)
     client_path_prefix = "/v1/messages"
     client_header = "anthropic-version"
-    error_statuses = MappingProxyType({kind: status for status, kind in ERROR_TYPES.items()})
+    error_statuses = MappingProxyType({kind: status for status, kind in _ERROR_TYPES.items()})
 
     estimator = Estimator(history_field, lambda _: list[PromptPart])
     text_locator = MessagesTextLocator()
@@ -79,8 +81,8 @@ class Messages(ConversationDialect):
         return request, MessagesMeter("thread" in request)
 
     def error_body(self, failure: Failure, request_id: str) -> dict[str, Any]:
-        general = ERROR_TYPES[400 if failure.status < 500 else 500]
-        kind = ERROR_TYPES.get(failure.status, general)
+        general = _ERROR_TYPES[400 if failure.status < 500 else 500]
+        kind = _ERROR_TYPES.get(failure.status, general)
         error = {"type": kind, "message": failure.message, "code": failure.code}
         return {"type": "error", "error": error, "request_id": request_id}
 

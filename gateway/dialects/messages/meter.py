@@ -44,6 +44,8 @@ _event = msgspec.json.Decoder(_Event)
 
 
 class MessagesMeter(UsageMeter):
+    """Adds up the usage that a message's first and last events report."""
+
     def __init__(self, in_thread: bool) -> None:
         """The provider keeps a message that is `in_thread`, so its id is noted."""
         self._in_thread = in_thread

@@ -18,6 +18,8 @@ _KINDS: dict[str, BlockKind] = {
 
 
 class MessagesReplyReader(ReplyReader):
+    """Each content block becomes one block of the reply."""
+
     dialect = "messages"
     finishes = MappingProxyType(
         {

@@ -12,6 +12,8 @@ from middleware.messages import parse_arguments
 
 
 class MessagesReplyWriter(ReplyWriter):
+    """Each block becomes one content block. A refusal is told as text."""
+
     def _read_request(self, asked: Fields) -> None:
         # A client that didn't ask for thinking may well read only the first block.
         thinking = asked.get("thinking")

@@ -29,6 +29,8 @@ _MAX_USER_LENGTH = 64
 
 
 class MessagesRequestReader(RequestReader):
+    """Each message becomes one of the prompt's, or two if it has results."""
+
     @staticmethod
     def end_user(request: Request) -> str:
         return str(request.get("metadata", {}, dict[str, Any]).get("user_id") or "")

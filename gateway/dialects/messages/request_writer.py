@@ -17,6 +17,8 @@ _MAX_TEMPERATURE = 1
 
 
 class MessagesRequestWriter(RequestWriter):
+    """Each part becomes a content block, and results go in a user's message."""
+
     dialect = "messages"
 
     @staticmethod

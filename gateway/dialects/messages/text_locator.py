@@ -9,6 +9,8 @@ _KIND_OF_DELTA = {"partial_json": "tool_call", "thinking": "reasoning"}
 
 
 class MessagesTextLocator(DialectTextLocator):
+    """Adds the walk of Messages' events to the shared walk of whole bodies."""
+
     def stream(self) -> Walk:
         return _Stream().walk
 

@@ -29,6 +29,8 @@ class _InputItem(msgspec.Struct, gc=False):
 
 
 class Responses(OpenAIDialect, ConversationDialect):
+    """OpenAI's Responses, as the gateway passes, meters and translates it."""
+
     name = "responses"
     path = "/responses"
     client_path_prefix = "/v1/responses"

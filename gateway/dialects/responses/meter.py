@@ -42,6 +42,8 @@ _event = msgspec.json.Decoder(_Event)
 
 
 class ResponsesMeter(UsageMeter):
+    """Finds the usage in the last event, and notes the ids of all that the provider keeps."""
+
     stored = True
     """Whether the provider keeps the response and its items."""
     _text_before_item = 0

@@ -33,6 +33,8 @@ class _DoneItem(NamedTuple):
 
 
 class ResponsesReplyReader(ReplyReader):
+    """Each output item becomes one block of the reply; a message becomes a text and a refusal."""
+
     dialect = "responses"
     finishes = MappingProxyType({"content_filter": "refusal"})
 

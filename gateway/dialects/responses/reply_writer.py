@@ -1,4 +1,4 @@
-"""Writes a `ModelReply` in Responses, whole or as events. Each block is one output item."""
+"""Writes a `ModelReply` in Responses, whole or as events."""
 
 from typing import Any, NamedTuple
 
@@ -41,6 +41,8 @@ _ECHOED_FIELDS = (
 
 
 class ResponsesReplyWriter(ReplyWriter):
+    """Each block becomes one output item, with one part."""
+
     _sequence_number = 0
 
     def _read_request(self, asked: Fields) -> None:

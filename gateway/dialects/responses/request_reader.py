@@ -20,6 +20,8 @@ _TOOL_SEARCH = ClientTool("tool_search", kind="tool_search")
 
 
 class ResponsesRequestReader(OpenAIRequestReader):
+    """Each input item becomes one message of the prompt."""
+
     def read(self, body: Json) -> Prompt:
         self._refuse_fields(body, _REFUSED_FIELDS)
         self._read_include(body.get("include") or [])

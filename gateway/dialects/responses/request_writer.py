@@ -16,6 +16,8 @@ _MIN_OUTPUT_CAP = 16
 
 
 class ResponsesRequestWriter(RequestWriter):
+    """Each part of the assistant's, and each result, becomes an input item."""
+
     dialect = "responses"
     stateless_fields = MappingProxyType({"store": False})
 

@@ -16,6 +16,8 @@ _PART_INDEXES = ("content_index", "summary_index", "command_index")
 
 
 class ResponsesTextLocator(DialectTextLocator):
+    """Adds the walk of Responses' events to the shared walk of whole bodies."""
+
     def stream(self) -> Walk:
         return _Stream().walk
 

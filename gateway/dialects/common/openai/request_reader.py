@@ -20,6 +20,8 @@ _TOOL_FIELDS = ("type", "name", "description", "parameters", "strict", "format")
 
 
 class OpenAIRequestReader(RequestReader):
+    """The base of chat's reader and Responses'."""
+
     @staticmethod
     def end_user(request: Request) -> str:
         return str(request.get("user", "", str) or request.get("safety_identifier", "", str))
