@@ -34,13 +34,14 @@ from gateway.config.layers import LayerEntry, default_stack
 from gateway.config.layers.guardrail import GuardrailOptions
 from gateway.config.secrets import digest
 from gateway.config.values import Address
-from gateway.dialects import CONVERSING, DIALECTS
+from gateway.dialects import CONVERSATION_DIALECTS
+from gateway.endpoints import DIALECTS
 from middleware import units
 from middleware.store.cache import DEFAULT_SIZE
 from middleware.store.redis.address import RedisAddress
 
 DialectName = Annotated[str, values.OneOf(DIALECTS)]
-ConversationDialectName = Annotated[str, values.OneOf(CONVERSING)]
+ConversationDialectName = Annotated[str, values.OneOf(CONVERSATION_DIALECTS)]
 Secret = Annotated[str, values.parse_secret]
 OptionalSecret = Annotated[str, values.parse_optional_secret]
 Sha256 = Annotated[bytes, values.parse_sha256]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from urllib.parse import SplitResult, urlsplit
 
 from gateway.config.errors import suggest
-from gateway.dialects import DIALECTS
+from gateway.endpoints import ENDPOINTS
 from middleware.store.redis.address import RedisAddress, parse_redis_url
 from middleware.tools import is_tool_name
 
@@ -20,7 +20,7 @@ BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, 
 _ADDRESS = re.compile(r"(?:(?:\[(?P<ipv6>[0-9A-Fa-f:.]+)\]|(?P<host>[\w.-]*)):)?(?P<port>[0-9]{1,5})")
 _MAX_PORT = 65_535
 _MAX_MODEL_NAME = 256
-_PROVIDER_ROUTES = tuple(dialect.path for dialect in DIALECTS.values())
+_PROVIDER_ROUTES = tuple(endpoint.path for endpoint in ENDPOINTS)
 _OTHER_TOOLS_VARIABLE = re.compile(r"\$[A-Z_][A-Z\d_]*|\$\(\w+\)|%\w+%|os\.environ/\w+|\{\{.*\}\}")
 """A variable as a shell, Kubernetes, Windows, LiteLLM or a template would write it."""
 _HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")

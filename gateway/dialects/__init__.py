@@ -9,9 +9,7 @@ from gateway.dialects.common.conversation import ConversationDialect
 from gateway.dialects.common.dialect import CallParams, Dialect, ResourceRefs
 from gateway.dialects.registry import (
     CHAT,
-    CONVERSING,
-    DIALECTS,
-    EMBEDDINGS,
+    CONVERSATION_DIALECTS,
     ERROR_STATUSES,
     MESSAGES,
     MUTABLE_STATE_FIELDS,
@@ -21,9 +19,7 @@ from gateway.dialects.registry import (
 
 __all__ = [
     "CHAT",
-    "CONVERSING",
-    "DIALECTS",
-    "EMBEDDINGS",
+    "CONVERSATION_DIALECTS",
     "ERROR_STATUSES",
     "MESSAGES",
     "MUTABLE_STATE_FIELDS",

@@ -1,4 +1,4 @@
-"""The list of dialects, and what follows from it. A new dialect needs a line in `DIALECTS`."""
+"""The registry of conversation dialects, and what follows from it. A new one needs a line here."""
 
 from collections.abc import Callable, Container, Iterable, Mapping
 from types import MappingProxyType
@@ -6,42 +6,36 @@ from types import MappingProxyType
 from gateway.dialects.chat.dialect import Chat
 from gateway.dialects.common.conversation import ConversationDialect
 from gateway.dialects.common.dialect import Dialect
-from gateway.dialects.embeddings import Embeddings
 from gateway.dialects.messages.dialect import Messages
 from gateway.dialects.responses.dialect import Responses
 
 
-def _by_name(*dialects: Dialect) -> Mapping[str, Dialect]:
+def _by_name(*dialects: ConversationDialect) -> Mapping[str, ConversationDialect]:
     return MappingProxyType({dialect.name: dialect for dialect in dialects})
 
 
-DIALECTS = _by_name(
+CONVERSATION_DIALECTS = _by_name(
     Chat(),
     Responses(),
     Messages(),
-    Embeddings(),
 )
-CONVERSING: Mapping[str, ConversationDialect] = MappingProxyType(
-    {name: dialect for name, dialect in DIALECTS.items() if isinstance(dialect, ConversationDialect)}
-)
-"""The dialects that can be translated into each other, and that hosted agents can speak."""
+"""These can be translated into each other, and hosted agents can speak them."""
 
-CHAT = CONVERSING["chat"]
-RESPONSES = CONVERSING["responses"]
-MESSAGES = CONVERSING["messages"]
-EMBEDDINGS = DIALECTS["embeddings"]
+CHAT = CONVERSATION_DIALECTS["chat"]
+RESPONSES = CONVERSATION_DIALECTS["responses"]
+MESSAGES = CONVERSATION_DIALECTS["messages"]
 
 
 def _of_any_dialect(names_of: Callable[[Dialect], Iterable[str]]) -> tuple[str, ...]:
     names: list[str] = []
-    for dialect in DIALECTS.values():
+    for dialect in CONVERSATION_DIALECTS.values():
         names += names_of(dialect)
     return tuple(dict.fromkeys(names))
 
 
 def _error_statuses() -> Mapping[str, int]:
     statuses: dict[str, int] = {}
-    for dialect in DIALECTS.values():
+    for dialect in CONVERSATION_DIALECTS.values():
         statuses.update(dialect.error_statuses)
     return MappingProxyType(statuses)
 
@@ -57,10 +51,10 @@ ERROR_STATUSES = _error_statuses()
 
 def dialect_of_client(path: str, headers: Container[str]) -> Dialect:
     """Returns the dialect in which to answer a request that is no model call. The default is chat."""
-    for dialect in DIALECTS.values():
+    for dialect in CONVERSATION_DIALECTS.values():
         if dialect.client_path_prefix and path.startswith(dialect.client_path_prefix):
             return dialect
-    for dialect in DIALECTS.values():
+    for dialect in CONVERSATION_DIALECTS.values():
         if dialect.client_header and dialect.client_header in headers:
             return dialect
     return CHAT

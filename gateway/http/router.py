@@ -13,6 +13,7 @@ from enum import Enum
 from types import MappingProxyType
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from gateway.dialects import Dialect
 from gateway.http.errors import MethodNotAllowed
 from middleware.context import ModelCall
 from middleware.errors import Refusal
@@ -53,16 +54,19 @@ class Route(Generic[Incoming]):
     """The path as the log shows it. By default it is the pattern, with `*` from its first parameter on."""
     streams: bool = False
     """Whether the handler writes its body piece by piece, and so can't answer HEAD."""
+    dialect: Dialect | None = None
+    """The shape of the path's errors, unless that depends on the client."""
     on_turned_away: Callable[[ModelCall, Refusal], None] | None = None
     """Is told of a model call that is refused before the handler runs, as for a bad key."""
 
 
 class Match(NamedTuple, Generic[Incoming]):
-    """A known path: its routes by method, the values of its parameters, and its label."""
+    """A known path: its routes by method, the values of its parameters, and what its routes share."""
 
     routes: Mapping[str, Route[Incoming]]
     params: Mapping[str, str]
     label: str
+    dialect: Dialect | None
 
     def route_for(self, method: str) -> Route[Incoming] | None:
         return self.routes.get(method) or self.routes.get(ANY_METHOD)
@@ -88,7 +92,8 @@ class Router(Generic[Incoming]):
         self._patterns: list[tuple[re.Pattern[str], Match[Incoming]]] = []
         for pattern, by_method in by_pattern.items():
             first_route = next(iter(by_method.values()))
-            match = Match(by_method, _NO_PARAMS, first_route.label or _default_label(pattern))
+            label = first_route.label or _default_label(pattern)
+            match = Match(by_method, _NO_PARAMS, label, first_route.dialect)
             if "{" in pattern:
                 self._patterns.append((_regex_of(pattern), match))
             else:

@@ -15,7 +15,7 @@ from gateway.config.presets import Preset, preset_of
 from gateway.config.rules import rules_in
 from gateway.credentials.base import Credentials, Signer
 from gateway.credentials.static_key import StaticKey
-from gateway.dialects import DIALECTS
+from gateway.endpoints import DIALECTS
 from gateway.transport.headers import NOT_FROM_CLIENTS, Outbound, header_lines
 from gateway.transport.pool import Pool
 from middleware.limits.rules import Limit, rate_limits

@@ -10,8 +10,9 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from gateway.config import schema
-from gateway.dialects import CONVERSING, DIALECTS
+from gateway.dialects import CONVERSATION_DIALECTS
 from gateway.dialects.translation import TranslationTarget
+from gateway.endpoints import DIALECTS
 from gateway.providers import prices
 from gateway.providers.accounts import Provider, ProviderAccount, is_claudes_dialect
 from gateway.providers.breaker import Breaker
@@ -135,7 +136,7 @@ class ModelRouter:
 
     def _find_dialect_for_agents(self, name: str, preferred: str) -> str:
         """Returns `preferred` if the model is served in it, or else the first that its providers list."""
-        served = [dialect for dialect in self._dialects_of(name) if dialect in CONVERSING]
+        served = [dialect for dialect in self._dialects_of(name) if dialect in CONVERSATION_DIALECTS]
         if not served:
             message = f"The gateway has no model `{name[:_MAX_NAME_SHOWN]}` that can converse."
             raise Refusal(message, code="model_not_found")
@@ -168,7 +169,7 @@ class ModelRouter:
 
     def _may_translate_from(self, dialect: str) -> bool:
         """Whether a call in this dialect, to any model, might be translated."""
-        if dialect not in CONVERSING:
+        if dialect not in CONVERSATION_DIALECTS:
             return False
         return any(
             dialect not in provider.dialects or provider.preset.claude_path
@@ -223,11 +224,11 @@ def _translations(
     provider: Provider, model: str, dialect: str, max_output_tokens: int | None
 ) -> tuple[TranslationTarget, ...]:
     """Returns the ways to translate a call in `dialect` for a provider that doesn't speak it."""
-    if dialect not in CONVERSING:
+    if dialect not in CONVERSATION_DIALECTS:
         return ()
     translations = []
     for spoken in provider.dialects_for(model):
-        if spoken not in CONVERSING:
+        if spoken not in CONVERSATION_DIALECTS:
             continue
         drop = provider.drop
         if is_claudes_dialect(spoken):

@@ -40,10 +40,6 @@ class Target:
     translations: tuple[TranslationTarget, ...]
     """The dialects that the call can be translated to. Empty if the provider speaks the caller's."""
 
-    @property
-    def provider(self) -> ProviderAccount:  # ALIAS: Target.provider -> Target.account
-        return self.account
-
     def price(self, tier: str) -> Price | None:
         """Returns the price in a service tier, or None if it is unknown."""
         return None if self.pricing is None else self.pricing.price(tier)

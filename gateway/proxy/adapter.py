@@ -14,6 +14,7 @@ from gateway.dialects.common.meter import UsageMeter
 from gateway.dialects.registry import ACCOUNT_HEADERS, BETA_HEADERS, HEADER_PREFIXES
 from gateway.dialects.translation import Translation, TranslationTarget, Unreadable, Untranslatable
 from gateway.dialects.translation.errors import mark_if_too_long, translated_error
+from gateway.endpoints.base import Pieces
 from gateway.providers.targets import Target
 from gateway.proxy.call import ProxiedCall
 from gateway.transport.errors import StreamError
@@ -28,7 +29,7 @@ class Outgoing(NamedTuple):
     """A request as it is sent."""
 
     head: bytes
-    body: list[bytes | memoryview]
+    body: Pieces
 
 
 class Adapter:
@@ -114,7 +115,7 @@ class _TranslatingAdapter(Adapter):
         headers.extend(kept)
         headers["content-type"] = "text/event-stream" if self._call.stream else "application/json"
         if request_id is not None:
-            headers[self._call.wire.request_id_header] = request_id
+            headers[self._call.endpoint.dialect.request_id_header] = request_id
         super().label(headers)
 
     def finish(self, reply: Reply, usage: Callable[[], Usage]) -> Reply:
@@ -139,7 +140,9 @@ class _TranslatingAdapter(Adapter):
         elif error.reply is not None:
             reply = error.reply
             reply.headers["content-type"] = "application/json"
-            reply.body = translated_error(reply.body, reply.status, self._call.wire, self._call.request_id)
+            reply.body = translated_error(
+                reply.body, reply.status, self._call.endpoint.dialect, self._call.request_id
+            )
 
 
 class _TranslatingTap(Tap):
@@ -224,7 +227,7 @@ def _direct_adapter(target: Target, call: ProxiedCall, has_envelopes: bool) -> A
     holders = call.holders or {}
     foreign_ids = {item_id for item_id, accounts in holders.items() if target.account not in accounts}
     if has_envelopes or foreign_ids:
-        cleared = call.wire.without_foreign_reasoning(request, foreign_ids)
+        cleared = call.endpoint.dialect.without_foreign_reasoning(request, foreign_ids)
         if cleared is not None:
             request = cleared
             dropped.append("reasoning")

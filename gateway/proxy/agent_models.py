@@ -10,10 +10,11 @@ from typing import Any
 
 from multidict import CIMultiDict
 
-from gateway.dialects import CONVERSING, ConversationDialect, sse
+from gateway.dialects import CONVERSATION_DIALECTS, ConversationDialect, sse
 from gateway.dialects.agent_request import request_for_step
 from gateway.dialects.common.json_values import SHAPE_ERRORS, decode
 from gateway.dialects.common.reply import MAX_STREAM, BlockKind, Misshapen, ModelReply, Unreadable
+from gateway.endpoints.conversations import MAIN_ENDPOINTS
 from gateway.providers.model_router import ModelRouter
 from gateway.proxy.call import ProxiedCall
 from gateway.transport.errors import StreamError
@@ -71,7 +72,7 @@ class TeamModels:
         return verdict.text
 
     async def _call_model(self, chain: Next, preferred_dialect: str, turn: Turn) -> Message:
-        dialect = CONVERSING[self._router.dialect_for_agents(turn.model, preferred_dialect)]
+        dialect = CONVERSATION_DIALECTS[self._router.dialect_for_agents(turn.model, preferred_dialect)]
         # A cache leaves its write here, so that it keeps no reply that turns out to have failed.
         cache_writes: _CacheWrites = []
         call, listener = self._new_call(turn, dialect, cache_writes)
@@ -117,10 +118,9 @@ class TeamModels:
             sink=listener,
             headers=CIMultiDict(dialect.default_headers),
             turn=turn,
-            wire=dialect,
+            endpoint=MAIN_ENDPOINTS[dialect.name],
             dialect=dialect.name,
             router=self._router,
-            path=dialect.path,
             once_vetted=cache_writes,
             may_use=self._model_filter(turn.identity),
         )

@@ -1,20 +1,18 @@
 """The context of a model call that the gateway serves.
 
 Layers may change its `model` and `request`. Its targets, price and estimate are derived from those two, and
-`follow_edits` derives them again. This is the one place where the proxy asks `wire` how a request is read,
-estimated, prepared and metered, and whether it can be translated.
+`follow_edits` derives them again. How its body is written and its reply is metered is up to its `endpoint`.
 """
 
 import hashlib
 import random
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
+from urllib.parse import quote
 
-from gateway.dialects import Dialect
-from gateway.dialects.affinity import affinity_key
-from gateway.dialects.base import CallParams
-from gateway.dialects.meter import UsageMeter
-from gateway.dialects.text_locator import TEXT_LOCATORS
+from gateway.dialects import MUTABLE_STATE_FIELDS, CallParams
+from gateway.dialects.common.meter import UsageMeter
+from gateway.endpoints.base import Endpoint, Pieces
 from gateway.providers.accounts import ProviderAccount
 from gateway.providers.model_router import ModelRouter
 from gateway.providers.targets import Target, Targets
@@ -25,19 +23,15 @@ from middleware.guardrails.text_locator import TextLocator
 from middleware.usage import NO_USAGE
 
 _NO_PARAMS = CallParams("", False, None)
-_STATEFUL_FIELDS = ("conversation", "thread", "container")
-"""These name state at the provider, which makes the same request mean something else the second time."""
 _NO_CACHE_KEY = (None, b"null", b'""')
 
 
 class ProxiedCall(ModelCall, kw_only=True):
-    """A `ModelCall` with all that the proxy needs to route it. Call `read_body`, then `follow_edits`."""
+    """A `ModelCall` with all that the proxy needs to route it. Call `read`, then `follow_edits`."""
 
-    wire: Dialect
-    """The dialect that the caller speaks. `dialect` is its name."""
+    endpoint: Endpoint
+    """Where the call came in. `dialect` is the name of this endpoint's dialect."""
     router: ModelRouter
-    path: str
-    """The path under a provider's base URL."""
     query: str = ""
     received: Outbound | None = None
     """The client's headers as they came, before any layer changed `headers`."""
@@ -57,10 +51,6 @@ class ProxiedCall(ModelCall, kw_only=True):
     """Is set while the call is failing over to its next target."""
     params: CallParams = _NO_PARAMS
     first_sent_at: int = 0
-    turn_status: str = ""
-    """If the request was for a hosted agent's turn."""
-    tool_outcome: tuple[str, str] = ("", "")
-    """If it was a call on /mcp: the tool, and `ok` or the code of its error."""
     _request_read: Request | None = None
     """The request that `params` was read from."""
     _model_routed: str | None = None
@@ -68,14 +58,9 @@ class ProxiedCall(ModelCall, kw_only=True):
     _estimate: Estimate | None = None
     _cached_affinity_hash: bytes = b""
 
-    def read_body(self, body: bytes) -> None:
-        """Takes the request from the bytes that the client sent. Raises `Refusal` if they are not valid."""
-        request, input_tokens = self.wire.estimator.read(body)
-        self.read(request, input_tokens)
-
     def read(self, request: Request, input_tokens: int | None = None) -> None:
         """Takes `request` as the call's own. Without `input_tokens`, they are estimated when needed."""
-        params = self.wire.params(request)
+        params = self.endpoint.dialect.params(request)
         self.params = params
         self.request = request
         self.stream = params.stream
@@ -107,21 +92,16 @@ class ProxiedCall(ModelCall, kw_only=True):
         if self._estimate is None:
             assert self.targets is not None and self._request_read is not None
             if self.input_tokens is None:
-                self.input_tokens = self.wire.estimator.estimate(self._request_read)
+                self.input_tokens = self.endpoint.dialect.estimator.estimate(self._request_read)
             cap = self.params.output_cap
             per_choice = self.targets.output_ceiling if cap is None else cap
             self._estimate = Estimate(self.input_tokens, per_choice * self.params.choices, cap is not None)
         return self._estimate
 
-    @property
-    def translatable(self) -> bool:
-        """Whether the call may go to a target that speaks another dialect."""
-        return self.path == self.wire.path
-
     def untried(self) -> list[Target]:
         """Returns the targets that can serve the call and are not in `tried`, the best first."""
         assert self.targets is not None
-        may_translate = not self.bound_to and self.translatable
+        may_translate = not self.bound_to and self.endpoint.translates
         # One account and model can be reached under several names, and they share a breaker.
         tried_breakers = [target.breaker for target in self.tried]
         targets = []
@@ -156,9 +136,7 @@ class ProxiedCall(ModelCall, kw_only=True):
         cache_key = self.request.raw("prompt_cache_key")
         if cache_key not in _NO_CACHE_KEY:
             return cache_key
-        if self.dialect == "embeddings":
-            return None
-        return affinity_key(self.request)
+        return self.endpoint.dialect.affinity_key(self.request)
 
     def switch_to(self, target: Target, tier: str) -> None:
         """Makes `target` the call's provider for one attempt, which is charged at that target's price."""
@@ -169,27 +147,27 @@ class ProxiedCall(ModelCall, kw_only=True):
         self.price = target.price(tier)
         self._model_routed = None
 
-    def prepare(self, target: Target, request: Request) -> tuple[bytes, list[bytes | memoryview], UsageMeter]:
+    def prepare(self, target: Target, request: Request) -> tuple[bytes, Pieces, UsageMeter]:
         """Returns the head and the body of a metered request in the caller's dialect, and its reply's meter.
 
         It runs for every call, so the result is a plain tuple.
         """
-        request, meter = self.wire.prepare(request, self.params)
+        assert self.endpoint.meter is not None
+        request, meter = self.endpoint.meter(request, self.params)
         head, body = self.outgoing(target, request)
         return head, body, meter
 
-    def outgoing(self, target: Target, request: Request) -> tuple[bytes, list[bytes | memoryview]]:
+    def outgoing(self, target: Target, request: Request) -> tuple[bytes, Pieces]:
         """Returns the head and the pieces of the body to send, with the model as its provider names it."""
-        body: list[bytes | memoryview]
-        if self.params.model == target.model:
-            body = [request.body]
-            size = len(request.body)
-        else:
-            body = [*request.pieces_with("model", target.model)]
-            size = sum(map(len, body))
+        endpoint = self.endpoint
+        new_model = None if self.params.model == target.model else target.model
+        body = endpoint.body.write(request, new_model, self.headers)
+        path = endpoint.path
+        if "{" in path:
+            path = path.format(model=quote(target.model, safe=""))
         account = target.account
         lines = account.client_lines(self.headers, self.received)
-        return account.head("POST", self.path, self.query, self.dialect, lines, size), body
+        return account.head("POST", path, self.query, self.dialect, lines, sum(map(len, body))), body
 
     def free_request(self) -> None:
         """Lets go of the request's bytes once no other attempt can follow, since a stream may last long."""
@@ -199,7 +177,7 @@ class ProxiedCall(ModelCall, kw_only=True):
             self.on_request_freed()
 
     def text_locator(self) -> TextLocator:
-        return TEXT_LOCATORS[self.dialect]
+        return self.endpoint.dialect.text_locator
 
     def checkpoint(self) -> Any:
         return self.model, self.request, self.headers.copy(), self._request_read
@@ -212,13 +190,12 @@ class ProxiedCall(ModelCall, kw_only=True):
 
     def destination(self) -> tuple[str, ...] | None:
         assert self.targets is not None
-        if not self.request.names.isdisjoint(_STATEFUL_FIELDS):
+        if not self.request.names.isdisjoint(MUTABLE_STATE_FIELDS):
             return None
-        return self.dialect, self.path, self.query, self.model, *self.targets.destinations
+        return self.dialect, self.endpoint.path, self.query, self.model, *self.targets.destinations
 
     def is_for_its_team_alone(self) -> bool:
         assert self.targets is not None
-        if self.dialect != "responses" or not self.targets.direct:
+        if not self.targets.direct:  # a translated reply names nothing at the provider
             return False
-        # With a choice of targets, even reasoning that is not stored has an owner.
-        return len(self.targets.all) > 1 or bool(self.request.get("store", True, bool))
+        return self.endpoint.dialect.reply_has_owner(self.request, len(self.targets.all) > 1)

@@ -215,5 +215,5 @@ def _most_useful(refusals: list[Refusal], call: ProxiedCall) -> Refusal:
         message = "This model doesn't lead to the provider that holds this request's objects."
         return Unserved(message, code="not_found")
     return Untranslatable(
-        f"`/v1{call.path}` can't be translated, and this model has no target in {call.dialect}."
+        f"`/v1{call.endpoint.path}` can't be translated, and this model has no target in {call.dialect}."
     )

@@ -14,7 +14,7 @@ from multidict import CIMultiDict
 
 from gateway.dialects import ERROR_STATUSES
 from gateway.providers.accounts import ProviderAccount
-from gateway.transport.errors import StreamError as StreamError  # ALIAS: -> gateway.transport.errors
+from gateway.transport.errors import StreamError
 from middleware import Reply, UpstreamError
 
 _mentions_credentials = re.compile(rb"(?i)api.?key|credential|authenticat|security token").search

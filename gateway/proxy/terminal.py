@@ -3,7 +3,7 @@
 Going round again is for the layers `failover` and `retry`.
 """
 
-from gateway.dialects.translation.reasoning_envelope import MARK
+from gateway.dialects.common.reasoning_envelope import MARK
 from gateway.proxy.attempt import Attempt
 from gateway.proxy.call import ProxiedCall
 from gateway.proxy.dispatch import Dispatcher

@@ -5,8 +5,8 @@ A turn that is stopped ends as a reply that was cut off, and one that fails as a
 
 from gateway.dialects import ConversationDialect
 from gateway.dialects.agent_history import read_history
-from gateway.http.client_sink import ClientSink
 from gateway.proxy.call import ProxiedCall
+from gateway.routes.incoming import Incoming
 from gateway.routes.turn_sinks import TextSink
 from middleware import Refusal, Usage
 from middleware.agents import Agent
@@ -16,10 +16,11 @@ from middleware.events import TurnResult
 from middleware.store.sessions import require_user
 
 
-async def answer_as_a_model(runner: Runner, agent: Agent, call: ProxiedCall, sink: ClientSink) -> None:
-    """Runs one turn on the history in `call`, and writes its output to `sink` in the call's dialect."""
-    dialect = call.wire
-    if not isinstance(dialect, ConversationDialect) or not call.translatable:
+async def answer_as_a_model(runner: Runner, agent: Agent, call: ProxiedCall, incoming: Incoming) -> None:
+    """Runs one turn on the history in `call`, and writes its output in the call's dialect."""
+    sink = incoming.sink
+    dialect = call.endpoint.dialect
+    if not isinstance(dialect, ConversationDialect) or not call.endpoint.translates:
         raise invalid("An agent answers only chat completions, Responses and Messages.")
     history = read_history(call.request, dialect)
     text_sink = None
@@ -40,7 +41,7 @@ async def answer_as_a_model(runner: Runner, agent: Agent, call: ProxiedCall, sin
 
     result = turn.run.outcome
     assert result is not None
-    call.turn_status = result.status
+    incoming.record.turn = result.status
     failure = turn.run.failure
     if failure is not None:
         raise _not_to_be_repeated(failure) if turn.run.transcript.acted else failure

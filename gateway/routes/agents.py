@@ -56,11 +56,8 @@ class AgentRoutes:
         record.note_model_call(call)
         incoming.call = None  # the usage is that of the turn's own calls
         agent = self._agent(incoming, call.model.removeprefix(AGENT_PREFIX))
-        try:
-            with including_calls(record):
-                await answer_as_a_model(self._runner, agent, call, incoming.sink)
-        finally:
-            record.turn = call.turn_status
+        with including_calls(record):
+            await answer_as_a_model(self._runner, agent, call, incoming)
 
     async def _list(self, incoming: Incoming) -> dict[str, Any]:
         names = incoming.auth.access.agents

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from gateway.auth.cached_auth import CachedAuth
+from gateway.endpoints.base import Endpoint
 from gateway.http.client_sink import ClientSink
 from gateway.http.types import HttpRequest
 from gateway.providers.model_router import ModelRouter
@@ -29,15 +30,14 @@ class Incoming:
     def identity(self) -> Identity:
         return self.auth.access.identity
 
-    def new_call(self, router: ModelRouter) -> ProxiedCall:
+    def new_call(self, endpoint: Endpoint, router: ModelRouter) -> ProxiedCall:
         """The call that proxies this request, with no body yet. The request's record is completed from it."""
         auth = self.auth
         sink = self.sink
         call = ProxiedCall(
-            wire=sink.dialect,
-            dialect=sink.dialect.name,
+            endpoint=endpoint,
+            dialect=endpoint.dialect.name,
             router=router,
-            path=self.http.path.removeprefix("/v1"),
             request_id=sink.request_id,
             session=auth.session,
             sink=sink,

@@ -13,14 +13,13 @@ from multidict import CIMultiDict
 from gateway.auth.authenticator import Authenticator, authenticate, secrets_in
 from gateway.auth.cached_auth import CachedAuth
 from gateway.auth.permissions import Permissions
-from gateway.dialects import CHAT, MESSAGES, RESPONSES, Dialect
+from gateway.dialects import dialect_of_client
 from gateway.http.client_sink import ClientSink, RateSource
 from gateway.http.connection import ClientConnection
 from gateway.http.errors import no_such_route, store_unreadable
 from gateway.http.router import Match, Route, Router
 from gateway.http.types import HttpRequest, HttpResponse
 from gateway.routes.incoming import Incoming
-from gateway.routes.model_calls import ENDPOINT_DIALECTS
 from gateway.telemetry.record import RecordReader, RequestRecord
 from gateway.transport.errors import StreamError
 from middleware.clock import Clock
@@ -64,7 +63,9 @@ class InferenceRoutes:
         path = request.path
         match = self._router.match(path)
         label = self._router.label_of_unknown(path) if match is None else match.label
-        dialect = ENDPOINT_DIALECTS.get(path) or _dialect_of(request)
+        dialect = None if match is None else match.dialect
+        if dialect is None:
+            dialect = dialect_of_client(path, request.headers)
         sink = ClientSink(request, dialect, self._rates)
         record = RequestRecord.begin(sink.request_id, f"{request.method} {label}", dialect.name)
         incoming = None
@@ -172,15 +173,6 @@ def _repeatable_headers(request: HttpRequest) -> CIMultiDict[str]:
     headers = request.headers.copy()
     headers.pop("content-length", None)
     return headers
-
-
-def _dialect_of(request: HttpRequest) -> Dialect:
-    """The dialect whose errors the client can read, on a path that is not one endpoint's."""
-    if request.path.startswith("/v1/responses"):
-        return RESPONSES
-    if request.path.startswith("/v1/messages") or "anthropic-version" in request.headers:
-        return MESSAGES
-    return CHAT
 
 
 def _internal_error(error: Exception, request_id: str) -> Failure:

@@ -5,12 +5,14 @@ names, and every stored object that it refers to is its team's.
 """
 
 from collections.abc import Container, Mapping
+from functools import partial
 from typing import Any
 
 from multidict import CIMultiDict
 
 from gateway.auth.permissions import Access
-from gateway.dialects import CHAT, EMBEDDINGS, MESSAGES, RESPONSES
+from gateway.endpoints import ENDPOINTS
+from gateway.endpoints.base import Endpoint
 from gateway.http.body import read_body
 from gateway.http.client_sink import ClientSink
 from gateway.http.errors import store_unreadable
@@ -29,11 +31,6 @@ from middleware.layers import Metrics
 from middleware.reply import Answer, Reply
 from middleware.store.base import Owners, StoreError
 
-ENDPOINT_DIALECTS = {
-    **{f"/v1{dialect.path}": dialect for dialect in (CHAT, RESPONSES, MESSAGES, EMBEDDINGS)},
-    "/v1/responses/compact": RESPONSES,
-}
-_COUNTING_PATHS = ("/v1/messages/count_tokens", "/v1/responses/input_tokens")
 _BATCH_PATTERNS = ("/v1/batches{rest:path}", "/v1/messages/batches{rest:path}")
 
 
@@ -64,17 +61,24 @@ class ModelCallRoutes:
         self._clock = clock
 
     def routes(self) -> list[Route[Incoming]]:
-        routes: list[Route[Incoming]] = []
-        for path in ENDPOINT_DIALECTS:
-            routes.append(Route("POST", path, self._call, Role.TEAM, on_turned_away=self._count_refusal))
-        for path in _COUNTING_PATHS:
-            routes.append(Route("POST", path, self._count_tokens, Role.TEAM))
+        routes = [self._route_of(endpoint) for endpoint in ENDPOINTS]
         for pattern in _BATCH_PATTERNS:
             routes.append(Route(ANY_METHOD, pattern, _refuse_batches, Role.TEAM, label="*"))
         return routes
 
-    async def _call(self, incoming: Incoming) -> None:
-        call = incoming.new_call(self._router)
+    def _route_of(self, endpoint: Endpoint) -> Route[Incoming]:
+        pattern = f"/v1{endpoint.path}"
+        if endpoint.meter is None:
+            return Route(
+                "POST", pattern, partial(self._count_tokens, endpoint), Role.TEAM, dialect=endpoint.dialect
+            )
+        handler = partial(self._call, endpoint)
+        return Route(
+            "POST", pattern, handler, Role.TEAM, dialect=endpoint.dialect, on_turned_away=self._count_refusal
+        )
+
+    async def _call(self, endpoint: Endpoint, incoming: Incoming) -> None:
+        call = incoming.new_call(endpoint, self._router)
         try:
             await self._read(incoming, call)
         except Refusal as refusal:
@@ -89,8 +93,8 @@ class ModelCallRoutes:
             call.on_request_freed = incoming.http.protocol.release  # type: ignore[attr-defined]
         _deliver(await self._chains[call.team](call), call, sink)
 
-    async def _count_tokens(self, incoming: Incoming) -> None:
-        call = incoming.new_call(self._router)
+    async def _count_tokens(self, endpoint: Endpoint, incoming: Incoming) -> None:
+        call = incoming.new_call(endpoint, self._router)
         await self._read(incoming, call)
         if call.targets is None:
             raise invalid("An agent's tokens can't be counted beforehand.")
@@ -107,7 +111,9 @@ class ModelCallRoutes:
 
     async def _read(self, incoming: Incoming, call: ProxiedCall) -> None:
         """Fills the call from the body. It gets no targets if it names an agent."""
-        call.read(*call.wire.estimator.read(await read_body(incoming.http, self._max_body)))
+        body = await read_body(incoming.http, self._max_body)
+        request, input_tokens = call.endpoint.body.read(body, incoming.http.headers, incoming.params)
+        call.read(request, input_tokens)
         authentication = incoming.auth.authentication
         if authentication.expires:  # the body may have been long in coming
             authentication.require_unexpired(self._clock.wall())
@@ -124,7 +130,7 @@ class ModelCallRoutes:
                 call.model = ""  # only the caller's own text, which stays out of logs and labels
             raise
         access.require(call.model)
-        refs = call.wire.resource_refs(call.request)
+        refs = call.endpoint.dialect.resource_refs(call.request)
         if refs is None:
             return
         for model in refs.models:
@@ -159,7 +165,7 @@ def _deliver(result: Any, call: ProxiedCall, sink: ClientSink) -> None:
     elif not isinstance(result, Answer):
         raise TypeError(f"the stack returned {type(result).__name__}: does every layer return its result?")
     elif call.stream:
-        for event in call.wire.say_in_events(result.text, call.request, call.request_id, call.usage):
+        for event in sink.dialect.text_reply_events(result.text, call.request, call.request_id, call.usage):
             sink.write(event)
     else:
-        sink.send_json(call.wire.say(result.text, call.model, call.request_id, call.usage))
+        sink.send_json(sink.dialect.text_reply(result.text, call.model, call.request_id, call.usage))

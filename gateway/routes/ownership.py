@@ -5,7 +5,7 @@ Another team's object gets the same answer as one that never was, so that ids ca
 
 from collections import defaultdict
 
-from gateway.dialects.base import ResourceRefs
+from gateway.dialects import ResourceRefs
 from gateway.providers.accounts import ProviderAccount
 from gateway.proxy.call import ProxiedCall
 from middleware import Refusal

@@ -4,6 +4,7 @@ from functools import partial
 from urllib.parse import quote
 
 from gateway.dialects import RESPONSES
+from gateway.endpoints.conversations import MAIN_ENDPOINTS
 from gateway.http.router import Role, Route
 from gateway.providers.model_router import ModelRouter
 from gateway.routes import ownership
@@ -44,9 +45,9 @@ class StoredResponseRoutes:
         account = self._router.account_of(holder)
         if account is None or RESPONSES.name not in account.dialects:
             raise Refusal("The provider that holds this response is no longer configured.", code="not_found")
-        call = incoming.new_call(self._router)
-        call.path = f"/responses/{quote(response_id, safe='')}{action.rstrip('/')}"
+        call = incoming.new_call(MAIN_ENDPOINTS[RESPONSES.name], self._router)
+        path = f"/responses/{quote(response_id, safe='')}{action.rstrip('/')}"
         lines = account.client_lines(call.headers, call.received)
-        head = account.head(incoming.http.method, call.path, call.query, call.dialect, lines, 0)
+        head = account.head(incoming.http.method, path, call.query, call.dialect, lines, 0)
         reply = await self._unmetered.send(call, account, lambda: (head, []))
         return None if incoming.sink.started else reply

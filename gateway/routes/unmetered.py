@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from gateway.dialects.meter import Unmetered
+from gateway.dialects.common.meter import Unmetered
+from gateway.endpoints.base import Pieces
 from gateway.providers.accounts import ProviderAccount
 from gateway.proxy.call import ProxiedCall
 from gateway.proxy.exchange import Exchange
@@ -23,7 +24,7 @@ class UnmeteredProxy:
         self,
         call: ProxiedCall,
         account: ProviderAccount,
-        outgoing: Callable[[], tuple[bytes, list[bytes | memoryview]]],
+        outgoing: Callable[[], tuple[bytes, Pieces]],
     ) -> Reply:
         """`outgoing` gives the request once the guardrails have had their say."""
 

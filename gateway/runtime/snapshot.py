@@ -16,9 +16,9 @@ from gateway.providers.model_router import ModelRouter
 from gateway.routes.admin.app import AdminRoutes
 from gateway.routes.inference import InferenceRoutes
 from gateway.runtime.approvals import ApprovalUpkeep, PendingApprovals
-from gateway.runtime.build.stacks import Stacks
 from gateway.runtime.limit_carryover import LimitCarryover
 from gateway.runtime.services import Services
+from gateway.runtime.stacks import Stacks
 from gateway.runtime.webhooks import WebhookClient
 from gateway.tools.toolbox import Toolbox
 from middleware.agents import Agent

@@ -21,6 +21,7 @@ from opentelemetry.trace import Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from gateway.config.layers.otel import OtelOptions
+from gateway.dialects import CONVERSATION_DIALECTS
 from gateway.http.types import Handler, HttpRequest, HttpResponse
 from gateway.telemetry.record import RequestRecord
 from middleware import Layer, ModelCall, Reply, ToolCall, Turn
@@ -121,7 +122,7 @@ class Otel(Layer):
             return result
 
     async def _model_call(self, ctx: ModelCall, next: Next) -> Any:
-        operation = "embeddings" if ctx.dialect == "embeddings" else "chat"
+        operation = "chat" if ctx.dialect in CONVERSATION_DIALECTS else ctx.dialect
         with self._span(operation, ctx.model, SpanKind.CLIENT, ctx) as span:
             ctx.headers.update(_trace_headers())
             if not span.is_recording():

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from msgspec.structs import astuple
 
 from gateway.config import values
-from gateway.dialects import CONVERSING, sse
+from gateway.dialects import CONVERSATION_DIALECTS, sse
 from gateway.dialects.agent_history import read_history
 from gateway.dialects.translation import Translation, TranslationTarget
 from gateway.proxy.exchange import Exchange
@@ -17,7 +17,7 @@ from middleware import Refusal, Reply, Request, Sink, UpstreamError, units
 from middleware.request import without_surrogates
 from tests.support import wire
 
-_DIALECTS = list(CONVERSING.values())
+_DIALECTS = list(CONVERSATION_DIALECTS.values())
 # The first byte of an input to `reply` has these flags, and its remainder picks the dialect.
 _STREAMS = 4
 _IN_PIECES = 8
@@ -97,7 +97,7 @@ def envelope(data):
             dialect.resource_refs(request)
             params = dialect.params(request)
             dialect.prepare(request, params)
-            for other in CONVERSING.keys() - {dialect.name}:
+            for other in CONVERSATION_DIALECTS.keys() - {dialect.name}:
                 Translation(data, params, dialect.name, TranslationTarget(other, "m", 100))
 
 
@@ -134,7 +134,7 @@ def _first_byte(dialect_index, flags):
 
 
 def _replies():
-    for index, dialect in enumerate(CONVERSING):
+    for index, dialect in enumerate(CONVERSATION_DIALECTS):
         body = json.dumps(wire.whole(dialect)).encode()
         events = wire.events(dialect)
         chunks = b"".join(b"%x\r\n%b\r\n" % (len(event), event) for event in (*events, b""))
@@ -156,7 +156,7 @@ TARGETS = {
     "reply": (reply, list(_replies())),
     "envelope": (
         envelope,
-        [json.dumps(wire.request(each, "é\ud83d", **_ASKED)).encode() for each in CONVERSING],
+        [json.dumps(wire.request(each, "é\ud83d", **_ASKED)).encode() for each in CONVERSATION_DIALECTS],
     ),
     "units": (
         amounts,

@@ -15,11 +15,11 @@ from typing import NamedTuple
 import pytest
 import yaml
 
-from gateway.dialects import CONVERSING
+from gateway.dialects import CONVERSATION_DIALECTS
 from tests.support import wire
 
 _FOLDER = Path(__file__).parents[1] / "gateway" / "dialects" / "fixtures"
-FIXTURES = {name: yaml.safe_load((_FOLDER / f"{name}.yaml").read_text()) for name in CONVERSING}
+FIXTURES = {name: yaml.safe_load((_FOLDER / f"{name}.yaml").read_text()) for name in CONVERSATION_DIALECTS}
 
 
 class Sample(NamedTuple):

@@ -11,12 +11,15 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
-from aiohttp import web
-
 from gateway.cli.demo import stand_in, traffic
 from gateway.config.load import loads
+from gateway.config.values import Address
+from gateway.http.connection import ListenerLimits
+from gateway.http.listener import Listener
+from gateway.http.sockets import bound
 from gateway.runtime import process
 from gateway.runtime.gateway import Gateway
+from middleware.clock import SYSTEM_CLOCK
 
 _DEFAULT_PORT = 8080
 _DEFAULT_ADMIN_PORT = 8081
@@ -133,14 +136,14 @@ async def serve_demo(
 @asynccontextmanager
 async def _stand_in_model() -> AsyncIterator[int]:
     """Serves the stand-in for a model, and yields its port."""
-    runner = web.ServerRunner(web.Server(stand_in.answer, handler_cancellation=True, access_log=None))
-    await runner.setup()
-    try:
-        await web.TCPSite(runner, "127.0.0.1", 0).start()
-        _, port = runner.addresses[0]
-        yield port
-    finally:
-        await runner.cleanup()
+    listener = Listener(stand_in.answer, SYSTEM_CLOCK, ListenerLimits(read_timeout=60, write_timeout=60))
+    with bound(Address("127.0.0.1", 0)) as (sockets,):
+        _, port = sockets[0].getsockname()
+        await listener.listen(sockets)
+        try:
+            yield port
+        finally:
+            await listener.close()
 
 
 async def _make_traffic(gateway: Gateway) -> None:

@@ -6,39 +6,46 @@ import secrets
 from typing import Any
 
 import msgspec
-from aiohttp import web
 
-from gateway.dialects import CHAT, CONVERSING
-from middleware import Request, Usage
+from gateway.dialects import CHAT, CONVERSATION_DIALECTS
+from gateway.http.client_sink import ClientSink, json_reply
+from gateway.http.respond import respond
+from gateway.http.types import HttpRequest, HttpResponse
+from middleware import Reply, Request, Usage
 from middleware.context import tokens_in
 
 _TEXT = "Hello from Scallion's demo model. I am not an AI: I always say this, and the gateway meters it."
-_DIALECT_OF_PATH = {dialect.path: dialect for dialect in CONVERSING.values()}
+_DIALECT_OF_PATH = {dialect.path: dialect for dialect in CONVERSATION_DIALECTS.values()}
 _FLAKY_PATH = "/flaky"
 """A base path under which some calls fail."""
 _FLAKY_SHARE = 0.2
 _EVENT_GAP_SECONDS = 0.02
 
 
-async def answer(http_request: web.BaseRequest) -> web.StreamResponse:
+async def answer(http_request: HttpRequest) -> HttpResponse:
     """Serves one request to the demo's provider."""
+    return await respond(http_request, _reply_to)
+
+
+async def _reply_to(http_request: HttpRequest, sink: ClientSink) -> Reply | None:
     request = Request(await http_request.content.read())
     if http_request.path.startswith(_FLAKY_PATH) and random.random() < _FLAKY_SHARE:
-        return _json({"error": {"message": "This demo provider fails now and then."}}, 503)
+        return json_reply({"error": {"message": "This demo provider fails now and then."}}, 503)
     path = http_request.path.removeprefix(_FLAKY_PATH)
     usage = Usage(tokens_in(len(request.body)), tokens_in(len(_TEXT)))
     if path.endswith("_tokens"):
-        return _json({"input_tokens": usage.input_tokens})
+        return json_reply({"input_tokens": usage.input_tokens})
     dialect = _DIALECT_OF_PATH.get(path)
     if dialect is None:
-        return _json({"error": {"message": "The demo model keeps nothing.", "code": "not_found"}}, 404)
+        return json_reply({"error": {"message": "The demo model keeps nothing.", "code": "not_found"}}, 404)
     reply_id = secrets.token_hex(12)
     if request.get("stream"):
-        return await _stream(http_request, dialect.text_reply_events(_TEXT, request, reply_id, usage))
+        await _stream(sink, dialect.text_reply_events(_TEXT, request, reply_id, usage))
+        return None
     reply = dialect.text_reply(_TEXT, request.get("model"), reply_id, usage)
     if dialect is CHAT and _has_yet_to_refund(request):
         reply["choices"][0]["message"] = _refund_call(reply_id)
-    return _json(reply)
+    return json_reply(reply)
 
 
 def refund(order: str, usd: float) -> str:
@@ -57,14 +64,7 @@ def _refund_call(call_id: str) -> dict[str, Any]:
     return {"role": "assistant", "tool_calls": [{"id": call_id, "type": "function", "function": function}]}
 
 
-async def _stream(http_request: web.BaseRequest, events: list[bytes]) -> web.StreamResponse:
-    response = web.StreamResponse(headers={"content-type": "text/event-stream"})
-    await response.prepare(http_request)
+async def _stream(sink: ClientSink, events: list[bytes]) -> None:
     for event in events:
         await asyncio.sleep(_EVENT_GAP_SECONDS)
-        await response.write(event)
-    return response
-
-
-def _json(value: object, status: int = 200) -> web.Response:
-    return web.Response(status=status, body=msgspec.json.encode(value), content_type="application/json")
+        sink.write(event)

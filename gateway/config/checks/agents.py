@@ -4,11 +4,17 @@ from gateway.config.checks.tools import check_exactly_one
 from gateway.config.errors import ConfigErrors, ConfigPath, suggest
 from gateway.config.model_names import check_model_name
 from gateway.config.schema import Agent, Config
+from gateway.dialects import CONVERSATION_DIALECTS
 from middleware.patterns import matches
 
 BUILT_IN_TOOLS = {"questions": ("ask_user",), "memory": ("remember", "forget")}
 """The tools that an agent gets by switching on each of these keys."""
-_RESERVED_SETTINGS = ("model", "stream", "messages", "input", "system", "instructions")
+_RESERVED_SETTINGS = {
+    "model",
+    "stream",
+    *(dialect.history_field for dialect in CONVERSATION_DIALECTS.values()),
+    *(dialect.system_field for dialect in CONVERSATION_DIALECTS.values() if dialect.system_field),
+}
 
 
 def check_agents(config: Config, errors: ConfigErrors) -> None:

@@ -4,6 +4,7 @@ from gateway.config.checks.limits import check_has_amount
 from gateway.config.errors import ConfigErrors, ConfigPath, suggest
 from gateway.config.model_names import EMPTY_MODEL_LIST, is_served
 from gateway.config.schema import Config, LimitRule, Model, Provider
+from gateway.endpoints import DIALECTS
 from middleware.patterns import overlap
 
 _HOSTS_THAT_NEED_A_VERSION = ("api.openai.com", "api.anthropic.com")
@@ -74,9 +75,11 @@ def _check_targets(model: Model, path: ConfigPath, config: Config, errors: Confi
             errors.add(target_path, "repeats an earlier target; raise that one's `weight` instead")
         seen.add((target.provider, target.model))
 
-        # Only an embedding model has no output to price.
+        may_have_no_output = any(
+            not DIALECTS[name].has_output for name in provider.dialects if name in DIALECTS
+        )
         price = target.price or model.price
-        if price is not None and price.output is None and "embeddings" not in provider.dialects:
+        if price is not None and price.output is None and not may_have_no_output:
             owner_path = target_path if target.price else path
             errors.add((*owner_path, "price"), "`output` is required")
 

@@ -10,6 +10,7 @@ which meet in a `ModelReply`. Everything that looks into a conversation uses tho
     an Answer      the client's ReplyWriter
 """
 
+from abc import abstractmethod
 from collections.abc import Container
 from typing import Any
 
@@ -17,7 +18,8 @@ import msgspec
 
 from gateway.dialects.common import reasoning_envelope
 from gateway.dialects.common.affinity import opening_texts
-from gateway.dialects.common.dialect import Dialect
+from gateway.dialects.common.dialect import CallParams, Dialect
+from gateway.dialects.common.meter import UsageMeter
 from gateway.dialects.common.reply_reader import ReplyReader
 from gateway.dialects.common.reply_writer import ReplyWriter
 from gateway.dialects.common.request_reader import RequestReader
@@ -30,7 +32,8 @@ from middleware.errors import invalid
 class ConversationDialect(Dialect):
     """The base of a dialect that carries conversations. A subclass names its four readers and writers."""
 
-    converses = True
+    path: str
+    """Where its calls go: under /v1, and under a provider's base URL."""
     history_field: str
     """The field of a request that holds the messages."""
     system_field = ""
@@ -39,6 +42,10 @@ class ConversationDialect(Dialect):
     request_writer: type[RequestWriter]
     reply_reader: type[ReplyReader]
     reply_writer: type[ReplyWriter]
+
+    @abstractmethod
+    def prepare(self, request: Request, params: CallParams) -> tuple[Request, UsageMeter]:
+        """Returns the request as it goes upstream, and the meter for its reply."""
 
     def affinity_key(self, request: Request) -> list[Any]:
         system = request.raw(self.system_field) if self.system_field else None

@@ -13,7 +13,6 @@ import msgspec
 
 from gateway.dialects.common.estimator import Estimator
 from gateway.dialects.common.fields import refuse_lookalikes
-from gateway.dialects.common.meter import UsageMeter
 from middleware import Request, Usage
 from middleware.clock import Clock
 from middleware.errors import Failure, invalid
@@ -51,16 +50,10 @@ class Dialect(ABC):
 
     name: str
     """As the config and `ModelCall.dialect` spell it."""
-    path: str
-    """Where calls go, under a provider's base URL."""
     estimator: Estimator
     text_locator: TextLocator
-    converses = False
-    """Whether it is a `ConversationDialect`."""
     has_output = True
     """Whether a reply has output tokens, so that a price needs a rate for them."""
-    operation = "chat"
-    """OpenTelemetry's `gen_ai.operation.name` for a call."""
     model_family = ""
     """A word in the names of the models that it was made for. A cloud may serve those in it alone."""
 
@@ -133,10 +126,6 @@ class Dialect(ABC):
         return False
 
     @abstractmethod
-    def prepare(self, request: Request, params: CallParams) -> tuple[Request, UsageMeter]:
-        """Returns the request as it goes upstream, and the meter for its reply."""
-
-    @abstractmethod
     def error_body(self, failure: Failure, request_id: str) -> dict[str, Any]:
         """Returns the body of an HTTP error."""
 
@@ -168,9 +157,3 @@ class Dialect(ABC):
 
     def _takes_no_text(self) -> Failure:
         return invalid(f"A layer answered with text, which a call for {self.name} can't return.")
-
-    def say(self, *arguments: Any) -> dict[str, Any]:  # ALIAS: say -> text_reply
-        return self.text_reply(*arguments)
-
-    def say_in_events(self, *arguments: Any) -> list[bytes]:  # ALIAS: say_in_events -> text_reply_events
-        return self.text_reply_events(*arguments)

@@ -11,7 +11,7 @@ from gateway.dialects.common.losses import Losses
 from gateway.dialects.common.prompt import Prompt
 from gateway.dialects.common.reply import MAX_STREAM, Misshapen, ModelReply, TooLarge
 from gateway.dialects.common.request_writer import RequestWriter, TranslationTarget
-from gateway.dialects.registry import CONVERSING
+from gateway.dialects.registry import CONVERSATION_DIALECTS
 from gateway.dialects.translation.history import regrouped
 from gateway.dialects.translation.losses import MAX_QUOTED_NAME, TranslationLosses, Untranslatable
 from middleware import Request, Usage
@@ -29,8 +29,8 @@ class Translation:
     """
 
     def __init__(self, body: bytes, params: CallParams, dialect: str, target: TranslationTarget) -> None:
-        client = CONVERSING[dialect]
-        provider = CONVERSING[target.dialect]
+        client = CONVERSATION_DIALECTS[dialect]
+        provider = CONVERSATION_DIALECTS[target.dialect]
         losses = TranslationLosses(target)
         try:
             asked = decode(body)

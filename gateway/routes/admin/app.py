@@ -12,15 +12,14 @@ from gateway.http.errors import no_such_route
 from gateway.http.respond import respond
 from gateway.http.router import Role, Router
 from gateway.http.types import HttpRequest, HttpResponse
-from gateway.routes import console
-from gateway.routes.admin import budgets, health, keys, ledger, oversight, usage
+from gateway.routes.admin import budgets, console_files, health, keys, ledger, oversight, usage
 from gateway.routes.admin.incoming import AdminRequest, AdminServices
 from middleware.errors import Refusal
 from middleware.identity import ANONYMOUS
 
 _ROUTES = (
     *budgets.ROUTES,
-    *console.ROUTES,
+    *console_files.ROUTES,
     *health.ROUTES,
     *keys.ROUTES,
     *ledger.ROUTES,

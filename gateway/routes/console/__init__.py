@@ -1,13 +1,10 @@
 """The console: static files that hold no data. Their script asks the admin routes, with the user's key."""
 
-from functools import cache, partial
+from functools import cache
 from importlib.resources import files
 
 from multidict import CIMultiDict
 
-from gateway.http.errors import no_such_route
-from gateway.http.router import Role, Route
-from gateway.routes.admin.incoming import AdminRequest
 from middleware.reply import Reply
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
@@ -22,6 +19,7 @@ _FILES = (
     "keys.js",
     "approvals.js",
 )
+PATHS = ("/", *(f"/console/{name}" for name in _FILES))
 _HEADERS = {
     "content-security-policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
@@ -33,10 +31,9 @@ _HEADERS = {
 }
 
 
-async def _send_file(name: str, request: AdminRequest) -> Reply:
-    admin = request.services.config.admin
-    if not admin.key and not admin.keys:
-        raise no_such_route("The console is off until the config has an admin key.")
+def reply_with(path: str) -> Reply:
+    """The file at one of `PATHS`."""
+    name = "index.html" if path == "/" else path.removeprefix("/console/")
     extension = name.rpartition(".")[2]
     headers = CIMultiDict(_HEADERS | {"content-type": f"{_TYPES[extension]}; charset=utf-8"})
     return Reply(body=_read(name), headers=headers)
@@ -45,9 +42,3 @@ async def _send_file(name: str, request: AdminRequest) -> Reply:
 @cache
 def _read(name: str) -> bytes:
     return files(__name__).joinpath(name).read_bytes()
-
-
-ROUTES = [
-    Route("GET", "/", partial(_send_file, "index.html"), Role.PUBLIC),
-    *(Route("GET", f"/console/{name}", partial(_send_file, name), Role.PUBLIC) for name in _FILES),
-]

@@ -9,8 +9,8 @@ from gateway.config import Loaded, imports, schema
 from gateway.config.fields import given_values
 from gateway.config.listings import agent_guardrails, agent_stacks
 from gateway.runtime.build.layers import LayerFactory
-from gateway.runtime.build.stacks import Stacks, guardrails_among
 from gateway.runtime.services import Services
+from gateway.runtime.stacks import Stacks, guardrails_among
 from gateway.tools.toolbox import Toolbox
 from middleware.agents import Agent, FolderIndex
 from middleware.agents.runner import Models, Runner

@@ -3,8 +3,8 @@
 from gateway.config.fields import given_values
 from gateway.config.schema import Config
 from gateway.runtime.approvals import ApprovalUpkeep, PendingApprovals
-from gateway.runtime.build.stacks import Stacks
 from gateway.runtime.services import Services
+from gateway.runtime.stacks import Stacks
 from gateway.runtime.webhooks import ApprovalAnnouncer, WebhookClient
 from middleware.governance.approval_record import Approval
 from middleware.governance.approvals import Approvals

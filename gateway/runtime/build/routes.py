@@ -23,8 +23,8 @@ from gateway.routes.sessions import SessionRoutes
 from gateway.routes.stored_responses import StoredResponseRoutes
 from gateway.routes.unmetered import UnmeteredProxy
 from gateway.routes.usage import UsageRoutes
-from gateway.runtime.build.stacks import Stacks
 from gateway.runtime.services import Services
+from gateway.runtime.stacks import Stacks
 from middleware.agents import Agent
 from middleware.agents.runner import Runner
 from middleware.limits.lookup import LimitFinder

@@ -28,10 +28,11 @@ from gateway.runtime.build.mcp import build_mcp_endpoint
 from gateway.runtime.build.prices import check_prices
 from gateway.runtime.build.providers import build_model_router
 from gateway.runtime.build.routes import build_admin_routes, build_inference_routes
-from gateway.runtime.build.stacks import Stacks, build_stacks
+from gateway.runtime.build.stacks import build_stacks
 from gateway.runtime.limit_carryover import LimitCarryover
 from gateway.runtime.services import Services
 from gateway.runtime.snapshot import ConfigSnapshot
+from gateway.runtime.stacks import Stacks
 from gateway.runtime.webhooks import WebhookClient
 from gateway.telemetry.recorder import Recorder
 from gateway.tools.toolbox import Toolbox

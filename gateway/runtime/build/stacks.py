@@ -4,9 +4,7 @@ A team's stack is the org's layers up to the `team` marker, then the team's own,
 The org's layers are built once and shared. Teams that add no layers also share one compiled chain.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
 
 from gateway.config import Loaded
 from gateway.config.errors import ConfigErrors, ConfigPath
@@ -14,11 +12,12 @@ from gateway.config.listings import Listing, has_layer, org_stack, team_stack, t
 from gateway.config.schema import Config
 from gateway.proxy.failover import Failover
 from gateway.runtime.build.layers import LayerFactory
+from gateway.runtime.stacks import ModelLayers, NamedStack, Stacks, guardrails_among
 from middleware import Stack, StackError
 from middleware.clock import Clock
 from middleware.guardrails import Guardrail
 from middleware.layer import Middleware, Next, name_of
-from middleware.layers import Budget, Metrics, RateLimit, Retry, Timeout
+from middleware.layers import RateLimit, Retry, Timeout
 from middleware.layers.admission import LimitLayer, admission
 from middleware.layers.tool_limit import ToolLimit
 from middleware.stack import stack_of
@@ -26,55 +25,6 @@ from middleware.store.base import Store
 
 _SHARED = ""
 """In place of a team's name, it stands for every team that adds no layers."""
-
-
-class NamedStack(NamedTuple):
-    """A stack as `scallion explain` shows it."""
-
-    layer_names: list[str]
-    stack: Stack
-
-
-class ModelLayers(NamedTuple):
-    """The layers around model calls."""
-
-    outer: Sequence[Middleware]
-    """The org's, outside the `team` marker."""
-    by_team: Mapping[str, Sequence[Middleware]]
-    inner: Sequence[Middleware]
-    """The org's, inside the `team` marker."""
-
-    def of_team(self, team: str) -> list[Middleware]:
-        """All the layers of a team's stack, outermost first."""
-        return [*self.outer, *self.by_team.get(team, ()), *self.inner]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Stacks:
-    """One config's compiled chains, and those of its layers that the gateway also uses outside them."""
-
-    chains: Mapping[str, Next]
-    """Each team's chain for model calls."""
-    stacks: Mapping[str, NamedStack]
-    """The shared stack under "", and that of each team that adds layers."""
-    model_layers: ModelLayers
-    tool_layers: Sequence[Middleware]
-    """The org's layers around every tool call, apart from its guardrails."""
-
-    org_guardrails: Sequence[Guardrail]
-    team_guardrails: Mapping[str, Sequence[Guardrail]]
-    rate_limit: RateLimit
-    budget: Budget
-    metrics: Metrics | None
-    """None if the org's stack doesn't list it."""
-    timeout: Timeout
-    """The org's, or else one with the defaults. It is for calls to providers that pass through no chain."""
-    teams_that_keep_requests: set[str]
-    """The teams with a layer that may read a request after its reply has begun."""
-
-    def model_guardrails(self, team: str) -> list[Guardrail]:
-        """The guardrails in a team's chain, outermost first."""
-        return guardrails_among(self.model_layers.of_team(team))
 
 
 def build_stacks(
@@ -110,10 +60,6 @@ def build_stacks(
         timeout=_first_timeout(org_layers, context.clock),
         teams_that_keep_requests=_teams_that_keep_requests(config),
     )
-
-
-def guardrails_among(layers: Iterable[Middleware]) -> list[Guardrail]:
-    return [layer for layer in layers if isinstance(layer, Guardrail)]
 
 
 def _build_model_layers(config: Config, factory: LayerFactory, ledger: Store) -> ModelLayers:

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from middleware.agents.recording import close_open_calls, record_input
+from middleware.agents.layers.recording import close_open_calls, record_input
 from middleware.context import Turn
 from middleware.errors import Failure
 from middleware.events import TurnError, TurnResult

@@ -8,8 +8,8 @@ import asyncio
 
 from msgspec.structs import replace
 
+from middleware.agents.layers.recording import record_tool_result
 from middleware.agents.layers.tool_run import UNKNOWN_OUTCOME, describe_failure, no_such_tool, text_to_show
-from middleware.agents.recording import record_tool_result
 from middleware.context import Step, ToolCall, ToolCallState, ToolHost, Turn
 from middleware.errors import Failure
 from middleware.events import Pending, StepEvent, ToolCallEvent, UsageEvent

@@ -1,7 +1,7 @@
 """The loop of a turn. The layers outside it run once for the turn, and those inside once for each step."""
 
 from middleware.agents.history import view_of
-from middleware.agents.recording import record_input
+from middleware.agents.layers.recording import record_input
 from middleware.context import Step, Turn
 from middleware.events import TurnResult
 from middleware.layer import Layer, Next

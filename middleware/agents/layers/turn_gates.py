@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from middleware.agents.recording import close_earlier_calls
+from middleware.agents.layers.recording import close_earlier_calls
 from middleware.context import Turn
 from middleware.events import Pending, TurnResult
 from middleware.governance.approval_record import Approval, ApprovalRequest, binding_of

@@ -8,21 +8,22 @@ from types import SimpleNamespace
 
 import pytest
 
-from gateway.dialects import CONVERSING, DIALECTS, sse
+from gateway.dialects import CONVERSATION_DIALECTS, sse
 from gateway.dialects.agent_history import read_history
 from gateway.dialects.agent_request import request_for_step
 from gateway.dialects.common.losses import Losses
 from gateway.dialects.common.meter import Kind
 from gateway.dialects.common.reply import ModelReply, Unreadable
 from gateway.dialects.translation import Translation, TranslationTarget
+from gateway.endpoints import DIALECTS
 from middleware import Request, Usage
 from middleware.errors import Failure
 from middleware.guardrails.text_locator import texts_in
 from middleware.messages import Image, Message, Reasoning, Text, ToolResult, ToolUse
 from tests.support.dialect_fixtures import FIXTURES, Sample, for_each_sample, samples_of
 
-each_dialect = pytest.mark.parametrize("dialect", CONVERSING.values(), ids=CONVERSING)
-each_client = pytest.mark.parametrize("client", CONVERSING)
+each_dialect = pytest.mark.parametrize("dialect", CONVERSATION_DIALECTS.values(), ids=CONVERSATION_DIALECTS)
+each_client = pytest.mark.parametrize("client", CONVERSATION_DIALECTS)
 each_way = pytest.mark.parametrize("streams", [False, True], ids=["whole", "streamed"])
 each_reply = for_each_sample(lambda fixtures: fixtures["replies"])
 each_unknown = for_each_sample(lambda fixtures: {"unknown": fixtures["unknown"]})
@@ -72,7 +73,7 @@ def documents_in(events):
 
 
 def message_in(sample, on_text=None):
-    reader = CONVERSING[sample.dialect].reply_reader(ModelReply(on_text=on_text))
+    reader = CONVERSATION_DIALECTS[sample.dialect].reply_reader(ModelReply(on_text=on_text))
     if sample.streamed:
         for data in documents_in(sample.events):
             reader.read_event(data)
@@ -83,7 +84,7 @@ def message_in(sample, on_text=None):
 
 def metered(sample):
     """Returns the meter, and what it made of each event."""
-    dialect = CONVERSING[sample.dialect]
+    dialect = CONVERSATION_DIALECTS[sample.dialect]
     request = request_of(sample.dialect, stream=sample.streamed)
     _, meter = dialect.prepare(request, dialect.params(request))
     if not sample.streamed:
@@ -93,7 +94,7 @@ def metered(sample):
 
 def located(sample):
     """Returns the kinds and texts that guardrails see, with the pieces of each channel joined."""
-    locator = CONVERSING[sample.dialect].text_locator
+    locator = CONVERSATION_DIALECTS[sample.dialect].text_locator
     walk = locator.stream() if sample.streamed else locator.reply
     found = {}
     for document in documents_in(sample.events) if sample.streamed else [sample.body]:
@@ -106,7 +107,7 @@ def located(sample):
 
 def translation_of(request, client, provider):
     target = TranslationTarget(provider, "m", 1_000)
-    return Translation(request.body, CONVERSING[client].params(request), client, target)
+    return Translation(request.body, CONVERSATION_DIALECTS[client].params(request), client, target)
 
 
 def translated(sample, client, streams):
@@ -128,11 +129,13 @@ def step_of(dialect, *messages):
     turn = SimpleNamespace(
         model="m", stream=False, instructions="Be brief.", settings={}, tools={}, messages=messages
     )
-    return request_for_step(turn, CONVERSING[dialect], 1_000)
+    return request_for_step(turn, CONVERSATION_DIALECTS[dialect], 1_000)
 
 
 def prompt_in(dialect, body):
-    reader = CONVERSING[dialect].request_reader(Losses(), destination=CONVERSING[dialect].request_writer)
+    reader = CONVERSATION_DIALECTS[dialect].request_reader(
+        Losses(), destination=CONVERSATION_DIALECTS[dialect].request_writer
+    )
     return reader.read(json.loads(body))
 
 
@@ -153,7 +156,7 @@ def objects_within(node):
 def test_an_error_has_its_message_and_a_stream_that_ends_with_one_has_failed(dialect):
     failure = Failure("It broke.", code="upstream_error", status=502)
     assert "It broke." in json.dumps(dialect.error_body(failure, "r1"))
-    if dialect.converses:
+    if dialect.name in CONVERSATION_DIALECTS:
         event = dialect.error_event(failure, "r1")
         meter, kinds = metered(Sample(dialect.name, "error", events=[event]))
         assert (kinds, meter.error["message"], meter.error_is_framed) == ([Kind.ERROR], "It broke.", True)
@@ -270,7 +273,7 @@ def test_reasoning_goes_back_to_its_provider_by_way_of_any_client(dialect, clien
     original = message_in(whole).parts[0].source
     wanted = {name: value for name, value in original.items() if name != "id"}
     assert any(wanted.items() <= found.items() for found in objects_within(json.loads(sent.body)))
-    assert b"SCALLION" not in CONVERSING[client].without_foreign_reasoning(Request(body), ()).body
+    assert b"SCALLION" not in CONVERSATION_DIALECTS[client].without_foreign_reasoning(Request(body), ()).body
 
 
 @each_unknown
@@ -287,20 +290,20 @@ def test_an_unknown_part_is_guarded_and_goes_back_verbatim_in_its_own_dialect_al
 def test_a_reply_that_failed_is_unreadable(sample):
     with pytest.raises(Unreadable):
         message_in(sample)
-    for client in CONVERSING:
+    for client in CONVERSATION_DIALECTS:
         with pytest.raises(Unreadable):
             translated(sample, client, True)
 
 
 @for_each_sample(lambda fixtures: fixtures["endings"]["max_tokens"])
 def test_a_reply_that_was_cut_off_says_so_in_every_dialect(sample):
-    for told in (sample, *(translated(sample, client, sample.streamed) for client in CONVERSING)):
+    for told in (sample, *(translated(sample, client, sample.streamed) for client in CONVERSATION_DIALECTS)):
         assert (message_in(told).text, message_in(told).finish) == ("Hello", "max_tokens")
 
 
 @for_each_sample(lambda fixtures: fixtures["endings"]["refusal"])
 def test_a_refusal_says_so_in_every_dialect(sample):
-    for told in (sample, *(translated(sample, client, sample.streamed) for client in CONVERSING)):
+    for told in (sample, *(translated(sample, client, sample.streamed) for client in CONVERSATION_DIALECTS)):
         assert (message_in(told).text, message_in(told).finish) == ("Hello", "refusal")
 
 

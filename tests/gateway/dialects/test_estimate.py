@@ -39,7 +39,9 @@ def test_an_ordinary_large_body_is_read_in_one_pass():
     assert dialects.CHAT.estimator.read(body)[1] == -(-len(body) // 4)
 
 
-@pytest.mark.parametrize("dialect", dialects.CONVERSING.values(), ids=dialects.CONVERSING)
+@pytest.mark.parametrize(
+    "dialect", dialects.CONVERSATION_DIALECTS.values(), ids=dialects.CONVERSATION_DIALECTS
+)
 def test_threads_that_estimate_at_once_do_not_count_each_others_images(dialect):
     def estimate(images):
         content = [{"image_url": "x" * 400}] * images

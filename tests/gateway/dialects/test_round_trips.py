@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
-from gateway.dialects import CONVERSING, sse
+from gateway.dialects import CONVERSATION_DIALECTS, sse
 from gateway.dialects.common.reply import ModelReply
 from gateway.dialects.translation import Translation, TranslationTarget, Unreadable, Untranslatable
 from middleware import Refusal, Request, Usage
@@ -167,7 +167,10 @@ def request_in(dialect, talk):
 def translation_of(body, client, spoken):
     request = Request(json.dumps(body).encode())
     return Translation(
-        request.body, CONVERSING[client].params(request), client, TranslationTarget(spoken, "m", 32_000)
+        request.body,
+        CONVERSATION_DIALECTS[client].params(request),
+        client,
+        TranslationTarget(spoken, "m", 32_000),
     )
 
 
@@ -187,7 +190,7 @@ def replies(dialect, text, uses, thinks, cut_off):
 
 
 def reader_of(dialect, whole=None):
-    reader = CONVERSING[dialect].reply_reader(ModelReply())
+    reader = CONVERSATION_DIALECTS[dialect].reply_reader(ModelReply())
     if whole is not None:
         reader.read_whole(json.dumps(whole).encode())
     return reader

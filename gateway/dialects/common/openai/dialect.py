@@ -15,7 +15,7 @@ _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate
 
 
 class OpenAIDialect(Dialect):
-    """The base of chat, Responses and embeddings."""
+    """The base of every dialect in OpenAI's style."""
 
     request_id_header = "x-request-id"
     header_prefixes = ("openai-", "x-openai-", "x-codex-", "x-ratelimit-")

@@ -5,11 +5,11 @@ from typing import Any
 import msgspec
 
 from gateway.dialects.common.dialect import CallParams
-from gateway.dialects.common.estimator import Estimator
 from gateway.dialects.common.meter import Kind, Malformed, UsageMeter, decode
-from gateway.dialects.common.openai.dialect import OpenAIDialect
+from gateway.dialects.common.openai.plain import PlainDialect
 from gateway.dialects.common.openai.usage import Counts
 from gateway.dialects.common.text_locator import DialectTextLocator
+from gateway.endpoints.base import Endpoint, JsonBody
 from middleware import Request, Usage
 from middleware.guardrails.text_locator import Texts
 
@@ -43,18 +43,16 @@ class _TextLocator(DialectTextLocator):
         """A reply of vectors has no text."""
 
 
-class Embeddings(OpenAIDialect):
-    """Embeddings, which the gateway passes on and meters."""
-
+class _Embeddings(PlainDialect):
     name = "embeddings"
-    path = "/embeddings"
-    operation = "embeddings"
-    has_output = False
-    estimator = Estimator("", lambda _: msgspec.Raw)  # All of the body counts as text.
     text_locator = _TextLocator()
 
-    def params(self, request: Request) -> CallParams:
-        return CallParams(super().params(request).model, stream=False, output_cap=0)
 
-    def prepare(self, request: Request, params: CallParams) -> tuple[Request, UsageMeter]:
-        return request, _Meter()
+def _start_meter(request: Request, params: CallParams) -> tuple[Request, UsageMeter]:
+    return request, _Meter()
+
+
+_DIALECT = _Embeddings()
+ENDPOINT = Endpoint(
+    path="/embeddings", dialect=_DIALECT, body=JsonBody(_DIALECT.estimator), meter=_start_meter
+)
