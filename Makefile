@@ -5,13 +5,16 @@ UV := .tools/uv/bin/uv
 BIN := .venv/bin
 SYNC := UV_PROJECT_ENVIRONMENT=.venv $(UV) sync --quiet --frozen --inexact --python .tools/uv/bin/python
 
-.PHONY: run test test-model test-agents lint bench soak fuzz lock
+.PHONY: run test test-fast test-model test-agents lint bench soak fuzz lock
 
 run: .venv/run.ready
 	$(BIN)/scallion demo
 
 test: .venv/dev.ready
 	$(BIN)/pytest -q -n 2
+
+test-fast: .venv/dev.ready
+	$(BIN)/pytest -q -n 2 -m 'not slow and not real_model and not coding_agents'
 
 test-model: .venv/dev.ready
 	$(SYNC) --group real-model

@@ -19,6 +19,13 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 
+def pytest_itemcollected(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    uses_a_redis_fixture = not {"redis", "redis_url", "cluster_url"}.isdisjoint(item.fixturenames)
+    if uses_a_redis_fixture or parameters.get("store_url", "embedded") != "embedded":
+        item.add_marker("slow")
+
+
 def pytest_asyncio_loop_factories(config, item):
     return {"uvloop": uvloop.new_event_loop}
 

@@ -16,7 +16,7 @@ from gateway.config.document import Node
 from gateway.config.errors import ConfigErrors, ConfigPath, suggest
 from gateway.config.fields import Section, without_none
 from gateway.config.layers import LAYERS, LayerEntry
-from gateway.config.values import OneOf, is_reference, parse_boolean
+from gateway.config.values import OneOf, is_reference, parse_boolean, parse_optional_secret
 
 _VARIABLE = re.compile(
     r"\$\$\{"  # an escaped `${`
@@ -35,6 +35,8 @@ class Converter:
         self._environment = environment
         self.complete = True
         """False once the result has a hole in it. The sections then can't be checked against each other."""
+        self.credentials: list[str] = []
+        """The value of every key whose type is `Credential`."""
 
     def convert(self, node: Node, expected: Any, path: ConfigPath) -> Any:
         """The node as a value of the type `expected`. After an error, which is recorded, it is None."""
@@ -59,7 +61,10 @@ class Converter:
             return self._dict(node, parse_key, value_type, path)
         if origin is Annotated:
             _, parse = arguments
-            return parse(self._text(node))
+            value = parse(self._text(node))
+            if parse is parse_optional_secret:
+                self.credentials.append(value)
+            return value
         if origin is Literal:
             return OneOf(arguments)(self._text(node))
         if expected is bool:

@@ -42,6 +42,8 @@ class Loaded:
     errors: ConfigErrors
     """It has the warnings, and takes the errors that only building the gateway can find."""
     environment: Mapping[str, str] = field(repr=False)
+    credentials: list[str] = field(repr=False)
+    """The value of every key whose type is `Credential`."""
 
     @property
     def folder(self) -> Path:
@@ -59,7 +61,9 @@ class Loaded:
 
     def secrets(self) -> list[str]:
         """The gateway's own credentials, which must be kept out of whatever it passes on or logs."""
-        return [secret for secret in _credentials_in(self.config) if len(secret) >= _MIN_SCRUBBED_LENGTH]
+        # They are replaced in this order, so a key goes before a header that may be a part of it.
+        secrets = [*self.credentials, *_other_secrets_in(self.config)]
+        return [secret for secret in secrets if len(secret) >= _MIN_SCRUBBED_LENGTH]
 
 
 def load(path: Path, environment: Mapping[str, str] = os.environ) -> Loaded:
@@ -75,14 +79,22 @@ def load(path: Path, environment: Mapping[str, str] = os.environ) -> Loaded:
 def loads(data: bytes, path: Path, environment: Mapping[str, str]) -> Loaded:
     """Loads a config from its bytes. `path` names it in errors, and gives its folder."""
     errors = ConfigErrors(path)
-    config = _convert(data, errors, environment)
+    converter = Converter(errors, environment)
+    config = _convert(data, errors, converter)
     if config is not None:
         errors.ignore_consequences()
         config = with_presets(config, errors)
         check_config(config, errors)
     errors.raise_any()
     assert config is not None  # or there would have been an error
-    return Loaded(config=config, path=path, source=data, errors=errors, environment=environment)
+    return Loaded(
+        config=config,
+        path=path,
+        source=data,
+        errors=errors,
+        environment=environment,
+        credentials=converter.credentials,
+    )
 
 
 def load_admin(path: Path) -> Admin:
@@ -115,14 +127,13 @@ def read(path: Path) -> bytes:
     return data
 
 
-def _convert(data: bytes, errors: ConfigErrors, environment: Mapping[str, str]) -> Config | None:
+def _convert(data: bytes, errors: ConfigErrors, converter: Converter) -> Config | None:
     """The config, or None if its errors leave too little of it to check."""
     try:
         document = parse(data)
     except YamlError as error:
         errors.add((), error.cause, error.position)
         return None
-    converter = Converter(errors, environment)
     config: Config | None = converter.convert(document.root, Config, ())
     for yaml_error in document.errors:
         errors.add((), yaml_error.cause, yaml_error.position)
@@ -136,13 +147,11 @@ def _value_at(path: tuple[str, ...], config: Config) -> object:
     return value
 
 
-def _credentials_in(config: Config) -> Iterator[str]:
+def _other_secrets_in(config: Config) -> Iterator[str]:
+    """The secrets that are not a `Credential`, such as those within a URL or among headers."""
     for provider in config.providers.values():
-        yield from provider.api_key
         if provider.proxy is not None and provider.proxy.password:
             yield provider.proxy.password
-    # Secrets are replaced in this order, so a key goes before a header that may be a part of it.
-    for provider in config.providers.values():
         yield from secrets_among(provider.headers)
     for tool in config.tools.values():
         yield from secrets_among(tool.headers | tool.env)
@@ -151,7 +160,6 @@ def _credentials_in(config: Config) -> Iterator[str]:
             yield from listing.spec.secrets(listing.options)
     if config.approvals.webhook is not None:
         yield from secrets_among(config.approvals.webhook.headers)
-    yield config.admin.key
     for admin_key in config.admin.keys.values():
         yield from admin_key.secret
     for store in (config.store.ledger, config.store.cache, config.store.sessions):

@@ -43,7 +43,8 @@ from middleware.store.redis.address import RedisAddress
 DialectName = Annotated[str, values.OneOf(DIALECTS)]
 ConversationDialectName = Annotated[str, values.OneOf(CONVERSATION_DIALECTS)]
 Secret = Annotated[str, values.parse_secret]
-OptionalSecret = Annotated[str, values.parse_optional_secret]
+Credential = Annotated[str, values.parse_optional_secret]
+"""A secret of the gateway's own, which may be empty. Its value is kept out of logs and replies."""
 Sha256 = Annotated[bytes, values.parse_sha256]
 ToolFlag = list[Annotated[str, values.parse_tool_flag]]
 StoreUrl = Annotated[Path | RedisAddress, values.parse_store]
@@ -130,7 +131,7 @@ class Admin(Section, kw_only=True):
     """The admin listener. `key` is short for one key with the role `admin`."""
 
     listen: ListenAddress = Address("127.0.0.1", 8081)
-    key: OptionalSecret = ""
+    key: Credential = ""
     keys: dict[Name, AdminKey] = field(default_factory=dict)
 
 
@@ -144,7 +145,7 @@ class Provider(Section, kw_only=True):
     region: Annotated[str, values.parse_region] = ""
     base_url: Annotated[SplitResult, values.parse_base_url] = urlsplit("")
     dialects: list[DialectName] = field(default_factory=list)
-    api_key: list[OptionalSecret] = field(default_factory=list)
+    api_key: list[Credential] = field(default_factory=list)
     limits: list[LimitRule] = field(default_factory=list)
     drop: list[str] = field(default_factory=list)
     max_tokens_field: Literal["max_tokens", "max_completion_tokens"] | None = None

@@ -18,7 +18,7 @@ from tests.support.gateway import ADMIN_KEY, NO_RETRY, OTHER_KEY, raw_head, read
 from tests.support.oversight import guarded, pending
 from tests.support.provider import answer, reply
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
+pytestmark = [pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit"), pytest.mark.slow]
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 CHAT = wire.PATHS["chat"]

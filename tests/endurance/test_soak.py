@@ -4,6 +4,8 @@ import pytest
 
 from tests.endurance import soak
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.timeout(240)
 async def test_a_minute_of_the_soak():

@@ -15,6 +15,7 @@ EXAMPLES = re.findall(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", EXAMPLES, ids=range(len(EXAMPLES)))
 def test_the_examples_of_layers_run(code, tmp_path):
     ran = subprocess.run(

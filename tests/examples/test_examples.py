@@ -16,7 +16,7 @@ from tests.support import toys
 from tests.support.agents import calls, heard, says, turn
 from tests.support.gateway import SCALLION, config_for, served
 
-pytestmark = pytest.mark.usefixtures("agent_setup")
+pytestmark = [pytest.mark.usefixtures("agent_setup"), pytest.mark.slow]
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

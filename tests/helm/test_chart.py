@@ -28,7 +28,7 @@ EVERYTHING = {
     "networkPolicy": {"enabled": True, "adminFrom": [{"podSelector": {}}]},
     **{name: {"enabled": True} for name in ("serviceMonitor", "prometheusRule", "dashboards")},
 }
-pytestmark = [pytest.mark.timeout(400), pytest.mark.usefixtures("agent_setup")]
+pytestmark = [pytest.mark.timeout(400), pytest.mark.usefixtures("agent_setup"), pytest.mark.slow]
 
 
 class Cluster:

@@ -18,7 +18,7 @@ from tests.support.programs import debians, running
 from tests.support.provider import answer
 from tests.support.servers import free_port, on_redis
 
-pytestmark = pytest.mark.usefixtures("agent_setup")
+pytestmark = [pytest.mark.usefixtures("agent_setup"), pytest.mark.slow]
 
 CHART = Path(__file__).parents[2] / "helm/scallion"
 VARIABLES = {"$job": ".*", "$team": "a", "$__rate_interval": "1m", "$__range": "1m"}

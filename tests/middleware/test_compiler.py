@@ -146,6 +146,7 @@ async def trace_of(chain, *failure):
     return [*ctx.run.trace, repr(outcome), ctx.model, ctx.sink is sink]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [0, 1, 2, 3, 5, 8, 13, 21, 34, 50])
 async def test_same_trace_with_an_error_or_a_cancellation_at_every_hook(count):
     for seed in range(40 if count < 10 else 3):

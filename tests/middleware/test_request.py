@@ -24,6 +24,7 @@ def spell(members, space, escaped):
     return f"{space}{{{space}{f'{space},'.join(pairs)}{space}}}{space}".encode()
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(names, values), max_size=5), spaces, st.booleans())
 def test_every_field_is_found_and_every_duplicate_refused(members, space, escaped):
     body = spell(members, space, escaped)
@@ -35,6 +36,7 @@ def test_every_field_is_found_and_every_duplicate_refused(members, space, escape
         assert [(name, request.get(name)) for name in request] == members
 
 
+@pytest.mark.slow
 @given(st.dictionaries(names, values, max_size=4), st.dictionaries(names, values, max_size=3), names, spaces)
 def test_an_edit_changes_only_its_fields(fields, edits, removed, space):
     original = Request(spell(fields.items(), space, True))
@@ -47,6 +49,7 @@ def test_an_edit_changes_only_its_fields(fields, edits, removed, space):
     }
 
 
+@pytest.mark.slow
 @given(
     st.dictionaries(st.text("ab_", min_size=1, max_size=2), values, min_size=1, max_size=4), spaces, st.data()
 )

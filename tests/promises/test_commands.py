@@ -12,6 +12,8 @@ from gateway.cli import main
 from tests.promises.surface import ENVIRONMENT, gone, released
 from tests.support.gateway import SCALLION, config_for
 
+pytestmark = pytest.mark.slow
+
 UNUSED_URL = "http://127.0.0.1:1/v1"
 
 

@@ -11,6 +11,8 @@ from tests.promises.tour import metrics_in, take_the_tour
 from tests.support.gateway import config_for, served, until
 from tests.support.provider import answer
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def found(tmp_path_factory):

@@ -21,6 +21,8 @@ from tests.promises.surface import ENVIRONMENT
 from tests.support.agents import calls, heard, says, turn
 from tests.support.gateway import config_for, model, served
 
+pytestmark = pytest.mark.slow
+
 PROGRAMS = Path(__file__).parent / "programs" / "0.1.0"
 EXAMPLES = PROGRAMS / "examples"
 

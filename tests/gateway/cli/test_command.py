@@ -16,6 +16,8 @@ from tests.support.gateway import KEY, PROVIDER_KEY, SCALLION, served, until
 from tests.support.outside import require
 from tests.support.provider import HANG, stream
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[3]
 ANY_PORTS = ("--port", "0", "--admin-port", "0")
 

@@ -224,6 +224,7 @@ def test_every_error_is_reported_once_in_order():
     assert paths == ["models.m.targets[0].provider", "teams.a.limits.requests", "colour"]
 
 
+@pytest.mark.slow
 @settings(max_examples=600)
 @given(st.integers(0, len(BASE)), st.integers(0, 30), st.text("\n :-[]{},&*?!\"'#$~x0é", max_size=4))
 def test_no_typo_gives_a_traceback_or_a_secret(at, length, typed):

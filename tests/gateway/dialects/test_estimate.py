@@ -20,6 +20,7 @@ values = st.recursive(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dialect", [dialects.CHAT, dialects.MESSAGES, dialects.RESPONSES])
 @given(st.lists(st.dictionaries(fields, values), max_size=3))
 @example([{"file": [1e15] * 20_000}])

@@ -174,6 +174,7 @@ def translation_of(body, client, spoken):
     )
 
 
+@pytest.mark.slow
 @in_six_directions
 @quick
 @given(talk=TALK)
@@ -202,6 +203,7 @@ def gist(reader):
     return message.text, [(use.id, use.name, use.parsed()) for use in message.calls], thoughts, message.finish
 
 
+@pytest.mark.slow
 @in_six_directions
 @quick
 @given(text=st.just("") | TEXT, uses=CALLS, thinks=st.booleans(), cut_off=st.booleans())
@@ -235,6 +237,7 @@ def spoiled(node, steps, junk):
     return copy
 
 
+@pytest.mark.slow
 @in_six_directions
 @settings(max_examples=100)
 @given(talk=TALK, steps=st.lists(st.integers(0, 20), min_size=1, max_size=5), junk=VALUE)

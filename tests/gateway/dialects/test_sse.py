@@ -18,6 +18,7 @@ def frame(pieces):
     return events
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dialect", [dialects.CHAT, dialects.RESPONSES, dialects.MESSAGES], ids=wire.DIALECTS)
 @pytest.mark.parametrize("ending", [b"\n", b"\r\n", b"\r"])
 def test_a_stream_reads_the_same_at_every_split(dialect, ending):

@@ -44,6 +44,7 @@ def piece(index, arguments, **fields):
     return {"tool_calls": [{"index": index, **fields, "function": {**name, "arguments": arguments}}]}
 
 
+@pytest.mark.slow
 @in_six_directions
 @streamed_or_not
 async def test_an_sdk_completes_a_conversation_with_parallel_tools(
@@ -188,6 +189,7 @@ async def test_a_providers_error_comes_in_the_clients_shape(speaking, provider, 
     )
 
 
+@pytest.mark.slow
 @in_six_directions
 @pytest.mark.parametrize("how", ["drop", "error", "garbage", "clean close"])
 async def test_a_broken_stream_raises_and_invents_no_finish(speaking, provider, client, spoken, how):

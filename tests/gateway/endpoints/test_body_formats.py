@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from gateway.dialects.common.openai.plain import PlainDialect
 from gateway.endpoints import ENDPOINTS, embeddings
 from gateway.routes import model_calls
 from middleware import Request
@@ -52,3 +53,17 @@ async def test_the_cache_tells_its_bodies_apart(start):
     gateway = await start(team={"stack": ["cache"]})
     replies = [await gateway.send("/v1/sounds/m/embed", body) for body in (SOUND, SOUND, SOUND[1:])]
     assert [each.headers["x-gateway-cache"] for each in replies] == ["miss", "hit", "miss"]
+
+
+@pytest.mark.parametrize("field", ["query", "documents"])
+async def test_guardrails_see_every_text_of_an_api_that_names_none(start, provider, monkeypatch, field):
+    class Ranking(PlainDialect):
+        name = "embeddings"  # which the provider lists
+
+    endpoint = replace(embeddings.ENDPOINT, path="/rank", dialect=Ranking())
+    monkeypatch.setattr(model_calls, "ENDPOINTS", (*ENDPOINTS, endpoint))
+    gateway = await start(team={"stack": [{"guardrail": {"check": "patterns", "patterns": ["forbidden"]}}]})
+    assert (await gateway.send("/v1/rank", {"model": "m", field: ["fine"]})).status == 200
+    assert (await gateway.send("/v1/rank", {"model": "m", field: ["forbidden"]})).code == "guardrail_blocked"
+    provider.will(reply({"results": [{"document": "forbidden"}]}))
+    assert (await gateway.send("/v1/rank", {"model": "m", field: ["fine"]})).code == "guardrail_blocked"

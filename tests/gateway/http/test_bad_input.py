@@ -48,6 +48,7 @@ BAD_BODIES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dialect", PATHS)
 async def test_a_malformed_body_is_refused_with_its_cause(gateway, dialect):
     for cause, bodies in BAD_BODIES.items():

@@ -62,6 +62,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("dialect, streams", [("chat", False), ("responses", True), ("messages", True)])
 async def test_a_targets_failure_before_output_goes_to_the_next(
@@ -188,6 +189,7 @@ async def test_conversations_are_shared_out_by_weight(start, two):
     assert 200 < shares["p"] < 250
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dialect", wire.DIALECTS)
 @pytest.mark.parametrize("by", ["x-claude-code-session-id", "prompt_cache_key", "its opening"])
 async def test_a_conversation_stays_on_one_target_on_every_replica(start, two, dialect, by):
@@ -327,6 +329,7 @@ async def test_a_quota_covers_every_name_for_its_model_and_its_refusal_takes_not
     )
 
 
+@pytest.mark.slow
 async def test_a_reservation_on_a_quota_is_nobodys_spend_after_a_crash(write_config, provider):
     path = write_config(provider={"limits": {"tokens": "1M/min"}})
     provider.will(hang)
@@ -341,6 +344,7 @@ async def test_a_reservation_on_a_quota_is_nobodys_spend_after_a_crash(write_con
         assert (await gateway.usage(None))["requests"] == 2
 
 
+@pytest.mark.slow
 @on_redis
 async def test_replicas_share_a_quota(write_config, two, provider, spare):
     path = write_config(**two(p={"limits": {"requests": "20/day"}}))
@@ -350,6 +354,7 @@ async def test_replicas_share_a_quota(write_config, two, provider, spare):
     assert ({each.status for each in got}, len(provider.seen), len(spare.seen)) == ({200}, 20, 60)
 
 
+@pytest.mark.slow
 async def test_under_load_with_one_of_two_targets_killed_no_call_fails_that_had_not_begun(start, two, spare):
     port, pipe = free_port(), asyncio.subprocess.PIPE
     doomed = await asyncio.create_subprocess_exec(

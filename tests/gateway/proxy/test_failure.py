@@ -34,6 +34,7 @@ def sdk(dialect):
     return anthropic if dialect == "messages" else openai
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dialect", DIALECTS)
 @pytest.mark.parametrize(
     "fault",
@@ -94,6 +95,7 @@ async def test_a_web_page_is_an_error_that_is_free_and_final(gateway, provider, 
     assert json.loads((tmp_path / "access.log").read_text())["cause"] == got.message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dialect", "action"),
     [
@@ -139,6 +141,7 @@ async def test_a_refused_credential_or_a_redirect_is_not_the_callers(
     assert "provi***cret" not in f"{got.body}{got.headers}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("status", "message", "outcome"),
     [
@@ -292,6 +295,7 @@ async def test_a_502_or_an_unknown_model_reserves_nothing(start, provider):
     assert statuses == [502, 200, 404, 200]
 
 
+@pytest.mark.slow
 async def test_after_500_mixed_calls_nothing_is_held_and_the_books_agree(start, provider):
     limits = {"limits": {"concurrency": 40, "tokens": "1B/min"}, "budget": {"usd": "1000/day"}}
     gateway, chance, room = await start(team=limits), random.Random(7), asyncio.Semaphore(20)

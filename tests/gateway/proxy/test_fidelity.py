@@ -60,6 +60,7 @@ async def test_signed_thinking_and_cache_control_arrive_in_place(gateway, provid
     assert provider.seen[0].body == json.dumps(SIGNED | {"model": "m"}).encode()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dialect", DIALECTS)
 @pytest.mark.parametrize(
     ("ending", "colon", "size"),
@@ -179,6 +180,7 @@ async def test_a_stream_reaches_an_http_1_0_client(gateway):
         assert await reader.read() == b"".join(wire.events("messages"))
 
 
+@pytest.mark.slow
 async def test_pipelined_and_h2c_offering_requests_are_served(gateway):
     body = json.dumps(wire.request("chat")).encode()
     plain = raw_head(PATHS["chat"], len(body)) + body

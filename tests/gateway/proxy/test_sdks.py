@@ -86,6 +86,7 @@ async def run_streamed(agent):
     return result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("streamed", [False, True])
 async def test_an_agent_runs_a_tool_and_every_round_is_charged(gateway, provider, agent, streamed):
     provider.will(answer(tool=WEATHER))

@@ -65,6 +65,7 @@ async def test_leaving_just_before_the_usage_is_charged_once(gateway, provider, 
         assert usage["usd"] == usage["estimated_usd"] == (usage["input_tokens"] * 2 + 1000) / 1e6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dialect", DIALECTS)
 @pytest.mark.parametrize("usage", [None, {}, "lots", {"prompt_tokens": -5, "input_tokens": [1]}])
 async def test_a_reply_without_usable_usage_is_estimated(gateway, provider, dialect, usage):
@@ -75,6 +76,7 @@ async def test_a_reply_without_usable_usage_is_estimated(gateway, provider, dial
     assert usage["usd"] == usage["estimated_usd"] > 0
 
 
+@pytest.mark.slow
 async def test_messages_counts_overwrite_and_compaction_is_added(start, provider):
     gateway = await start(
         models={"m": model(price={"input": 2, "output": 10, "cache_write_1h": 4, "web_search": 10})}
@@ -239,6 +241,7 @@ async def test_metrics_follow_a_call(start, provider, clock):
     await until(lambda: gateway.metric("gateway_event_loop_lag_seconds_count"))
 
 
+@pytest.mark.slow
 async def test_callers_cannot_mint_label_values(gateway, provider):
     provider.will(reply(status=404))
     for name in ("wild-refused", "unknown", *(f"wild-{number}" for number in range(110))):

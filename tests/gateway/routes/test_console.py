@@ -10,7 +10,7 @@ from tests.support.agents import calls, hosting, resume, turn
 from tests.support.gateway import ADMIN_KEY, model, served
 from tests.support.programs import debians
 
-pytestmark = pytest.mark.usefixtures("agent_setup")
+pytestmark = [pytest.mark.usefixtures("agent_setup"), pytest.mark.slow]
 
 MARKUP = "<img src=x onerror=alert(1)>"
 OFFLINE = ("--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")

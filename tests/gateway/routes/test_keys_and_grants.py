@@ -177,6 +177,7 @@ async def test_a_bad_grant_grants_nothing(start, fields, cause):
     assert (cause in (await grant(gateway, **fields)).message, await audited(gateway)) == (True, [])
 
 
+@pytest.mark.slow
 @on_redis
 async def test_every_replica_hears_of_keys_and_grants_within_two_seconds(write_config):
     path = write_config(org={"budget": {"usd": "0/month"}})
@@ -197,6 +198,7 @@ async def test_every_replica_hears_of_keys_and_grants_within_two_seconds(write_c
         await until(lambda: both_answer(401), seconds=2)
 
 
+@pytest.mark.slow
 async def test_until_the_store_answers_an_unknown_key_is_not_called_wrong(start, redis):
     key = await issue(await start(store=redis.url))
     await start.stop()
@@ -211,6 +213,7 @@ async def test_until_the_store_answers_an_unknown_key_is_not_called_wrong(start,
     await until(is_known)
 
 
+@pytest.mark.slow
 async def test_the_commands_issue_list_date_revoke_and_grant(start):
     gateway = await start(team={"budget": {"usd": "1/day"}})
     secret = (
@@ -246,6 +249,7 @@ async def test_usage_is_reported_for_a_range_of_days_by_team_key_or_model(start,
         assert (await admin(gateway, f"usage/report?{query}")).status == 400
 
 
+@pytest.mark.slow
 async def test_a_name_in_the_csv_cannot_become_a_formula(start):
     gateway = await start(
         models={"*": {"targets": [{"provider": "p"}], "price": {"input": 0.1, "output": 0.1}}}

@@ -15,7 +15,7 @@ from tests.support.oversight import BY_WORD, SECRET, audited, decide, guarded, p
 from tests.support.provider import Provider, reply
 from tests.support.servers import free_port, on_both_stores, on_redis
 
-pytestmark = pytest.mark.usefixtures("agent_setup")
+pytestmark = [pytest.mark.usefixtures("agent_setup"), pytest.mark.slow]
 
 in_both_generations = pytest.mark.parametrize("mode", ["auto", "legacy"])
 ASKS = {"policy": [{"tool": "add", "effect": "require_approval"}], "approvals": {"wait": 0}}

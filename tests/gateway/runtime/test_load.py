@@ -18,7 +18,7 @@ from tests.support.programs import debians, running
 from tests.support.provider import DROP, HANG, answer, reply, stream
 from tests.support.servers import free_port, on_both_stores, on_redis
 
-pytestmark = pytest.mark.usefixtures("agent_setup")
+pytestmark = [pytest.mark.usefixtures("agent_setup"), pytest.mark.slow]
 
 NGINX = """
 daemon off; master_process off; pid nginx.pid; events {}

@@ -31,6 +31,7 @@ def reload(write_config):
     return reload
 
 
+@pytest.mark.slow
 @on_both_stores
 async def test_a_running_call_finishes_on_the_old_stack_and_the_next_has_the_new(start, reload, provider):
     gateway, go_on, events = await start(), asyncio.Event(), wire.events("chat", words=["It is ", SECRET])
@@ -112,6 +113,7 @@ async def test_a_bad_file_is_reported_and_changes_nothing(start, reload, change,
     assert (await gateway.statuses(1), await gateway.metric("gateway_config_current")) == ([200], 1)
 
 
+@pytest.mark.slow
 async def test_an_mcp_server_is_kept_while_its_entry_is_and_a_cache_can_be_added(start, reload, redis):
     def servers():
         ours = (each for each in psutil.process_iter(["ppid", "cmdline"]) if each.info["ppid"] == os.getpid())
@@ -134,6 +136,7 @@ async def admits(gateway, key, calls=1):
         } == {200}
 
 
+@pytest.mark.slow
 async def test_a_config_maps_symlink_swap_is_seen_and_sighup_rereads(tmp_path, provider):
     def publish(version, text):
         (tmp_path / version).mkdir()
@@ -158,6 +161,7 @@ async def test_a_config_maps_symlink_swap_is_seen_and_sighup_rereads(tmp_path, p
         await until(twice)
 
 
+@pytest.mark.slow
 @on_redis
 async def test_every_worker_reloads_and_a_replacement_has_the_last_good_config(write_config):
     async with served("serve", "--config", path := write_config(workers=2)) as gateway:

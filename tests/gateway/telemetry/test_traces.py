@@ -95,6 +95,7 @@ async def add_traceparent(request):
     request.headers.update(TRACED)
 
 
+@pytest.mark.slow
 def test_without_the_layer_the_sdk_is_not_even_imported(write_config):
     script = (
         "import sys; from gateway.cli import main; main(sys.argv[1:]); print('opentelemetry' in sys.modules)"

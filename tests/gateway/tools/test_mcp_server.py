@@ -3,8 +3,12 @@
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support import toys
 from tests.support.agents import calls, heard, hosting, turn
+
+pytestmark = pytest.mark.slow
 
 MCP_SERVER = str(Path(toys.__file__).with_name("mcp_server.py"))
 

@@ -95,6 +95,7 @@ BAD = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*GOOD, *BAD])
 @pytest.mark.parametrize("pieces", [1, 200])
 async def test_we_agree_with_aiohttps_client(start, serve, name, pieces):
@@ -112,6 +113,7 @@ async def test_we_agree_with_aiohttps_client(start, serve, name, pieces):
             await asyncio.wait_for(theirs, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
@@ -175,6 +177,7 @@ async def test_an_idle_connection_expires(start, serve, monkeypatch):
     await until(connections[0].done)
 
 
+@pytest.mark.slow
 async def test_a_reply_during_the_upload_is_passed_on(start, serve):
     async def handle(reader, writer):
         await reader.readuntil(b"\r\n\r\n")

@@ -117,6 +117,7 @@ async def test_a_reply_that_is_cut_off_stops_the_turn_and_half_a_call_never_runs
     assert ["cut off" in each for each in heard(provider.seen[1]).last_results] == [True] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "reason", "steps"),
     [
@@ -321,6 +322,7 @@ async def test_tracing_logs_each_model_calls_time_and_tokens(start, provider, cl
     assert "private" not in caplog.text
 
 
+@pytest.mark.slow
 @each_dialect
 @each_way
 async def test_an_agent_is_a_model_to_unchanged_clients(start, provider, dialect, streamed):

@@ -37,6 +37,7 @@ async def test_old_tool_output_is_shrunk_first_and_the_transcript_stays_whole(st
     assert [len(each["content"]) for each in stored if each["role"] == "tool"] == [5_000] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dialect", wire.DIALECTS)
 @pytest.mark.parametrize("seed", range(3))
 async def test_compaction_never_parts_a_call_from_its_result_nor_passes_the_window(

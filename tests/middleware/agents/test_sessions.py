@@ -149,6 +149,7 @@ async def test_a_turn_that_is_cancelled_with_calls_open_leaves_a_valid_session(s
     )
 
 
+@pytest.mark.slow
 @on_both_stores
 async def test_a_turn_that_outlasts_the_drain_gets_its_result_and_can_be_resumed(write_config, provider):
     config = write_config(drain="100ms", **hosting({"charge": {}}))
@@ -255,6 +256,7 @@ async def test_a_memory_is_of_one_user_of_one_team_and_can_be_deleted(start, pro
     assert (await gateway.send(memories, method="DELETE")).json == {"deleted": 200}
 
 
+@pytest.mark.slow
 @on_redis
 async def test_any_replica_takes_the_next_turn_or_cancels_the_running_one(write_config, provider):
     config = write_config(lease="500ms", **hosting({"wait": {}}))
@@ -287,6 +289,7 @@ async def test_any_replica_takes_the_next_turn_or_cancels_the_running_one(write_
         )
 
 
+@pytest.mark.slow
 @on_redis
 async def test_a_replica_that_lost_its_lease_cannot_write(write_config, provider, log):
     config, gate = hosting({"add": {}}), asyncio.Event()
@@ -316,6 +319,7 @@ async def _taken_up(host):
     return None
 
 
+@pytest.mark.slow
 async def test_while_sessions_cannot_be_stored_no_turn_is_acknowledged_and_no_result_is_lost(
     start, redis, provider, log
 ):
@@ -334,6 +338,7 @@ async def test_while_sessions_cannot_be_stored_no_turn_is_acknowledged_and_no_re
     assert (heard(provider.seen[-1]).last_results, len(log)) == (["x opened"], 1)
 
 
+@pytest.mark.slow
 @on_both_stores
 @pytest.mark.parametrize("moment", ["before", "after"])
 async def test_killed_at_every_stored_step_a_turn_resumes_and_repeats_nothing_it_must_not(

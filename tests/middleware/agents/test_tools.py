@@ -236,6 +236,7 @@ def mcp_config(server, **options):
     return hosting({"shop": {"python": None, "mcp": server, **options}})
 
 
+@pytest.mark.slow
 async def test_an_mcp_server_on_stdio_is_paged_called_and_started_again(start, provider, monkeypatch):
     monkeypatch.setenv("NOT_FOR_TOOLS", "private")
     gateway = await start(**mcp_config([sys.executable, MCP_SERVER], env={"GIVEN": "yes"}))
@@ -268,6 +269,7 @@ async def mcp_over_http(port):
         await process.wait()
 
 
+@pytest.mark.slow
 async def test_an_mcp_server_over_http_can_come_late_go_and_come_back(start, provider, monkeypatch):
     monkeypatch.setenv("HTTP_PROXY", f"http://127.0.0.1:{servers.free_port()}")
     monkeypatch.setenv("NO_PROXY", "")

@@ -228,6 +228,7 @@ async def test_a_resume_can_wait_for_the_decision(start, provider, log):
     assert ((await waiting)["status"], len(log)) == ("completed", 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("decision", ["approve", "edit", "deny"])
 @pytest.mark.parametrize("point", ["input", "output", "tool_call", "tool_result"])
 @pytest.mark.parametrize("dialect", ["messages", "responses"])
@@ -382,6 +383,7 @@ async def test_approvals_and_the_log_have_bounds_and_pages(start, provider, monk
     ] == [400] * 3
 
 
+@pytest.mark.slow
 async def test_while_the_store_is_down_nothing_passes_and_no_entry_is_lost(start, provider, log, redis):
     gateway = await start(**gated(store=redis.url, on_store_failure="allow"), **guarded())
     name = await paused(gateway, provider)
@@ -397,6 +399,7 @@ async def test_while_the_store_is_down_nothing_passes_and_no_entry_is_lost(start
     assert ((await resume(gateway, "s"))["status"], log) == ("paused", [])
 
 
+@pytest.mark.slow
 @on_redis
 async def test_approvers_and_resumes_that_race_on_two_replicas_run_a_call_once(write_config, provider):
     async with Provider().running() as tool, AsyncExitStack() as running:
@@ -425,6 +428,7 @@ async def test_approvers_and_resumes_that_race_on_two_replicas_run_a_call_once(w
         assert (await audited(replicas[0])).count("approval.used") == 8
 
 
+@pytest.mark.slow
 async def test_the_commands_list_decide_and_show_the_log(start, provider, log):
     gateway = await start(**gated(policy=[{"effect": "require_approval"}]))
     name = await paused(gateway, provider, ("repeat", {"text": "\x1b[2J\u202e", "times": 1}))

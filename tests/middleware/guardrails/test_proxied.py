@@ -75,6 +75,7 @@ def streamed_text(body):
     )
 
 
+@pytest.mark.slow
 @in_each_dialect
 @pytest.mark.parametrize("place", ["text", "arguments", "result", "system"])
 async def test_input_is_redacted_and_no_other_byte_changes(start, provider, dialect, place):
@@ -161,6 +162,7 @@ async def test_signatures_and_images_are_not_text(start, provider):
     assert provider.seen[0].body == sent
 
 
+@pytest.mark.slow
 @in_each_dialect
 @streamed_or_not
 @pytest.mark.parametrize("mode", ["buffer", "window", "observe"])
@@ -170,6 +172,7 @@ async def test_a_clean_reply_comes_byte_for_byte(start, provider, dialect, strea
     assert (await (await start(**guarded(stream=mode))).call(dialect, stream=streams)).body == expected
 
 
+@pytest.mark.slow
 @in_each_dialect
 @streamed_or_not
 @pytest.mark.parametrize("as_call", [False, True])
@@ -219,6 +222,7 @@ async def test_tool_call_covers_the_calls_in_a_reply_alone(start, provider, log,
     assert got.message == "The guardrail `by_word` blocked the tool call: It is forbidden."
 
 
+@pytest.mark.slow
 @in_each_dialect
 @pytest.mark.parametrize("mode", ["buffer", "window"])
 @pytest.mark.parametrize("action", ["block", "redact"])

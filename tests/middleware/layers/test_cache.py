@@ -303,6 +303,7 @@ async def test_the_cache_can_have_a_redis_of_its_own_and_only_misses_without_it(
     assert await results(gateway) == ["miss", "miss"]
 
 
+@pytest.mark.slow
 @on_redis
 async def test_replicas_share_it_and_teams_do_not(write_config, provider):
     config = write_config(stack=stack(), workers=2)

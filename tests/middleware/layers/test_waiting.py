@@ -250,6 +250,7 @@ async def test_a_spent_budget_is_refused_at_once_even_behind_waiting_calls(store
     assert admitted(calls) == calls[:1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", [{"per": "session"}, {"team": "a"}, {}])
 async def test_the_work_of_serving_grows_with_the_lines_and_not_with_their_square(store, rule, monkeypatch):
     looks, look = [], Lines.blocked_by_another
@@ -264,6 +265,7 @@ async def test_the_work_of_serving_grows_with_the_lines_and_not_with_their_squar
     assert len(looks) < 10 * 600
 
 
+@pytest.mark.slow
 @on_both_stores
 @pytest.mark.parametrize("seed", range(5))
 async def test_whoever_stays_is_served_and_the_queue_ends_empty(store, clock, seed):

@@ -223,6 +223,7 @@ DATA_URL = f"data:image/png;base64,{BLOB}"
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": BLOB}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dialect", "fields", "tokens"),
     [

@@ -32,6 +32,7 @@ async def test_spend_survives_a_restart_and_an_edit_of_the_rule(start, rule):
     assert (await gateway.call(headers=SESSION, max_tokens=20)).code == "insufficient_quota"
 
 
+@pytest.mark.slow
 async def test_a_new_budget_counts_what_its_period_has_spent_already(start, clock):
     gateway = await start()
     await gateway.call()
@@ -43,6 +44,7 @@ async def test_a_new_budget_counts_what_its_period_has_spent_already(start, cloc
     assert [each["spent"] for each in (await gateway.send("/v1/usage")).json["limits"]] == [90, 0, 60, 30]
 
 
+@pytest.mark.slow
 async def test_after_kill_9_spend_is_there_and_a_cut_off_call_is_charged_once(
     write_config, provider, tmp_path
 ):
@@ -77,6 +79,7 @@ async def test_a_stop_charges_the_calls_that_it_cuts_off(start, provider):
     await asyncio.gather(call, return_exceptions=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("policy", "status"), [("refuse", 503), ("allow", 200)])
 async def test_while_spend_cannot_be_saved_the_policy_decides_and_nothing_is_lost(
     start, tmp_path, policy, status

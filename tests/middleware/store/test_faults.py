@@ -18,6 +18,8 @@ from tests.support.gateway import served, until
 from tests.support.provider import answer
 from tests.support.servers import Server, on_redis
 
+pytestmark = pytest.mark.slow
+
 LIMITS = {"limits": {"requests": "1000/hour", "concurrency": 50}, "budget": {"tokens": "1M/month"}}
 CACHED = ["metrics", "cache", "team", "rate_limit", "budget", "retry", "timeout"]
 PASSWORD = "pass-w0rd-of-redis"

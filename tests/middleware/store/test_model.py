@@ -19,6 +19,8 @@ from tests.support.calls import Open
 from tests.support.gateway import until
 from tests.support.servers import on_both_stores
 
+pytestmark = pytest.mark.slow
+
 START = datetime(2030, 1, 30, 23, 58, tzinfo=UTC)
 LEASE = 60
 RATES = [

@@ -157,6 +157,7 @@ async def test_an_edited_budget_counts_its_whole_period_and_made_up_models_are_b
     assert await spent(gateway) == [412, 410]
 
 
+@pytest.mark.slow
 async def test_the_command_moves_a_ledger_from_the_embedded_store_to_workers_on_redis(
     write_config, redis, tmp_path
 ):
