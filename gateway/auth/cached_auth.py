@@ -23,20 +23,21 @@ class CachedAuth:
     def __init__(
         self,
         *,
-        headers: CIMultiDict[str],
+        headers: MultiMapping[str],
         owner: object,
         secret: str,
         authentication: Authentication,
         access: Access,
     ) -> None:
-        self.headers = headers
+        self.headers = CIMultiDict(headers)
         """As they came, less `content-length`. The next request must have the same."""
+        self.headers.pop("content-length", None)
         self.owner = owner
         """What authenticated them. After a reload that is another object, and this one is not used."""
         self.authentication = authentication
         self.access = access
         self.session = _session_of(headers, secret)
-        self.outbound = Outbound(_passed_on(headers, secret))
+        self.outbound = Outbound(_passed_on(self.headers, secret))
         """The headers that go upstream."""
         self._secret = secret
 

@@ -1,7 +1,8 @@
 """What a handler on the traffic listener is given."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from gateway.auth.cached_auth import CachedAuth
 from gateway.endpoints.base import Endpoint
@@ -13,8 +14,7 @@ from gateway.telemetry.record import RequestRecord
 from middleware.identity import Identity
 
 
-@dataclass(slots=True)
-class Incoming:
+class Incoming(Struct, eq=False):
     """One request of an authenticated caller."""
 
     http: HttpRequest
@@ -34,7 +34,11 @@ class Incoming:
         """The call that proxies this request, with no body yet. The request's record is completed from it."""
         auth = self.auth
         sink = self.sink
+        identity = auth.access.identity
         call = ProxiedCall(
+            team=identity.team,  # as `ProxiedCall.of` would, which is too slow for every request
+            key=identity.key,
+            _identity=identity,
             endpoint=endpoint,
             dialect=endpoint.dialect.name,
             router=router,
@@ -44,7 +48,6 @@ class Incoming:
             received=auth.outbound,
             headers=auth.outbound.headers.copy(),
         )
-        call.identity = auth.access.identity
         raw_path = self.http.raw_path
         if "?" in raw_path:
             call.query = auth.without_secret(raw_path.partition("?")[2])

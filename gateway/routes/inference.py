@@ -8,8 +8,6 @@ import asyncio
 import logging
 from collections.abc import Callable, Iterable, Sequence
 
-from multidict import CIMultiDict
-
 from gateway.auth.authenticator import Authenticator, authenticate, secrets_in
 from gateway.auth.cached_auth import CachedAuth
 from gateway.auth.permissions import Permissions
@@ -77,8 +75,9 @@ class InferenceRoutes:
             if match is None or route is None:
                 raise await self._why_there_is_no_route(request, match, record)
             try:
-                auth = self._cached_auth(request) or await self._authenticate(request)
-                self._admit(request, auth, record)
+                auth = self._admit_known_caller(request, record)
+                if auth is None:
+                    auth = await self._admit_new_caller(request, record)
             except Refusal as refusal:
                 if route.on_turned_away is not None:
                     route.on_turned_away(ModelCall(team=record.team, dialect=dialect.name), refusal)
@@ -108,14 +107,20 @@ class InferenceRoutes:
             response = sink.close()
         return response
 
-    def _cached_auth(self, request: HttpRequest) -> CachedAuth | None:
+    def _admit_known_caller(self, request: HttpRequest, record: RequestRecord) -> CachedAuth | None:
         """The fast path: the caller that this connection had last, if it has sent the same headers."""
-        cached: CachedAuth | None = request.protocol.cached_auth  # type: ignore[attr-defined]
-        if cached is None or cached.owner is not self._permissions or cached.authentication.stale:
+        connection: ClientConnection = request.protocol  # type: ignore[assignment]
+        auth: CachedAuth | None = connection.cached_auth
+        if auth is None or auth.owner is not self._permissions or auth.authentication.stale:
             return None
-        return cached if cached.headers == _repeatable_headers(request) else None
+        headers = request.headers.copy()
+        headers.pop("content-length", None)
+        if headers != auth.headers:
+            return None
+        self._admit(connection, auth, record)
+        return auth
 
-    async def _authenticate(self, request: HttpRequest) -> CachedAuth:
+    async def _admit_new_caller(self, request: HttpRequest, record: RequestRecord) -> CachedAuth:
         _refuse_websocket(request)  # here it costs the fast path nothing
         secrets = secrets_in(request.headers)
         found = await authenticate(self._authenticators, secrets, request.headers)
@@ -123,13 +128,15 @@ class InferenceRoutes:
             raise self._unknown_caller(sent_a_key=bool(secrets))
         authentication, secret = found
         auth = CachedAuth(
-            headers=_repeatable_headers(request),
+            headers=request.headers,
             owner=self._permissions,
             secret=secret,
             authentication=authentication,
             access=self._permissions.access_of(authentication.identity),
         )
-        request.protocol.cached_auth = auth  # type: ignore[attr-defined]
+        connection: ClientConnection = request.protocol  # type: ignore[assignment]
+        connection.cached_auth = auth
+        self._admit(connection, auth, record)
         return auth
 
     def _unknown_caller(self, sent_a_key: bool) -> Refusal:
@@ -141,12 +148,11 @@ class InferenceRoutes:
             "No API key was sent: use `Authorization: Bearer` or `x-api-key`.", code="invalid_api_key"
         )
 
-    def _admit(self, request: HttpRequest, auth: CachedAuth, record: RequestRecord) -> None:
+    def _admit(self, connection: ClientConnection, auth: CachedAuth, record: RequestRecord) -> None:
         """Only an authenticated request counts against `max_calls`."""
         if auth.authentication.expires:
             auth.authentication.require_unexpired(self._clock.wall())
         record.note_caller(auth.access.identity, auth.session)
-        connection: ClientConnection = request.protocol  # type: ignore[assignment]
         connection.admit()
 
     async def _why_there_is_no_route(
@@ -158,8 +164,7 @@ class InferenceRoutes:
             return no_such_route(
                 "A base URL ends in /v1 for OpenAI's clients, and without it for Anthropic's."
             )
-        auth = self._cached_auth(request) or await self._authenticate(request)
-        self._admit(request, auth, record)
+        await self._admit_new_caller(request, record)
         return no_such_route() if match is None else match.wrong_method()
 
 
@@ -167,12 +172,6 @@ def _refuse_websocket(request: HttpRequest) -> None:
     if request.method != "POST" and request.headers.get("upgrade", "").lower() == "websocket":
         # Codex falls back to HTTP at once on this status, and on no other.
         raise Refusal("The gateway has no WebSocket routes; use HTTP.", code="invalid_request", status=426)
-
-
-def _repeatable_headers(request: HttpRequest) -> CIMultiDict[str]:
-    headers = request.headers.copy()
-    headers.pop("content-length", None)
-    return headers
 
 
 def _internal_error(error: Exception, request_id: str) -> Failure:

@@ -17,6 +17,9 @@ from middleware.errors import DeadlineMissed, Failure, UpstreamError
 from middleware.identity import Identity
 from middleware.usage import NANO
 
+_MICROSECOND = 1000
+"""In nanoseconds. Times are recorded in milliseconds, to three places."""
+
 
 class RequestRecord(Struct, gc=False, omit_defaults=True):
     """As JSON, this is the access log's line. A field that has a default is left out while it has that."""
@@ -107,7 +110,7 @@ class RequestRecord(Struct, gc=False, omit_defaults=True):
         self.shadow_refusals = call.shadow_refusals
         self.cache = call.cache
         if call.waited_ns:
-            self.waited_ms = _milliseconds(call.waited_ns)
+            self.waited_ms = call.waited_ns // _MICROSECOND / 1000
         # Only the gateway's own words: a provider's or a layer's may quote the prompt.
         if isinstance(error, Failure) and call.attempts and type(error) in (UpstreamError, DeadlineMissed):
             self.cause = error.message
@@ -132,7 +135,7 @@ class RequestRecord(Struct, gc=False, omit_defaults=True):
         self.time = datetime.now(UTC)
         self.status = status
         self.outcome = outcome
-        self.duration_ms = _milliseconds(nanoseconds)
+        self.duration_ms = nanoseconds // _MICROSECOND / 1000
         if isinstance(error, Failure):
             self.code = error.code
             self.limit = getattr(error, "limit", None)
@@ -164,11 +167,6 @@ _BLANK = RequestRecord(
 
 RecordReader = Callable[[RequestRecord], None]
 """Is given each record as it ends, on the call's own path: it must neither wait nor raise."""
-
-
-def _milliseconds(nanoseconds: int) -> float:
-    microseconds = nanoseconds // 1000
-    return microseconds / 1000
 
 
 def _exact_sum(usd: float, more_usd: float) -> float:
