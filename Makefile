@@ -5,6 +5,9 @@ UV := .tools/uv/bin/uv
 BIN := .venv/bin
 SYNC := UV_PROJECT_ENVIRONMENT=.venv $(UV) sync --quiet --frozen --inexact --python .tools/uv/bin/python
 
+# Without cached bytecode, every run of the tests compiles the SDKs again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run test test-fast test-model test-agents lint bench soak fuzz lock
 
 run: .venv/run.ready

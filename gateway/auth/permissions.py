@@ -23,7 +23,7 @@ class Access:
         return all(matches_any(patterns, model) for patterns in self.model_lists)
 
     def require(self, model: str) -> None:
-        if self.model_lists and not self.may_use(model):
+        if not self.may_use(model):
             caller = f"{self.identity.team}/{self.identity.key}"
             raise Refusal(f"The key {caller} may not use the model `{model[:256]}`.")
 

@@ -10,6 +10,7 @@ import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum
+from http import HTTPMethod
 from types import MappingProxyType
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -68,9 +69,6 @@ class Match(NamedTuple, Generic[Incoming]):
     label: str
     dialect: Dialect | None
 
-    def route_for(self, method: str) -> Route[Incoming] | None:
-        return self.routes.get(method) or self.routes.get(ANY_METHOD)
-
     def wrong_method(self) -> MethodNotAllowed:
         return MethodNotAllowed(sorted(self.routes))
 
@@ -84,7 +82,9 @@ class Router(Generic[Incoming]):
             by_method = by_pattern.setdefault(route.pattern, {})
             if route.method in by_method:
                 raise ValueError(f"{route.method} {route.pattern} has two routes")
-            by_method[route.method] = route
+            methods = list(HTTPMethod) if route.method == ANY_METHOD else [route.method]
+            for method in methods:
+                by_method[str(method)] = route
             if head_as_get and route.method == "GET" and not route.streams:
                 by_method["HEAD"] = route
 

@@ -38,6 +38,8 @@ class AgentRoutes:
         self._agents = agents
         self._runner = runner
         self._max_body = max_body
+        self.model_names = {AGENT_PREFIX + name for name in agents}
+        """The names under which the agents answer as models."""
 
     def routes(self) -> list[Route[Incoming]]:
         return [
@@ -46,9 +48,6 @@ class AgentRoutes:
             Route("POST", "/v1/sessions/{id}/resume", self._resume, Role.TEAM, label=SESSIONS_LABEL),
             Route("POST", "/v1/sessions/{id}/cancel", self._cancel, Role.TEAM, label=SESSIONS_LABEL),
         ]
-
-    def named_as_a_model(self, model: str) -> bool:
-        return model.startswith(AGENT_PREFIX) and model.removeprefix(AGENT_PREFIX) in self._agents
 
     async def answer_as_a_model(self, incoming: Incoming, call: ProxiedCall) -> None:
         """Serves a model call that names an agent."""

@@ -71,7 +71,7 @@ class InferenceRoutes:
         failure = None
         self.running += 1
         try:
-            route = None if match is None else match.route_for(request.method)
+            route = None if match is None else match.routes.get(request.method)
             if match is None or route is None:
                 raise await self._why_there_is_no_route(request, match, record)
             try:

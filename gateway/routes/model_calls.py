@@ -118,7 +118,7 @@ class ModelCallRoutes:
         if authentication.expires:  # the body may have been long in coming
             authentication.require_unexpired(self._clock.wall())
         call.model = call.params.model
-        if self._agents.named_as_a_model(call.model):
+        if call.model in self._agents.model_names:
             return
         access = incoming.auth.access
         if access.model_lists:
@@ -129,7 +129,8 @@ class ModelCallRoutes:
             if self._router.entry_for(call.model) is None:
                 call.model = ""  # only the caller's own text, which stays out of logs and labels
             raise
-        access.require(call.model)
+        if access.model_lists:
+            access.require(call.model)
         refs = call.endpoint.dialect.resource_refs(call.request)
         if refs is None:
             return

@@ -46,7 +46,7 @@ class AdminRoutes:
 
     async def _serve(self, request: HttpRequest, sink: ClientSink) -> Any:
         match = self._router.match(request.path)
-        route = None if match is None else match.route_for(request.method)
+        route = None if match is None else match.routes.get(request.method)
         if match is None or route is None:
             if request.path.startswith("/admin/"):
                 await self._authenticate(request)

@@ -63,7 +63,7 @@ class AdminProxy:
         if match is None:
             await self._pass_on(request, sink)
             return None
-        route = match.route_for(request.method)
+        route = match.routes.get(request.method)
         if route is None:
             raise match.wrong_method()
         return await route.handler(request)

@@ -83,6 +83,7 @@ async def test_a_teams_layers_run_at_the_marker_with_their_arguments(start, prov
     assert [seen.json["user"] for seen in provider.seen] == [[1, "a", "3"], [1, "3"]]
 
 
+@pytest.mark.slow
 async def test_a_layer_can_refuse_answer_and_edit_the_reply(start, provider):
     gateway = await start(team={"stack": [{"middleware:act": {"word": "wish"}}]})
     refused = await gateway.call("messages", headers={"wish": "refuse"})

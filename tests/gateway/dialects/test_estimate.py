@@ -40,6 +40,7 @@ def test_an_ordinary_large_body_is_read_in_one_pass():
     assert dialects.CHAT.estimator.read(body)[1] == -(-len(body) // 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "dialect", dialects.CONVERSATION_DIALECTS.values(), ids=dialects.CONVERSATION_DIALECTS
 )

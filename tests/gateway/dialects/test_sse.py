@@ -46,6 +46,7 @@ def by_the_standard(data):
     return found
 
 
+@pytest.mark.slow
 @given(
     st.lists(
         st.tuples(

@@ -91,6 +91,7 @@ async def test_three_calls_from_messages_are_indexed_from_zero_for_chat(speaking
     assert opened == [(n, f"call_1_{n}") for n in range(3)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("client", wire.DIALECTS)
 async def test_a_call_whose_id_is_only_in_its_first_fragment(speaking, provider, client):
     text = json.dumps(arguments := {"city": "Saint-Étienne!"}, ensure_ascii=False).ljust(30)
@@ -106,6 +107,7 @@ async def test_a_call_whose_id_is_only_in_its_first_fragment(speaking, provider,
         assert (await talk.step()).calls == [("c1", "weather", arguments)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("client", ["responses", "messages"])
 @pytest.mark.parametrize(
     "deltas",
@@ -147,6 +149,7 @@ async def test_a_stream_is_translated_as_it_comes(speaking, provider, client, sp
         assert b"world" in await response.read()
 
 
+@pytest.mark.slow
 @in_six_directions
 @streamed_or_not
 async def test_a_provider_may_stream_or_not_whatever_was_asked(speaking, provider, client, spoken, streams):
@@ -264,6 +267,7 @@ async def test_a_hint_with_no_equivalent_is_dropped_and_named(
     assert not any(name.encode() in provider.seen[0].body for name in (dropped or "nothing").split(", "))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "client, spoken, fields, name",
     [
@@ -437,6 +441,7 @@ async def test_side_routes_without_a_target_of_their_dialect(speaking, provider)
     assert ("only in: chat" in (await gateway.call("embeddings")).message, provider.seen) == (True, [])
 
 
+@pytest.mark.slow
 @in_six_directions
 @streamed_or_not
 async def test_a_hosted_turn_fails_over_to_another_dialect(start, provider, client, spoken, streams):

@@ -113,6 +113,7 @@ async def test_no_failure_looks_like_an_empty_stream(gateway, provider, dialect,
         await gateway.sdk_text(dialect, stream=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"stack": NO_RETRY}, {}])
 async def test_a_providers_429_passes_with_its_hint(start, provider, options):
     gateway, body = await start(team=ONE_AT_A_TIME, **options), b'{"error": {"message": "Slow down"}}'
@@ -280,6 +281,7 @@ async def test_a_reader_that_stalls_pauses_the_provider_and_is_cut_off(start, pr
     assert (await gateway.call()).status == 200
 
 
+@pytest.mark.slow
 async def test_a_slow_reader_gets_everything(gateway, provider):
     events = wire.events("messages", words=["x" * 50_000] * 400)
     provider.will(stream(*events))

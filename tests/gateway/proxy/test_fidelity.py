@@ -219,5 +219,6 @@ async def test_a_usage_event_with_an_empty_choice_is_withheld_too(gateway, provi
     assert (await gateway.call(stream=True)).body == b"".join([*content, done])
 
 
+@pytest.mark.slow
 async def test_punctuation_inside_text_is_only_text(gateway):
     assert (await gateway.call(prompt='{"at": "12:00:01", "n": [3]}\n' * 300_000)).status == 200

@@ -25,6 +25,7 @@ def chat_error(streamed):
     return next(sample for sample in samples if sample.streamed == streamed)
 
 
+@pytest.mark.slow
 @for_each_sample(lambda fixtures: fixtures["endings"]["failed"])
 async def test_a_reply_that_failed_fails_the_turn_and_is_not_kept(start, provider, sample):
     gateway = await start(stack=NO_RETRY, **hosting(dialect=sample.dialect))
@@ -41,6 +42,7 @@ async def test_a_reply_that_failed_fails_the_turn_and_is_not_kept(start, provide
         assert not any(end in got.body for end in NORMAL_ENDS)
 
 
+@pytest.mark.slow
 @for_each_sample(lambda fixtures: fixtures["endings"]["max_tokens"])
 async def test_a_reply_that_was_cut_off_stops_the_turn(start, provider, sample):
     gateway = await start(**hosting(dialect=sample.dialect))
@@ -51,6 +53,7 @@ async def test_a_reply_that_was_cut_off_stops_the_turn(start, provider, sample):
         assert mark in (await gateway.call(client, model="agent/helper", stream=sample.streamed)).body
 
 
+@pytest.mark.slow
 @for_each_sample(lambda fixtures: fixtures["endings"]["refusal"])
 async def test_a_refusal_stops_the_turn(start, provider, sample):
     gateway = await start(**hosting(dialect=sample.dialect))

@@ -38,6 +38,7 @@ def attributes(span):
     return {each.key: getattr(each.value, each.value.WhichOneof("value")) for each in span.attributes}
 
 
+@pytest.mark.slow
 async def test_a_turn_its_model_calls_and_its_tools_are_one_trace_that_goes_on_outside(
     start, provider, collector
 ):

@@ -22,6 +22,7 @@ def toy(name):
     return f"tests.support.toys:{name}"
 
 
+@pytest.mark.slow
 @each_dialect
 @each_way
 async def test_a_turn_runs_its_tools_keeps_signed_reasoning_and_is_charged(
@@ -92,6 +93,7 @@ async def test_a_turn_runs_its_tools_keeps_signed_reasoning_and_is_charged(
     assert heard(provider.seen[2]).signatures == [SIGNATURE]
 
 
+@pytest.mark.slow
 async def test_a_session_goes_on_in_another_dialect_without_the_first_ones_reasoning(start, provider):
     for dialect in (*wire.DIALECTS, "chat"):
         provider.will(says("Adding.", ADD, thinks=True))

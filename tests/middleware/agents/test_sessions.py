@@ -215,6 +215,7 @@ async def test_an_answer_can_be_given_again_if_its_resume_failed(start, provider
     assert heard(provider.seen[-1]).last_results == ["Red."]
 
 
+@pytest.mark.slow
 @on_both_stores
 async def test_large_inputs_at_once_are_all_stored(start):
     gateway = await start(**hosting())

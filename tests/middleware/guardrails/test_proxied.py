@@ -246,6 +246,7 @@ async def test_a_secret_that_is_split_at_any_offset_never_leaks(start, provider,
                 assert b"guardrail_blocked" in body
 
 
+@pytest.mark.slow
 @in_each_dialect
 async def test_a_window_reads_json_as_json(start, provider, dialect):
     def text(secret):
@@ -289,6 +290,7 @@ async def test_a_window_keeps_streaming_and_a_block_ends_it_as_an_error(start, p
         await gateway.sdk_text(dialect, stream=True)
 
 
+@pytest.mark.slow
 @in_each_dialect
 @pytest.mark.parametrize("mode", ["buffer", "window"])
 @pytest.mark.parametrize("how", ["drop", "error"])

@@ -21,6 +21,7 @@ async def redacted(check, text):
     return (await chain(ModelCall())).text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "before, secret, after",
     [
@@ -183,6 +184,7 @@ async def test_a_pattern_that_would_backtrack_for_ever_is_answered():
 TEXTS = st.text(st.sampled_from(' "\\/\n\té😀\ud83d[]{},:'), max_size=6)
 
 
+@pytest.mark.slow
 @given(TEXTS, TEXTS, st.booleans(), st.sampled_from([None, 1]), st.booleans())
 def test_a_rewrite_leaves_every_other_byte_of_a_request(before, after, ascii_only, indent, nested):
     def body(secret):

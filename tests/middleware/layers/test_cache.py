@@ -250,6 +250,7 @@ async def test_time_behind_a_first_caller_counts_towards_the_wait(start, clock):
     assert [got.status for got in await calls] == [429] * 5
 
 
+@pytest.mark.slow
 async def test_a_stream_too_long_to_keep_still_reaches_everyone_whole(start, provider):
     gateway, gate = await start(stack=stack(max_entry="100kB")), asyncio.Event()
     events = wire.events("messages", words=["x" * 50_000] * 400)

@@ -76,6 +76,7 @@ async def test_teams_are_served_by_share_and_an_idle_share_is_used(store, clock,
     assert order[40:] == ["b"] * 10
 
 
+@pytest.mark.slow
 @on_both_stores
 async def test_a_thousand_agents_do_not_starve_one(store, clock):
     limit = RateLimit(store, [Rule(requests="1/s")], wait="1h")

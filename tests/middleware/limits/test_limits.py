@@ -120,6 +120,7 @@ async def test_of_several_limits_the_one_that_lasts_longest_is_named(start):
     assert (await gateway.call()).headers["x-gateway-limit"] == "team:a:requests/hour:slow"
 
 
+@pytest.mark.slow
 async def test_concurrency_is_capped_and_free_as_soon_as_a_reply_ends(start, provider):
     gateway = await start(key={"limits": {"concurrency": 5}})
     got = await burst(gateway, provider, 30)
@@ -146,6 +147,7 @@ async def test_each_unit_counts_its_own_tokens(start, provider, unit, used):
     ] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fields", "rule", "output_held"),
     [
