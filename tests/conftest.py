@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import secrets
@@ -17,6 +18,17 @@ from tests.support.provider import Provider
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The SDKs bring a million objects that last, and the collector would walk them again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_itemcollected(item):

@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import aiohttp
-import anthropic
-import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -132,12 +130,16 @@ class Client:
         return sum(sample.value for sample in await self.samples(name, **labels))
 
     def openai(self, key=KEY, max_retries=0):
+        import openai  # here, so that pytest's main process is spared the seconds that it takes
+
         http = openai.DefaultAsyncHttpxClient(verify=_NO_AUTHORITIES)
         return openai.AsyncOpenAI(
             base_url=f"{self.url}/v1", api_key=key, max_retries=max_retries, http_client=http
         )
 
     def anthropic(self, key=KEY, max_retries=0):
+        import anthropic
+
         http = anthropic.DefaultAsyncHttpxClient(verify=_NO_AUTHORITIES)
         return anthropic.AsyncAnthropic(
             base_url=self.url, api_key=key, max_retries=max_retries, http_client=http
