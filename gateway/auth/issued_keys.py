@@ -178,8 +178,8 @@ def key_section(terms: dict[str, Any], config: schema.Config | None = None) -> s
     try:
         root, _ = parse(msgspec.json.encode(terms))
         section: schema.Key = Converter(errors, {}).convert(root, schema.Key, ())
-    except YamlError as fault:
-        errors.add((), fault.cause)
+    except YamlError as error:
+        errors.add((), error.cause)
     errors.raise_any()
     if config is not None:
         check_scope(section, (), config, errors)

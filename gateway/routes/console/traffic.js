@@ -119,7 +119,7 @@ function attemptsOf(provider, scrape) {
 // Judges by the attempts since the oldest scrape, or if there were none, by all since the gateway's start.
 function healthOf(provider, before, now) {
   // `resting` lists the provider's targets whose circuit is open.
-  if (provider.resting.length) return { tone: "bad", word: "Resting" };
+  if (provider.resting.length) return { tone: "bad", word: "Circuit open" };
   if (!now.all) return { tone: "series-5", word: "Unused" };
   const since = now.all > before.all ? before : { all: 0, failed: 0 };
   const failedFraction = (now.failed - since.failed) / (now.all - since.all);
