@@ -76,6 +76,7 @@ class Layer:
     # Built-in layers set these. They are underscored so as not to collide with a subclass's own attributes.
     _clock: Clock = SYSTEM_CLOCK
     _companion: CompanionFactory | None = None
+    """Given all of a stack's layers that have it, it makes one more, to run just inside the last of them."""
 
     def before(self, ctx: Any) -> Any:
         """Mutate `ctx`, raise a `Refusal`, or answer the call.

@@ -12,9 +12,8 @@ import msgspec
 from msgspec import Struct
 
 from middleware.request import without_surrogates
+from middleware.usage import BYTES_PER_TOKEN, MEDIA_TOKENS
 
-IMAGE_TOKENS = 1_600
-_BYTES_PER_TOKEN = 4
 _MESSAGE_OVERHEAD = 16
 _MAX_DEPTH = 100
 """How deep a call's arguments may nest, since they are later encoded, copied and validated by recursion."""
@@ -121,7 +120,7 @@ class Message(Struct, frozen=True, omit_defaults=True, dict=True):
             if isinstance(part, Text | Reasoning):
                 size += len(part.text.encode())
             elif isinstance(part, Image):
-                size += _BYTES_PER_TOKEN * IMAGE_TOKENS
+                size += BYTES_PER_TOKEN * MEDIA_TOKENS
             else:
                 size += len(msgspec.json.encode(part))
         return size

@@ -11,6 +11,10 @@ from operator import add, sub
 from msgspec import Struct
 from msgspec.structs import astuple
 
+BYTES_PER_TOKEN = 4
+"""The rule of thumb for text that no provider has counted."""
+MEDIA_TOKENS = 1_600
+"""The estimate for an image, a sound or a file."""
 NANO = 1_000_000_000
 """Nano-dollars in a dollar."""
 _MILLION = 1_000_000

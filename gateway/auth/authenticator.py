@@ -11,6 +11,7 @@ from typing import Protocol
 
 from multidict import MultiMapping
 
+from gateway.dialects.registry import KEY_HEADERS
 from middleware.errors import Refusal
 from middleware.identity import Identity
 
@@ -61,5 +62,6 @@ def bearer_token(headers: MultiMapping[str]) -> str:
 
 def secrets_in(headers: MultiMapping[str]) -> list[str]:
     """What a caller sent as its key. Claude Code can send both headers, with a stale value in one."""
-    candidates = (bearer_token(headers), headers.get("x-api-key", "").strip())
+    candidates = [bearer_token(headers)]
+    candidates += [headers.get(name, "").strip() for name in KEY_HEADERS]
     return [secret for secret in candidates if secret]

@@ -8,8 +8,10 @@ from multidict import CIMultiDict, MultiMapping
 from gateway.auth.authenticator import Authentication
 from gateway.auth.permissions import Access
 from gateway.config.secrets import digest
+from gateway.dialects.registry import KEY_HEADERS
 from gateway.transport.headers import NOT_FROM_CLIENTS, Outbound, drop
 
+_NOT_PASSED_ON = NOT_FROM_CLIENTS.union(KEY_HEADERS)
 _MAX_SESSION = 128
 _SHORTEST_FINDABLE_SECRET = 8
 """A shorter one would be found in headers that have nothing to do with it."""
@@ -55,7 +57,7 @@ class CachedAuth:
 
 def _passed_on(headers: CIMultiDict[str], secret: str) -> CIMultiDict[str]:
     kept = headers.copy()
-    drop(kept, NOT_FROM_CLIENTS)
+    drop(kept, _NOT_PASSED_ON)
     if secret not in "".join(kept.values()):
         return kept
     return CIMultiDict([(name, value) for name, value in kept.items() if not _shows(secret, value)])

@@ -14,6 +14,7 @@ from gateway.config import ConfigError
 from gateway.config.load import load_admin
 from gateway.config.schema import Admin
 
+_ROLES_BY_PRIVILEGE = ("admin", "approver", "viewer")
 ADMIN_KEY_VARIABLE = "SCALLION_ADMIN_KEY"
 ADMIN_URL = Argument("--url", help=f"of the admin listener; the key is ${ADMIN_KEY_VARIABLE}, if set")
 
@@ -53,8 +54,7 @@ def _most_privileged_key(admin: Admin) -> str:
     """Returns a secret from the config, or "" if it has none in the clear."""
     if admin.key:
         return admin.key
-    # The roles sort by name in their order of privilege: admin, approver, viewer.
-    for key in sorted(admin.keys.values(), key=lambda key: key.role):
+    for key in sorted(admin.keys.values(), key=lambda key: _ROLES_BY_PRIVILEGE.index(key.role)):
         if key.secret:
             return key.secret[0]
     return ""

@@ -10,7 +10,7 @@ from gateway.dialects.common.conversation import ConversationDialect
 from gateway.dialects.common.json_values import PARAGRAPH, SHAPE_ERRORS
 from gateway.dialects.common.losses import Losses
 from gateway.dialects.common.prompt import Prompt, SystemMessage
-from gateway.dialects.registry import STORED_HISTORY_FIELDS
+from gateway.dialects.registry import STORED_HISTORY_FIELDS, SYSTEM_FIELDS
 from middleware import Request
 from middleware.errors import invalid
 from middleware.messages import Image, Message, Part, Text
@@ -61,13 +61,28 @@ def _read_dialogue(request: Request, dialect: ConversationDialect) -> Prompt:
     history = request.get(field, [], str | list[dict[str, Any]])
     if isinstance(history, str):
         history = [{"role": "user", "content": history}]
-    body = {field: history}
+    body: dict[str, Any] = {field: _as_its_reader_expects(history)}
+    # An agent takes its system text under any dialect's name for that.
+    system = next(filter(None, map(request.get, SYSTEM_FIELDS)), None)
     if dialect.system_field:
-        body[dialect.system_field] = request.get(dialect.system_field)
+        body[dialect.system_field] = system
+    elif system:
+        body[field].insert(0, {"role": "system", "content": system})
     try:
         return dialect.request_reader(_OnlyContentMatters(), dialogue_only=True).read(body)
     except SHAPE_ERRORS:
         raise invalid(f"The field `{field}` has a message of no known shape.") from None
+
+
+def _as_its_reader_expects(history: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """More lenient than a provider: it skips what says nothing, and knows `developer` in any dialect."""
+    messages = []
+    for message in history:
+        role = message.get("role")
+        says_something = any(value for name, value in message.items() if name not in ("role", "type"))
+        if role and says_something:
+            messages.append(message | {"role": "system"} if role == "developer" else message)
+    return messages
 
 
 def _separated(parts: Iterable[Part]) -> tuple[Part, ...]:

@@ -29,6 +29,9 @@ def request_for_step(turn: Turn, dialect: ConversationDialect, output_ceiling: i
     if not tools:  # Providers refuse these without tools.
         fields["tool_choice"] = None
         fields["parallel_tool_calls"] = None
+    if turn.stream:
+        for name, value in writer.stream_fields.items():
+            fields.setdefault(name, value)
     return encode(without_nulls(fields))
 
 

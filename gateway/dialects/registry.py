@@ -46,6 +46,10 @@ BETA_HEADERS = tuple(sorted(_of_any_dialect(lambda dialect: dialect.beta_headers
 ACCOUNT_HEADERS = _of_any_dialect(lambda dialect: dialect.account_headers)
 STORED_HISTORY_FIELDS = _of_any_dialect(lambda dialect: dialect.stored_history_fields)
 MUTABLE_STATE_FIELDS = _of_any_dialect(lambda dialect: dialect.mutable_state_fields)
+SYSTEM_FIELDS = tuple(
+    dialect.system_field for dialect in CONVERSATION_DIALECTS.values() if dialect.system_field
+)
+KEY_HEADERS = _of_any_dialect(lambda dialect: [dialect.key_header] if dialect.key_header else [])
 ERROR_STATUSES = _error_statuses()
 
 

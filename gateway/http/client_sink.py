@@ -227,6 +227,7 @@ class ClientSink(Sink):
 
 
 def json_reply(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Reply:
+    """For a handler whose JSON needs a status or headers of its own."""
     all_headers = CIMultiDict({"content-type": "application/json"})
     all_headers.update(headers or {})
     return Reply(status=status, headers=all_headers, body=msgspec.json.encode(value))

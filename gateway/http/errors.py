@@ -14,6 +14,7 @@ class MethodNotAllowed(Refusal):
 
 
 def no_such_route(hint: str = "") -> Refusal:
+    """A 404. `hint` is a sentence that says what the caller may have meant."""
     return Refusal(f"The gateway has no such route. {hint}".rstrip(), code="not_found")
 
 

@@ -57,7 +57,7 @@ class Route(Generic[Incoming]):
     """Whether the handler writes its body piece by piece, and so can't answer HEAD."""
     dialect: Dialect | None = None
     """The shape of the path's errors, unless that depends on the client."""
-    on_turned_away: Callable[[ModelCall, Refusal], None] | None = None
+    on_refused: Callable[[ModelCall, Refusal], None] | None = None
     """Is told of a model call that is refused before the handler runs, as for a bad key."""
 
 

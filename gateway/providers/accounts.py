@@ -15,6 +15,7 @@ from gateway.config.presets import Preset, preset_of
 from gateway.config.rules import rules_in
 from gateway.credentials.base import Credentials, Signer
 from gateway.credentials.static_key import StaticKey
+from gateway.dialects.registry import KEY_HEADERS
 from gateway.endpoints import DIALECTS
 from gateway.transport.headers import NOT_FROM_CLIENTS, Outbound, header_lines
 from gateway.transport.pool import Pool
@@ -70,9 +71,14 @@ class Provider:
         self.pool = Pool(section.base_url, section.proxy, ca_file)
         self.accounts = [
             ProviderAccount(
-                name=name, section=section, pool=self.pool, credentials=credentials, secrets=secrets
+                name=name,
+                account_id=account_id,
+                section=section,
+                pool=self.pool,
+                credentials=credentials,
+                secrets=secrets,
             )
-            for credentials in credentials_of(section)
+            for account_id, credentials in _credentials_by_account_id(name, section).items()
         ]
 
     def dialects_for(self, model: str) -> Sequence[str]:
@@ -92,6 +98,7 @@ class ProviderAccount:
         self,
         *,
         name: str,
+        account_id: str,
         section: schema.Provider,
         pool: Pool,
         credentials: Credentials,
@@ -101,7 +108,7 @@ class ProviderAccount:
         preset = preset_of(section)
         self.name = name
         """The provider's name, which all its accounts share."""
-        self.id = f"{name}#{credentials.fingerprint}" if len(section.api_key) > 1 else name
+        self.id = account_id
         """Is stored with each object that the provider keeps for this account."""
         self.url = url.geturl()
         self.origin = f"{url.scheme}://{url.netloc}"
@@ -111,7 +118,7 @@ class ProviderAccount:
         """None if the credentials are static, and so already in every head."""
         self._query = url.query
         self._secrets = secrets
-        self._not_from_clients = NOT_FROM_CLIENTS.union(section.headers)
+        self._not_from_clients = NOT_FROM_CLIENTS.union(KEY_HEADERS, section.headers)
         self._has_own_headers = bool(section.headers)
         self._base_paths = {dialect: _base_path(section, preset, dialect) for dialect in self.dialects}
         self._own_lines = {
@@ -148,6 +155,17 @@ class ProviderAccount:
         for secret in secrets:
             data = data.replace(secret.encode(), b"[redacted]")
         return data
+
+
+def _credentials_by_account_id(name: str, section: schema.Provider) -> dict[str, Credentials]:
+    """Stores hold these ids. A provider's only account has its name, so that a new key keeps its objects."""
+    all_credentials = credentials_of(section)
+    if len(all_credentials) == 1 and len(section.api_key) <= 1:
+        return {name: all_credentials[0]}
+    by_id = {f"{name}#{credentials.fingerprint}": credentials for credentials in all_credentials}
+    if len(by_id) < len(all_credentials):
+        raise ValueError("each of a provider's credentials needs a `fingerprint` of its own")
+    return by_id
 
 
 def _max_tokens_field(section: schema.Provider, preset: Preset) -> str:

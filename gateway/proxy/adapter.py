@@ -173,7 +173,7 @@ class _TranslatingTap(Tap):
                 self.inner.write(_KEEP_ALIVE)
             return
         events = []
-        if data != b"[DONE]":
+        if sse.is_object(data):
             try:
                 events = self._translation.read_event(data, self._meter.usage)
             except Unreadable as cause:

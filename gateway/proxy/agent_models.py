@@ -96,7 +96,7 @@ class TeamModels:
             )
         for write in cache_writes:
             await write()
-        if turn.stream and not listener.started and not turn.run.held:
+        if turn.stream and not listener.started and not turn.run.held_reason:
             turn.emit_whole(message)
         return message
 
@@ -154,7 +154,7 @@ class _ReplyListener(Sink):
         if self._size > MAX_STREAM:
             raise UpstreamError(f"The model's reply is longer than {MAX_STREAM >> 20} MiB.", retryable=False)
         _, data = sse.parse(event)
-        if data.startswith(b"{"):
+        if sse.is_object(data):
             try:
                 self._reader.read_event(data)
             except Unreadable as cause:
@@ -180,7 +180,7 @@ class _ReplyListener(Sink):
 
 
 def _emit(turn: Turn, kind: BlockKind, text: str) -> None:
-    if turn.run.held:  # A guardrail emits the reply once it has passed.
+    if turn.run.held_reason:  # A guardrail emits the reply once it has passed.
         return
     if kind == "reasoning":
         turn.emit(ReasoningEvent(text))

@@ -19,6 +19,7 @@ from gateway.providers.targets import Target, Targets
 from gateway.transport.headers import Outbound
 from middleware import ModelCall, Request, UpstreamError
 from middleware.context import Estimate
+from middleware.context.model_call import ProviderSwitch
 from middleware.guardrails.text_locator import TextLocator
 from middleware.usage import NO_USAGE
 
@@ -142,7 +143,7 @@ class ProxiedCall(ModelCall, kw_only=True):
         """Makes `target` the call's provider for one attempt, which is charged at that target's price."""
         if target.account.name != self.provider and self.usage is not NO_USAGE:
             # The metrics must book what has been charged so far to the provider that the call is leaving.
-            self.handovers += ((len(self.attempts), self.provider, self.usage, self.cost),)
+            self.handovers += (ProviderSwitch(len(self.attempts), self.provider, self.usage, self.cost),)
         self.provider = target.account.name
         self.price = target.price(tier)
         self._model_routed = None

@@ -62,7 +62,7 @@ class _DispatchedAttempt(Attempt):
 
 
 class Dispatcher:
-    """The terminal's way with any call that is not plain."""
+    """Sends a call that has several targets, a provider's quota or a translation."""
 
     def __init__(self, store: Store, clock: Clock) -> None:
         self._store = store

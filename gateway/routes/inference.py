@@ -6,7 +6,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 from gateway.auth.authenticator import Authenticator, authenticate, secrets_in
 from gateway.auth.cached_auth import CachedAuth
@@ -15,7 +15,7 @@ from gateway.dialects import dialect_of_client
 from gateway.http.client_sink import ClientSink, RateSource
 from gateway.http.connection import ClientConnection
 from gateway.http.errors import no_such_route, store_unreadable
-from gateway.http.router import Match, Route, Router
+from gateway.http.router import Match, Role, Route, Router
 from gateway.http.types import HttpRequest, HttpResponse
 from gateway.routes.incoming import Incoming
 from gateway.telemetry.record import RecordReader, RequestRecord
@@ -38,7 +38,7 @@ class InferenceRoutes:
     def __init__(
         self,
         *,
-        routes: Iterable[Route[Incoming]],
+        routes: Sequence[Route[Incoming]],
         authenticators: Sequence[Authenticator],
         permissions: Permissions,
         knows_every_key: Callable[[], bool],
@@ -46,6 +46,9 @@ class InferenceRoutes:
         record_readers: Sequence[RecordReader],
         clock: Clock,
     ) -> None:
+        for route in routes:
+            if route.role is not Role.TEAM:
+                raise ValueError(f"{route.pattern}: the only role on the traffic listener is Role.TEAM")
         self._router = Router(routes)
         self._authenticators = authenticators
         self._permissions = permissions
@@ -79,8 +82,8 @@ class InferenceRoutes:
                 if auth is None:
                     auth = await self._admit_new_caller(request, record)
             except Refusal as refusal:
-                if route.on_turned_away is not None:
-                    route.on_turned_away(ModelCall(team=record.team, dialect=dialect.name), refusal)
+                if route.on_refused is not None:
+                    route.on_refused(ModelCall(team=record.team, dialect=dialect.name), refusal)
                 raise
             incoming = Incoming(request, match.params, auth, sink, record)
             result = await route.handler(incoming)

@@ -30,7 +30,7 @@ from middleware.context import ToolCallState, is_mcp_content
 from middleware.errors import Failure, Refusal
 from middleware.governance.approval_record import approval_key_of
 from middleware.messages import ToolUse
-from middleware.tools import NotRun, Pause, Tool, ToolError, ToolSource, text_of_result
+from middleware.tools import Pause, Tool, ToolError, ToolSource, text_of_result
 
 _NOT_FOR_THE_SDK = (b"authorization", b"x-api-key", b"content-length", b"content-encoding")
 _META = "scallion/"
@@ -155,7 +155,7 @@ class McpEndpoint:
                 cause = f"Your team has no tool `{params.name[:100]}`."
             else:
                 cause = "The arguments are nested too deeply."
-            await self._runner.observe_unrun(call, NotRun(cause))
+            await self._runner.observe_unrun(call, cause)
             raise mcp.MCPError(types.INVALID_PARAMS, cause)
         # The SDK cancels again at every await, which would keep layers from unwinding.
         exchange.task = asyncio.create_task(self._run(call, tool, incoming.record), context=exchange.context)

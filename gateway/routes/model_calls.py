@@ -74,7 +74,7 @@ class ModelCallRoutes:
             )
         handler = partial(self._call, endpoint)
         return Route(
-            "POST", pattern, handler, Role.TEAM, dialect=endpoint.dialect, on_turned_away=self._count_refusal
+            "POST", pattern, handler, Role.TEAM, dialect=endpoint.dialect, on_refused=self._count_refusal
         )
 
     async def _call(self, endpoint: Endpoint, incoming: Incoming) -> None:

@@ -48,6 +48,8 @@ class RequestRecord(Struct, gc=False, omit_defaults=True):
     usd: float
     estimated_usd: float
 
+    user: str = ""
+    """The user that an authenticator verified, if it did."""
     shadow_refusals: tuple[str, ...] = ()
     cache: str = ""
     turn: str = ""
@@ -88,6 +90,7 @@ class RequestRecord(Struct, gc=False, omit_defaults=True):
     def note_caller(self, identity: Identity, session: str) -> None:
         self.team = identity.team
         self.key = identity.key
+        self.user = identity.user
         self.session = session
 
     def note_model_call(self, call: ModelCall, error: BaseException | None = None) -> None:

@@ -73,11 +73,11 @@ class Recorder:
         began: int,
         error: BaseException | None,
     ) -> None:
+        record.note_caller(ctx.identity, ctx.session)
         if isinstance(ctx, ModelCall):
             record.note_model_call(ctx, error)
             status, outcome = status_and_outcome(ctx, error)
         else:
-            record.note_caller(ctx.identity, ctx.session)
             record.tool = ctx.tool if ctx.tool in ctx.run.tools else ""  # not a name that a model made up
             record.tool_outcome = tool_outcome(error)
             status, outcome = status_and_outcome(ModelCall(), error)

@@ -111,8 +111,9 @@ class Otel(Layer):
             return result
 
     async def _tool_call(self, ctx: ToolCall, next: Next) -> Any:
-        with self._span("execute_tool", ctx.tool, SpanKind.INTERNAL, ctx) as span:
-            span.set_attribute("gen_ai.tool.name", ctx.tool)
+        name = ctx.tool if ctx.tool in ctx.run.tools else "unknown"  # a name that was made up is content
+        with self._span("execute_tool", name, SpanKind.INTERNAL, ctx) as span:
+            span.set_attribute("gen_ai.tool.name", name)
             span.set_attribute("gen_ai.tool.call.id", plain(ctx.id[:_LONGEST_CALL_ID]))
             ctx.run.trace_headers = _trace_headers()
             result = await next(ctx)

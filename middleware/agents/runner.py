@@ -319,18 +319,17 @@ class Runner:
         """Notes the approvals that the call has waited for before. In a turn, a pending one pauses it."""
         await recall_approvals(self.oversight.approvals, call)
 
-    async def observe_unrun(self, call: ToolCall, error: NotRun) -> None:
-        """Shows the tool observers a call that is not fit to run, as one that fails with `error`."""
+    async def observe_unrun(self, call: ToolCall, reason: str) -> None:
+        """Shows the tool observers a call that is not fit to run, as one that fails with `NotRun`."""
         call.tool = plain(call.tool[:MAX_SHOWN_NAME])  # the caller may have made up any name
-        call.run.not_run = error
+        call.run.not_run = reason
         with suppress(NotRun):
             await self._unrun_chain(call)
 
 
 async def _raise_not_run(call: ToolCall) -> None:
     """The terminal of a call that is not fit to run."""
-    assert call.run.not_run is not None
-    raise call.run.not_run
+    raise NotRun(call.run.not_run)
 
 
 def _abandoned_approvals(turn: Turn, turn_id_before: str, awaited_before: Sequence[str]) -> set[str]:

@@ -6,7 +6,6 @@ of the library's other folders. Import its names from here.
 
 from middleware.context.base import Context
 from middleware.context.model_call import (
-    BYTES_PER_TOKEN,
     DEFAULT_OUTPUT_CEILING,
     Correctable,
     Estimate,
@@ -17,7 +16,6 @@ from middleware.context.tool_call import ToolCall, ToolCallState, ToolHost, is_m
 from middleware.context.turn import HeldCall, Passage, Step, Turn, TurnState, side_call
 
 __all__ = [
-    "BYTES_PER_TOKEN",
     "DEFAULT_OUTPUT_CEILING",
     "Context",
     "Correctable",

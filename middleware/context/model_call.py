@@ -6,7 +6,7 @@ nanoseconds unless a name says otherwise.
 """
 
 from collections.abc import Awaitable, Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from msgspec import Struct, field
 from multidict import CIMultiDict
@@ -14,10 +14,8 @@ from multidict import CIMultiDict
 from middleware.context.base import Context
 from middleware.context.turn import Turn
 from middleware.request import EMPTY_REQUEST, Request
-from middleware.usage import NANO, NO_USAGE, Price, Usage
+from middleware.usage import BYTES_PER_TOKEN, NANO, NO_USAGE, Price, Usage
 
-BYTES_PER_TOKEN = 4
-"""The rule of thumb for text that no provider has counted."""
 DEFAULT_OUTPUT_CEILING = 32_000
 """The most output tokens to expect of a model whose own ceiling is unknown."""
 
@@ -34,6 +32,15 @@ class Estimate(Struct, frozen=True, gc=False):
     most_output_tokens: int
     capped: bool
     """Whether the caller set that maximum. If not, it is the model's ceiling."""
+
+
+class ProviderSwitch(NamedTuple):
+    """Where a call stood when it left `provider` for another. The other fields are totals so far."""
+
+    attempts: int
+    provider: str
+    usage: Usage
+    cost: int
 
 
 class Correctable(Protocol):
@@ -86,11 +93,8 @@ class ModelCall(Context, kw_only=True):
     """The part of `cost` that is for usage which no provider reported."""
     attempts: tuple[tuple[str, str], ...] = ()
     """The provider and the outcome of each attempt."""
-    handovers: tuple[tuple[int, str, Usage, int], ...] = ()
-    """An entry for each failover from a provider that has charged.
-
-    It has the number of attempts so far, that provider, and the usage and the cost so far.
-    """
+    handovers: tuple[ProviderSwitch, ...] = ()
+    """An entry for each failover from a provider that has charged."""
     connect_seconds: float = 10
     """How long an attempt may take to connect."""
     upstream_ns: int = 0

@@ -14,7 +14,7 @@ from middleware.clock import Clock
 from middleware.context.base import Context
 from middleware.context.turn import Turn
 from middleware.events import TurnResult
-from middleware.tools import NotRun, Tool
+from middleware.tools import Tool
 
 
 class ToolHost(Protocol):
@@ -27,7 +27,7 @@ class ToolHost(Protocol):
     async def recall_approvals(self, call: "ToolCall") -> None:
         """Notes the approvals that the call has waited for before."""
 
-    async def observe_unrun(self, call: "ToolCall", error: NotRun) -> None:
+    async def observe_unrun(self, call: "ToolCall", reason: str) -> None:
         """Shows the tool observers a call that is not fit to run."""
 
     async def run_sub_agent(self, agent: Any, task: str, call: "ToolCall") -> TurnResult:
@@ -54,7 +54,7 @@ class ToolCallState(Struct, kw_only=True, eq=False):
     """The headers with which an HTTP tool continues the trace."""
     cache_scope: tuple[str, ...] = ()
     """More parts for a cache's key, so that a result is shared only under the same guardrails."""
-    not_run: NotRun | None = None
+    not_run: str = ""
     """Why the call is not fit to run, if only the observers get to see it."""
     may_have_acted: bool = False
     """Whether a tool that is not idempotent has been started."""

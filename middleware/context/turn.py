@@ -88,7 +88,7 @@ class TurnState(Struct, kw_only=True, eq=False):
     """Whether the step's reply is already stored, so that only its tool calls are left to finish."""
     view: Sequence[Message] = ()
     """`Turn.messages` as the transcript gave them, before any user's layer."""
-    held: str = ""
+    held_reason: str = ""
     """Why the reply needs approval, if it does. Until then it is shown to nobody."""
     held_calls: tuple[HeldCall, ...] = ()
     """The reply's tool calls that need approval."""

@@ -90,8 +90,9 @@ class Guardrail(Layer):
         """Return a copy that records its verdicts in `audit`. It shares this guardrail's check.
 
         A host calls this, since a user's guardrail is made before any host, and may serve several.
+        An instance of a subclass may keep state, so it is not copied, and records to its latest host.
         """
-        audited = copy(self)
+        audited = copy(self) if type(self) is Guardrail else self
         audited.reviewer = replace(self.reviewer, audit=audit)
         return audited
 

@@ -200,7 +200,7 @@ def _hold_reply(
         raise reviewer.block_unapproved(ctx, point, ruling)
     only_calls = all(subjects[finding.subject_index].kind == "tool_call" for finding in ruling.held)
     if not only_calls or "tool_call" not in reviewer.points:
-        turn.run.held = reviewer.approval_reason(point, ruling.held[0])
+        turn.run.held_reason = reviewer.approval_reason(point, ruling.held[0])
         return
     # Each waits as a tool call, or it would be approved twice: here, and again when it runs.
     for finding in ruling.held:

@@ -5,6 +5,7 @@ from gateway.config.errors import ConfigErrors, ConfigPath, suggest
 from gateway.config.model_names import check_model_name
 from gateway.config.schema import Agent, Config
 from gateway.dialects import CONVERSATION_DIALECTS
+from gateway.dialects.registry import SYSTEM_FIELDS
 from middleware.patterns import matches
 
 BUILT_IN_TOOLS = {"questions": ("ask_user",), "memory": ("remember", "forget")}
@@ -13,7 +14,7 @@ _RESERVED_SETTINGS = {
     "model",
     "stream",
     *(dialect.history_field for dialect in CONVERSATION_DIALECTS.values()),
-    *(dialect.system_field for dialect in CONVERSATION_DIALECTS.values() if dialect.system_field),
+    *SYSTEM_FIELDS,
 }
 
 

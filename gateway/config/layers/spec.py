@@ -77,10 +77,12 @@ class BuildContext:
 
 
 def always(options: Section) -> bool:
+    """For `reads_request_late`, if the layer may do so whatever its options."""
     return True
 
 
 def never(options: Section) -> bool:
+    """For `reads_request_late`, if the layer is done with the request before the reply begins."""
     return False
 
 

@@ -46,13 +46,12 @@ class ChatReplyReader(ReplyReader):
 
     def _event(self, event: Json) -> None:
         self._read_summary(event)
-        choices = event.get("choices")
-        for choice in choices or ():
+        for choice in event.get("choices") or ():
             if self._choices == 1 or not choice.get("index"):
                 self._streamed = True
                 self._read_choice(choice, choice.get("delta") or {})
-        # Some servers never give a reason. Their last chunk, of usage alone, says that the reply is over.
-        if not choices and self._streamed and event.get("usage"):
+        # Some servers never give a reason. Their usage says that the reply is over.
+        if self._streamed and event.get("usage"):
             self._complete = True
 
     def _whole(self, body: Json) -> None:

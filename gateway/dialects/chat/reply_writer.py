@@ -46,7 +46,10 @@ class ChatReplyWriter(ReplyWriter):
         return self._completion("chat.completion", choices=[choice], usage=self._usage())
 
     def _begin(self) -> None:
-        self._send_delta({"role": "assistant"})
+        delta = {"role": "assistant"}
+        if self._tools is None:  # The gateway's own replies are all text, and clients append each content.
+            delta["content"] = ""
+        self._send_delta(delta)
 
     def _open(self, block: OutputBlock) -> None:
         if block.kind == "call" and block.tool.kind == "function":

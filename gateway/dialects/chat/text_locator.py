@@ -5,7 +5,7 @@ from typing import Any
 from gateway.dialects.chat.call_numbers import CallNumbers
 from gateway.dialects.common.text_locator import (
     REASONING_FIELDS,
-    DialectTextLocator,
+    KnownFieldsLocator,
     Walker,
     as_object,
     name_in,
@@ -14,7 +14,7 @@ from gateway.dialects.common.text_locator import (
 from middleware.guardrails.text_locator import Texts, Walk
 
 
-class ChatTextLocator(DialectTextLocator):
+class ChatTextLocator(KnownFieldsLocator):
     """Adds the walk of chunks to the shared walk of whole bodies."""
 
     def stream(self) -> Walk:

@@ -69,7 +69,7 @@ class Dialect(ABC):
     # Headers.
     request_id_header: str
     key_header = ""
-    """The header that takes a provider's static key. Without one, the key is a Bearer token."""
+    """The header for an API key, from its clients and to its providers. By default it is a Bearer token."""
     default_headers: Mapping[str, str] = MappingProxyType({"content-type": "application/json"})
     """Sent with a request that the gateway wrote itself."""
     header_prefixes: Sequence[str] = ()
@@ -91,7 +91,7 @@ class Dialect(ABC):
         names = request.names
         joined = "".join(names)
         if joined.casefold() != joined:  # One look at all the names, for speed.
-            refuse_lookalikes(names)
+            refuse_lookalikes(names, (*self.cap_fields, self.tier_field))
         model = request.get("model", "", str)
         if not model or len(model) > MAX_MODEL_NAME:
             raise invalid(f"The field `model` is required, with at most {MAX_MODEL_NAME} characters.")

@@ -14,8 +14,8 @@ import msgspec
 from gateway.dialects.common.fields import ABSENT
 from middleware.context import tokens_in
 from middleware.request import Request, without_surrogates
+from middleware.usage import MEDIA_TOKENS
 
-MEDIA_TOKENS = 1_600
 _WORTH_SKIMMING = 32 * 1024
 _NULL = msgspec.Raw(b"null")
 _content = attrgetter("content")
@@ -26,15 +26,15 @@ Defer = Callable[[Any], None]
 """Takes a decoded struct whose `content` was left as raw JSON, to be looked at only if it is a list."""
 
 
-class _Media:
+class Media:
     """Marks a field that holds an image, a sound or a file."""
 
 
-class _Source:
+class Source:
     """Marks a field that holds media, unless it says that it is text."""
 
 
-class _Opaque:
+class Opaque:
     """Marks a field that holds an encrypted blob, unless it has spaces."""
 
 
@@ -43,18 +43,18 @@ class PromptPart(msgspec.Struct, gc=False):
 
     content: "str | float | bool | PromptPart | list[str | float | bool | PromptPart | None] | None" = None
     output: "str | float | bool | PromptPart | list[str | float | bool | PromptPart | None] | None" = None
-    image_url: _Media = ABSENT
-    video_url: _Media = ABSENT
-    input_audio: _Media = ABSENT
-    file: _Media = ABSENT
-    file_data: _Media = ABSENT
-    file_id: _Media = ABSENT
-    file_url: _Media = ABSENT
-    source: _Source = ABSENT
-    signature: _Opaque = ABSENT
-    encrypted_content: _Opaque = ABSENT
-    data: _Opaque = ABSENT
-    result: _Opaque = ABSENT
+    image_url: Media = ABSENT
+    video_url: Media = ABSENT
+    input_audio: Media = ABSENT
+    file: Media = ABSENT
+    file_data: Media = ABSENT
+    file_id: Media = ABSENT
+    file_url: Media = ABSENT
+    source: Source = ABSENT
+    signature: Opaque = ABSENT
+    encrypted_content: Opaque = ABSENT
+    data: Opaque = ABSENT
+    result: Opaque = ABSENT
 
 
 class Estimator:
@@ -138,10 +138,10 @@ class _Tally:
         return tokens_in(len(body) - self._not_text) + self._media * MEDIA_TOKENS
 
     def _add(self, marker: type, value: Any) -> object:
-        if marker is _Opaque:
+        if marker is Opaque:
             if isinstance(value, str) and " " not in value:
                 self._not_text += len(value)
-        elif value and (marker is _Media or _is_media_source(value)):
+        elif value and (marker is Media or _is_media_source(value)):
             # Only strings, whose bytes in the body are at least their length: the rest can't go negative.
             fields = value.values() if isinstance(value, dict) else (value,)
             self._not_text += sum(len(field) for field in fields if isinstance(field, str))

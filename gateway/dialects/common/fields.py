@@ -24,10 +24,11 @@ _POLICED = frozenset(
 )
 
 
-def refuse_lookalikes(names: Iterable[str]) -> None:
-    """Refuses a name that differs only in letter case from one that the gateway acts on."""
+def refuse_lookalikes(names: Iterable[str], also: Iterable[str] = ()) -> None:
+    """Refuses a name that differs only in letter case from one that the gateway acts on, or one of `also`."""
+    policed = _POLICED.union(also) if also else _POLICED
     for name in names:
-        if name not in _POLICED and name.casefold() in _POLICED:
+        if name not in policed and name.casefold() in policed:
             raise invalid(f"The field `{name}` must be spelled `{name.casefold()}`.")
 
 

@@ -29,12 +29,15 @@ class Kind(Enum):
     """What an event is to the relay."""
 
     CONTENT = "content"
+    """A part of the reply. The first one starts the client's stream."""
     FILLER = "filler"
     """A comment or a ping: passed on, but no sign that the reply has begun."""
     WITHHELD = "withheld"
     """Something that the gateway asked for and the client did not."""
     LAST = "last"
+    """The event that ends a stream that went well."""
     ERROR = "error"
+    """The provider's own error. Return it by `_failed`, which keeps it out of the cache and redacts it."""
 
 
 class Malformed(Exception):

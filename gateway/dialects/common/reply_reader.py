@@ -69,10 +69,12 @@ class ReplyReader(ABC):
         return Message("assistant", parts, self.dialect, finish)
 
     @abstractmethod
-    def _event(self, event: Json) -> None: ...
+    def _event(self, event: Json) -> None:
+        """Adds one event to `self._reply`, and gives any finish reason to `_read_reason`."""
 
     @abstractmethod
-    def _whole(self, body: Json) -> None: ...
+    def _whole(self, body: Json) -> None:
+        """Adds all of an unstreamed reply to `self._reply`, and gives its finish reason to `_read_reason`."""
 
     @abstractmethod
     def _parts(self) -> list[Part]:

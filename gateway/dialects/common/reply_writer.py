@@ -105,19 +105,24 @@ class ReplyWriter(ABC):
     # Each appends to `_events`.
 
     @abstractmethod
-    def _begin(self) -> None: ...
+    def _begin(self) -> None:
+        """Appends the events that open a stream."""
 
     @abstractmethod
-    def _open(self, block: OutputBlock) -> None: ...
+    def _open(self, block: OutputBlock) -> None:
+        """Appends the events that announce a block, without its text."""
 
     @abstractmethod
-    def _delta(self, block: OutputBlock, text: str) -> None: ...
+    def _delta(self, block: OutputBlock, text: str) -> None:
+        """Appends the event for a piece of a block's text, or of a call's arguments."""
 
     @abstractmethod
-    def _close(self, block: OutputBlock) -> None: ...
+    def _close(self, block: OutputBlock) -> None:
+        """Appends the events that end a block."""
 
     @abstractmethod
-    def _end(self) -> None: ...
+    def _end(self) -> None:
+        """Appends the events with the finish reason and the usage, and the last one."""
 
     def _output_of(self, kind: BlockKind) -> list[OutputBlock]:
         return [block for block in self._output if block.kind == kind]

@@ -44,7 +44,7 @@ class RequestWriter(ABC):
     stateless_fields: Mapping[str, Any] = MappingProxyType({})
     """The fields that tell the provider to keep nothing."""
     stream_fields: Mapping[str, Any] = MappingProxyType({})
-    """What a translated stream must ask for, besides `stream`."""
+    """What a stream must ask for, besides `stream`."""
 
     def __init__(self, prompt: Prompt, target: TranslationTarget, losses: Losses) -> None:
         self._prompt = prompt
@@ -66,7 +66,8 @@ class RequestWriter(ABC):
         """Returns reasoning as this dialect's provider gave it, or None if it came from another dialect."""
 
     @abstractmethod
-    def _fields(self) -> Json: ...
+    def _fields(self) -> Json:
+        """Builds the request from `self._prompt`, with `_history`, `_tools` and `_take_hints`."""
 
     @abstractmethod
     def _items(self, message: Message) -> list[Json]:

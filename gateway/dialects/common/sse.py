@@ -71,3 +71,8 @@ def encode(data: dict[str, Any], named: bool = True) -> bytes:
     """Returns one event with `data` as JSON. A named event takes its name from the field `type`."""
     name = b"event: %b\n" % data["type"].encode() if named else b""
     return b"%bdata: %b\n\n" % (name, msgspec.json.encode(data))
+
+
+def is_object(data: bytes) -> bool:
+    """Whether an event's data is for a reader. Any other, such as chat's `[DONE]`, is for the meter alone."""
+    return data.lstrip().startswith(b"{")

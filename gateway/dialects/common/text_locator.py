@@ -51,9 +51,34 @@ _REPLY_FIELDS = ("choices", "content", "output", "output_text", "data")
 
 
 class DialectTextLocator(TextLocator):
-    """Walks whole requests and replies of any dialect. A subclass overrides `stream`."""
+    """Walks every field of whole requests and replies. A subclass overrides `stream`, to walk its events."""
 
     filler = b": checking\n\n"
+
+    def request(self, texts: Texts, body: Any) -> None:
+        Walker(texts).walk(body, "user")
+
+    def reply(self, texts: Texts, body: Any) -> None:
+        Walker(texts).walk(body, "assistant")
+
+    def document_of(self, event: bytes) -> str | None:
+        _, data = sse.parse(event)
+        return data.decode(errors="replace") if data.startswith(b"{") else None
+
+    def event_with(self, event: bytes, document: str) -> bytes:
+        name, old = sse.parse(event)
+        new = to_bytes(document)
+        if event.count(old) == 1:
+            return event.replace(old, new)
+        name_line = b"event: %b\n" % name if name else b""
+        return b"%bdata: %b\n\n" % (name_line, new.replace(b"\n", b" "))
+
+
+class KnownFieldsLocator(DialectTextLocator):
+    """Walks only the top-level fields in which OpenAI's and Anthropic's dialects keep texts.
+
+    A dialect with other names for those must not derive from it, or its texts would go unchecked.
+    """
 
     def request(self, texts: Texts, body: Any) -> None:
         walker = Walker(texts)
@@ -69,18 +94,6 @@ class DialectTextLocator(TextLocator):
         if isinstance(body, dict):
             for name in _REPLY_FIELDS:
                 Walker(texts).walk(body.get(name), "assistant")
-
-    def document_of(self, event: bytes) -> str | None:
-        _, data = sse.parse(event)
-        return data.decode(errors="replace") if data.startswith(b"{") else None
-
-    def event_with(self, event: bytes, document: str) -> bytes:
-        name, old = sse.parse(event)
-        new = to_bytes(document)
-        if event.count(old) == 1:
-            return event.replace(old, new)
-        name_line = b"event: %b\n" % name if name else b""
-        return b"%bdata: %b\n\n" % (name_line, new.replace(b"\n", b" "))
 
 
 class Walker:

@@ -57,6 +57,7 @@ class MessagesReplyReader(ReplyReader):
         elif kind == "message_delta":
             self._read_summary(event)
             self._read_reason(event["delta"].get("stop_reason"))
+            self._complete = True  # Some servers give no reason.
 
     def _whole(self, body: Json) -> None:
         self._read_summary(body)

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from gateway.dialects.common.text_locator import NOT_TEXT, DialectTextLocator, Walker, as_object, name_in
+from gateway.dialects.common.text_locator import NOT_TEXT, KnownFieldsLocator, Walker, as_object, name_in
 from middleware.guardrails.text_locator import Texts, Walk
 
 _KIND_OF_DELTA = {"partial_json": "tool_call", "thinking": "reasoning"}
 
 
-class MessagesTextLocator(DialectTextLocator):
+class MessagesTextLocator(KnownFieldsLocator):
     """Adds the walk of Messages' events to the shared walk of whole bodies."""
 
     def stream(self) -> Walk:

@@ -4,7 +4,7 @@ from typing import Any
 
 from gateway.dialects.common.text_locator import (
     ARGUMENT_FIELDS,
-    DialectTextLocator,
+    KnownFieldsLocator,
     Walker,
     as_object,
     name_in,
@@ -15,7 +15,7 @@ _ARGUMENT_SUFFIXES = tuple(ARGUMENT_FIELDS)
 _PART_INDEXES = ("content_index", "summary_index", "command_index")
 
 
-class ResponsesTextLocator(DialectTextLocator):
+class ResponsesTextLocator(KnownFieldsLocator):
     """Adds the walk of Responses' events to the shared walk of whole bodies."""
 
     def stream(self) -> Walk:

@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from middleware.agents.history import SHRUNK_LENGTH, WindowOf, as_text, shrink_results, view_of
-from middleware.context import BYTES_PER_TOKEN, Turn, side_call, tokens_in
+from middleware.context import Turn, side_call, tokens_in
 from middleware.layer import Layer
 from middleware.messages import Message
 from middleware.transcript import Compacted
+from middleware.usage import BYTES_PER_TOKEN
 
 _INSTRUCTIONS = (
     "Summarise this conversation for the assistant, who will go on from your summary alone. "

@@ -3,9 +3,10 @@
 from msgspec.structs import replace
 
 from middleware.agents.history import WindowOf, as_text, view_of
-from middleware.context import BYTES_PER_TOKEN, Turn, side_call
+from middleware.context import Turn, side_call
 from middleware.events import TurnResult
 from middleware.layer import Layer
+from middleware.usage import BYTES_PER_TOKEN
 
 _INSTRUCTIONS = (
     "An agent was given a task, and this is its work. Tell the one who set the task the outcome "

@@ -89,11 +89,11 @@ class ToolDispatch(Layer):
             idempotency_key=call_key,
             run=state,
         )
-        not_run = None
+        not_run = ""
         if tool is None:
-            not_run = no_such_tool(call)
+            not_run = no_such_tool(call).message
         elif arguments is None or _was_cut_off(reply, use):
-            not_run = NotRun("Not run: the arguments were cut off, or are not a JSON object.")
+            not_run = "Not run: the arguments were cut off, or are not a JSON object."
 
         try:
             text = await self._run(ctx, call, not_run)
@@ -106,17 +106,18 @@ class ToolDispatch(Layer):
         record_tool_result(ctx, use, text_to_show(call, tool, text), is_error=is_error)
         ctx.run.transcript.flush_soon()
 
-    async def _run(self, ctx: Turn, call: ToolCall, not_run: NotRun | None) -> str:
+    async def _run(self, ctx: Turn, call: ToolCall, not_run: str) -> str:
         """Returns the text of the call's result. `not_run` is why it is unfit to run, if it is."""
         if ctx.run.resumed and ctx.run.replaying:
             await self._host.recall_approvals(call)
         was_started = call.id in ctx.run.transcript.started
         result_is_held = "tool_result" in call.run.awaited
         if was_started and not result_is_held:
-            raise Failure(f"The gateway stopped while this call ran. {UNKNOWN_OUTCOME}", code="", status=500)
-        if not_run is not None:
+            message = f"The gateway stopped while this call ran. {UNKNOWN_OUTCOME}"
+            raise Failure(message, code="interrupted", status=500)
+        if not_run:
             await self._host.observe_unrun(call, not_run)
-            raise not_run
+            raise NotRun(not_run)
         return text_of_result(await self._tool_chain(call))
 
 

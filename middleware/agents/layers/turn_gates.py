@@ -126,13 +126,13 @@ class ReplyGate(Layer):
                 return await self._approved_reply(ctx, approval)
 
         # The guardrails around the model call set these two.
-        ctx.run.held = ""
+        ctx.run.held_reason = ""
         ctx.run.held_calls = ()
         reply: Message = await next(ctx)
-        if not ctx.run.held:
+        if not ctx.run.held_reason:
             return reply
         request = ApprovalRequest(
-            point="output", arguments=_for_the_approver(reply), reason=ctx.run.held, held=reply
+            point="output", arguments=_for_the_approver(reply), reason=ctx.run.held_reason, held=reply
         )
         approval = await self._approval_of_reply(ctx, request)
         assert approval is not None

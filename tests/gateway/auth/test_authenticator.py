@@ -55,6 +55,7 @@ async def test_its_callers_are_limited_and_booked_and_their_secret_stays_here(st
     assert await gateway.statuses(3, key=badge, headers={"x-copy": badge}) == [200, 200, 429]
     usage = (await gateway.send("/v1/usage", key=badge)).json
     assert (usage["key"], usage["usage"]["requests"]) == ("badges", 2)
+    assert {record.user for record in start.records} == {"ada-lovelace"}
     assert "ada" not in str(list(provider.seen[0].headers.items()))
 
 

@@ -55,7 +55,7 @@ async def test_the_cache_tells_its_bodies_apart(start):
     assert [each.headers["x-gateway-cache"] for each in replies] == ["miss", "hit", "miss"]
 
 
-@pytest.mark.parametrize("field", ["query", "documents"])
+@pytest.mark.parametrize("field", ["query", "documents", "name", "status"])
 async def test_guardrails_see_every_text_of_an_api_that_names_none(start, provider, monkeypatch, field):
     class Ranking(PlainDialect):
         name = "embeddings"  # which the provider lists

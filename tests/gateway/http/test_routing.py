@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from gateway.http.router import Role, Route
+from gateway.routes.usage import UsageRoutes
 from tests.support.agents import hosting
 from tests.support.gateway import ADMIN_KEY, KEY
 
@@ -91,3 +93,9 @@ async def test_the_log_names_a_route_and_never_the_callers_own_text(start, tmp_p
     await start.stop()
     lines = (tmp_path / "access.log").read_text().splitlines()
     assert [json.loads(line)["route"] for line in lines] == [f"GET {label}" for label in labels.values()]
+
+
+async def test_a_traffic_route_cannot_ask_for_a_role_that_nothing_would_check(start, monkeypatch):
+    monkeypatch.setattr(UsageRoutes, "routes", lambda self: [Route("GET", "/v1/x", self._show, Role.ADMIN)])
+    with pytest.raises(ValueError, match="/v1/x: the only role"):
+        await start()

@@ -85,3 +85,13 @@ async def test_the_calls_of_a_reply_that_failed_are_not_run(start, provider, log
     whole["choices"][0]["finish_reason"] = "error"
     provider.will(reply(whole))
     assert ((await turn(gateway))["status"], log) == ("failed", [])
+
+
+@for_each_sample(
+    lambda fixtures: {name: case for name, case in fixtures["replies"].items() if "text" in name}
+)
+async def test_a_reply_that_is_whole_completes_the_turn(start, provider, sample):
+    gateway = await start(stack=NO_RETRY, **hosting(dialect=sample.dialect))
+    provider.will(sending(sample))
+    result = await turn(gateway, stream=sample.streamed)
+    assert (result["status"], result["output"]) == ("completed", "Hello there")

@@ -105,3 +105,12 @@ def test_without_the_layer_the_sdk_is_not_even_imported(write_config):
         [sys.executable, "-c", script, "check", "-c", write_config()], capture_output=True, env={}
     )
     assert ran.stdout.split()[-1] == b"False"
+
+
+async def test_a_tools_name_that_a_model_made_up_is_in_no_span(start, provider, collector):
+    gateway = await start(**hosting(), stack=collector.stack())
+    provider.will(calls(("my_private_words", {})))
+    await gateway.send("/v1/agents/helper/turns", {"input": "Hi"})
+    spans = await collector.spans()
+    assert "execute_tool unknown" in [span.name for span in spans]
+    assert "private" not in str(spans)

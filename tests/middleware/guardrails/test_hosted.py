@@ -258,3 +258,17 @@ async def test_an_agent_made_in_python_has_guardrails_and_policy(provider, log):
     async with Host(config_for(provider.url)) as host:
         statuses = [(await host.run(agent, text, team="a")).status for text in ("Add.", SECRET)]
     assert (statuses, log) == (["completed", "blocked"], [])
+
+
+async def test_a_subclass_of_guardrail_keeps_its_own_state(provider):
+    class Counting(Guardrail):
+        seen = 0
+
+        async def __call__(self, ctx, next):
+            self.seen += 1
+            return await super().__call__(ctx, next)
+
+    guardrail = Counting(Secrets())
+    async with Host(config_for(provider.url)) as host:
+        await host.run(Agent("mine", model="m", guardrails=[guardrail]), "Hi", team="a")
+    assert guardrail.seen == 1
