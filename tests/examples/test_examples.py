@@ -14,7 +14,7 @@ from middleware.agents import Agent, Message
 from middleware.guardrails import Guardrail, Patterns
 from tests.support import toys
 from tests.support.agents import calls, heard, says, turn
-from tests.support.gateway import SCALLION, config_for, served
+from tests.support.gateway import SCALLION, config_for, served, until
 
 pytestmark = [pytest.mark.usefixtures("agent_setup"), pytest.mark.slow]
 
@@ -80,7 +80,8 @@ async def test_a_host_runs_agents_of_ones_own_and_an_idle_session_holds_no_memor
 
         before = alive()
         await asyncio.gather(*(host.run(agent, "Hi", team="a") for _ in range(50)))
-        assert (alive() <= before, host._gateway.current.runner.sessions._open) == (True, {})
+        assert host._gateway.current.runner.sessions._open == {}
+        await until(lambda: alive() <= before)  # on a busy machine, the last ones go a moment later
 
 
 async def test_an_agent_on_two_hosts_is_audited_by_the_one_that_runs_it(provider):

@@ -101,13 +101,12 @@ async def test_the_observers_see_a_call_that_is_not_run_and_only_so_much_of_its_
 
     class Observer(Layer):
         def exit(self, ctx, token, error):
-            seen.append((ctx.tool, error))
+            seen.append((ctx.tool, type(error), error.message))
 
     models = SimpleNamespace(window=None)
     runner = Runner(models, None, None, clock, scrub=str, tool_layers=(), tool_observers=[Observer()])
-    error = NotRun("There is no such tool.")
-    await runner.observe_unrun(ToolCall(tool="x" * 10_000), error)
-    assert seen == [("x" * 100, error)]
+    await runner.observe_unrun(ToolCall(tool="x" * 10_000), "There is no such tool.")
+    assert seen == [("x" * 100, NotRun, "There is no such tool.")]
 
 
 async def test_a_function_gets_its_own_types_and_long_output_is_cut(start, provider, log):
