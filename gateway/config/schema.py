@@ -32,6 +32,7 @@ from gateway.config.fields import (
 )
 from gateway.config.layers import LayerEntry, default_stack
 from gateway.config.layers.guardrail import GuardrailOptions
+from gateway.config.profiles import ProfileSection
 from gateway.config.secrets import digest
 from gateway.config.values import Address
 from gateway.dialects import CONVERSATION_DIALECTS
@@ -152,6 +153,7 @@ class Provider(Section, kw_only=True):
     headers: Headers = field(default_factory=dict)
     proxy: Annotated[SplitResult, values.parse_proxy] | None = None
     ca_file: FilePath | None = None
+    profile: ProfileSection | None = None
 
 
 class PriceSection(Section, kw_only=True):
@@ -172,6 +174,7 @@ class Target(Section, kw_only=True):
     model: ModelName | None = None
     weight: Ratio = 1
     price: PriceSection | None = None
+    profile: ProfileSection | None = None
 
 
 class Model(Section, kw_only=True):

@@ -14,9 +14,10 @@ from gateway.dialects import CONVERSATION_DIALECTS
 from gateway.dialects.translation import TranslationTarget
 from gateway.endpoints import DIALECTS
 from gateway.providers import prices
-from gateway.providers.accounts import Provider, ProviderAccount, is_claudes_dialect
+from gateway.providers.accounts import Provider, ProviderAccount
 from gateway.providers.breaker import Breaker
 from gateway.providers.targets import Target, Targets
+from gateway.providers.translations import profile_of, translations_to
 from middleware import Refusal
 from middleware.clock import Clock
 from middleware.context import DEFAULT_OUTPUT_CEILING
@@ -182,9 +183,10 @@ class ModelRouter:
         for target_section in section.targets:
             provider = self.providers[target_section.provider]
             model = target_section.model or name
+            profile = profile_of(provider, target_section, name)
             translations: tuple[TranslationTarget, ...] = ()
             if dialect not in provider.dialects_for(model):
-                translations = _translations(provider, model, dialect, section.max_output_tokens)
+                translations = translations_to(provider, model, profile, dialect, section.max_output_tokens)
                 if not translations:
                     continue
             pricing = self._pricing(target_section.price or section.price, model, provider, dialect)
@@ -197,6 +199,7 @@ class ModelRouter:
                     name=name,
                     account=account,
                     model=model,
+                    profile=profile,
                     pricing=pricing,
                     output_ceiling=section.max_output_tokens or DEFAULT_OUTPUT_CEILING,
                     weight=target_section.weight / len(provider.accounts),
@@ -218,32 +221,6 @@ class ModelRouter:
         if section.output is None and DIALECTS[dialect].has_output:
             return None  # a price for input alone can't cover a call that writes output
         return prices.ConfiguredPricing(section)
-
-
-def _translations(
-    provider: Provider, model: str, dialect: str, max_output_tokens: int | None
-) -> tuple[TranslationTarget, ...]:
-    """Returns the ways to translate a call in `dialect` for a provider that doesn't speak it."""
-    if dialect not in CONVERSATION_DIALECTS:
-        return ()
-    translations = []
-    for spoken in provider.dialects_for(model):
-        if spoken not in CONVERSATION_DIALECTS:
-            continue
-        drop = provider.drop
-        if is_claudes_dialect(spoken):
-            drop += provider.preset.drop_for_claude
-        translation = TranslationTarget(
-            spoken,
-            model,
-            max_output_tokens or DEFAULT_OUTPUT_CEILING,
-            ceiling_is_known=max_output_tokens is not None,
-            max_tokens_field=provider.max_tokens_field,
-            drop=drop,
-            call_fields=provider.preset.call_fields,
-        )
-        translations.append(translation)
-    return tuple(translations)
 
 
 def _can_fail_over(models: Mapping[str, schema.Model], providers: Mapping[str, Provider]) -> bool:

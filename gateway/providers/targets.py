@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
+from gateway.dialects.profiles.profile import Profile
 from gateway.dialects.translation import TranslationTarget
 from gateway.providers.accounts import ProviderAccount
 from gateway.providers.breaker import Breaker
@@ -30,6 +31,7 @@ class Target:
     account: ProviderAccount
     model: str
     """The provider's name for the model."""
+    profile: Profile
     pricing: Pricing | None
     output_ceiling: int
     """The most tokens that the model can write in one reply."""
