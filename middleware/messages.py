@@ -3,6 +3,9 @@
 Sessions store these, so the tags, the names of the fields and their defaults are a stored format. What a
 provider sent beyond the neutral fields is kept in `extra` or `source`. It goes back only in the dialect
 that it came in, which is how signed reasoning survives from one step to the next.
+
+A `Document`, a `phase` and a `cache_mark` come only from a request that is translated, and are never stored.
+A `cache_mark` is the client's own `cache_control`, which asks the provider to cache up to the part's end.
 """
 
 from functools import cached_property
@@ -32,6 +35,9 @@ class Text(_Part, frozen=True, tag="text"):
 
     text: str
     extra: dict[str, Any] | None = None
+    phase: str = ""
+    """Of a model's text: `commentary` or `final_answer`, if the client says which."""
+    cache_mark: dict[str, Any] | None = None
 
 
 class Image(_Part, frozen=True, tag="image"):
@@ -40,6 +46,19 @@ class Image(_Part, frozen=True, tag="image"):
     url: str
     """It may be a `data:` URL."""
     detail: str = ""
+    cache_mark: dict[str, Any] | None = None
+
+
+class Document(_Part, frozen=True, tag="document"):
+    """A PDF or another file, wherever an `Image` may stand. It has either `data` or a `url`."""
+
+    media_type: str
+    """Empty if it is not known."""
+    data: str = ""
+    """In base64."""
+    url: str = ""
+    name: str = ""
+    cache_mark: dict[str, Any] | None = None
 
 
 class Reasoning(_Part, frozen=True, tag="reasoning"):
@@ -57,6 +76,7 @@ class ToolUse(_Part, frozen=True, tag="tool_call"):
     arguments: str
     """As the model wrote them, which may not be JSON."""
     extra: dict[str, Any] | None = None
+    cache_mark: dict[str, Any] | None = None
 
     def parsed(self) -> dict[str, Any] | None:
         """Returns the arguments, or None unless they are one JSON object."""
@@ -69,6 +89,7 @@ class ToolResult(_Part, frozen=True, tag="tool_result"):
     id: str
     content: str
     is_error: bool = False
+    cache_mark: dict[str, Any] | None = None
 
     @property
     def marked(self) -> str:
@@ -82,7 +103,7 @@ class Opaque(_Part, frozen=True, tag="opaque"):
     source: dict[str, Any]
 
 
-Part = Text | Image | Reasoning | ToolUse | ToolResult | Opaque
+Part = Text | Image | Document | Reasoning | ToolUse | ToolResult | Opaque
 
 
 class Message(Struct, frozen=True, omit_defaults=True, dict=True):
@@ -119,7 +140,7 @@ class Message(Struct, frozen=True, omit_defaults=True, dict=True):
         for part in self.parts:
             if isinstance(part, Text | Reasoning):
                 size += len(part.text.encode())
-            elif isinstance(part, Image):
+            elif isinstance(part, Image | Document):
                 size += BYTES_PER_TOKEN * MEDIA_TOKENS
             else:
                 size += len(msgspec.json.encode(part))

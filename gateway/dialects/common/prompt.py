@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 
 from gateway.dialects.common.json_values import PARAGRAPH, Json
 from gateway.dialects.common.toolset import Toolset
-from middleware.messages import Message
+from middleware.messages import Document, Message
 
 
 class SystemMessage(NamedTuple):
     """A system or developer message. It has at least one text, and none is empty."""
 
     texts: tuple[str, ...]
+    cache_marks: tuple[Json | None, ...] = ()
+    """The client's `cache_control` for each text. It is empty if none has one."""
 
     @property
     def text(self) -> str:
@@ -37,7 +39,7 @@ class Prompt:
     system: list[SystemMessage] = field(default_factory=list)
     """The system messages that come before all others."""
     history: list[Message | SystemMessage] = field(default_factory=list)
-    """The other messages, in their order."""
+    """The other messages, in their order. A later system message stands where the client put it."""
     from_session: bool = False
     """Whether the history is a hosted agent's. Its messages are sent as they are, and again at each step."""
     allows_prefill: bool = False
@@ -60,7 +62,26 @@ class Prompt:
     hints: dict[str, Hint] = field(default_factory=dict)
     """By chat's name for each. Those that the writer doesn't take are dropped."""
 
+    cache_mark: Json | None = None
+    """The client's `cache_control` at the top of the request.
+
+    If it has one anywhere, `hints` has `cache_control`, for a writer that sends the marks to take.
+    """
+    tool_cache_marks: dict[str, Json] = field(default_factory=dict)
+    """The client's `cache_control` on tools, by the names that the model sees."""
+
 
 def system_text(messages: list[SystemMessage]) -> str:
     """Joins system messages, for a dialect that takes one text."""
     return PARAGRAPH.join([message.text for message in messages])
+
+
+def left_out(what: str) -> str:
+    """Returns the line that stands for something that can't be sent, so that the model knows of the gap."""
+    return f"[Left out, since this model can't be given it: {what}.]"
+
+
+def document_left_out(document: Document) -> str:
+    """Returns the line that stands for a document."""
+    details = ", ".join(filter(None, (document.name, document.media_type, document.url)))
+    return left_out(f"a file ({details})" if details else "a file")

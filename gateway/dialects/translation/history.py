@@ -9,8 +9,13 @@ from gateway.dialects.common.prompt import SystemMessage
 from middleware.messages import Message, Part, Text
 
 
-def regrouped(history: list[Message | SystemMessage]) -> list[Message | SystemMessage]:
-    """Merges each run of the assistant's messages, or of results. System messages wait for a gap."""
+def regrouped(
+    history: list[Message | SystemMessage], *, joins_texts: bool = True
+) -> list[Message | SystemMessage]:
+    """Merges each run of the assistant's messages, or of results. System messages wait for a gap.
+
+    Texts that stand together become one, unless the target takes them apart, each with its cache mark.
+    """
     grouped: list[Message | SystemMessage] = []
     run: list[Message] = []
     waiting: list[SystemMessage] = []
@@ -19,25 +24,25 @@ def regrouped(history: list[Message | SystemMessage]) -> list[Message | SystemMe
             waiting.append(message)
             continue
         if run and (message.role == "user" or message.role != run[0].role):
-            grouped.append(_merged(run))
+            grouped.append(_merged(run, joins_texts))
             run = []
             if waiting and message.role != "tool":
                 grouped += waiting
                 waiting = []
         run.append(message)
     if run:
-        grouped.append(_merged(run))
+        grouped.append(_merged(run, joins_texts))
     return [*grouped, *waiting]
 
 
-def _merged(run: list[Message]) -> Message:
+def _merged(run: list[Message], joins_texts: bool) -> Message:
     first = run[0]
     if len(run) == 1 and len(first.parts) == 1:
         return first
     parts: list[Part] = []
     for message in run:
         parts += message.parts
-    return Message(first.role, _with_texts_joined(parts), first.dialect)
+    return Message(first.role, _with_texts_joined(parts) if joins_texts else tuple(parts), first.dialect)
 
 
 def _with_texts_joined(parts: list[Part]) -> tuple[Part, ...]:
