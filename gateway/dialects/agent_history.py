@@ -30,8 +30,8 @@ class AgentHistory(NamedTuple):
 class _OnlyContentMatters(Losses):
     """Refuses content that an agent would not see, and ignores every other loss."""
 
-    def refuse_content(self, name: Any, what: str) -> None:
-        raise invalid(f"An agent takes text and images, and no `{str(name)[:_MAX_QUOTED_NAME]}`.")
+    def drop_content(self, name: str) -> None:
+        raise invalid(f"An agent takes text and images, and no `{name[:_MAX_QUOTED_NAME]}`.")
 
 
 def read_history(request: Request, dialect: ConversationDialect) -> AgentHistory:
@@ -49,10 +49,16 @@ def read_history(request: Request, dialect: ConversationDialect) -> AgentHistory
         else:
             parts = _separated(message.parts)
             if parts:
-                messages.append(Message(message.role, parts))
+                messages.append(Message(message.role, parts, _dialect_of(parts, dialect)))
     if not messages or messages[-1].role != "user":
         raise invalid(f"For an agent, `{dialect.history_field}` must end with a message of the user's.")
     return AgentHistory(PARAGRAPH.join(instructions), messages, dialect.request_reader.end_user(request))
+
+
+def _dialect_of(parts: Iterable[Part], dialect: ConversationDialect) -> str:
+    """A text's `phase` is kept as a model's own would be: for the dialect that it came in."""
+    has_phase = any(isinstance(part, Text) and part.extra for part in parts)
+    return dialect.request_writer.dialect if has_phase else ""
 
 
 def _read_dialogue(request: Request, dialect: ConversationDialect) -> Prompt:
@@ -93,6 +99,6 @@ def _separated(parts: Iterable[Part]) -> tuple[Part, ...]:
         if isinstance(part, Image):
             kept.append(Image(part.url.strip()))
         elif isinstance(part, Text) and part.text.strip():
-            kept.append(Text(separator + part.text))
+            kept.append(Text(separator + part.text, {"phase": part.phase} if part.phase else None))
             separator = PARAGRAPH
     return tuple(kept)

@@ -8,6 +8,7 @@ they know.
 from typing import Any
 
 from gateway.dialects.common import sse
+from gateway.dialects.common.stand_ins import is_plaintext
 from middleware.guardrails.text_locator import Channel, TextLocator, Texts, every_string, to_bytes
 
 NOT_TEXT = frozenset(
@@ -29,6 +30,11 @@ _SPECIAL_FIELDS = ARGUMENT_FIELDS.union(
     _CHAT_CALL_FIELDS, REASONING_FIELDS, ("data", "result", "tools", "logprobs", "audio", "variables")
 )
 _TYPES_WITH_BINARY_DATA = ("base64", "redacted_thinking", "reasoning.encrypted", "image", "audio")
+_TYPES_THAT_MAY_BE_PLAIN = frozenset(
+    ("encrypted_content", "compaction", "compaction_summary", "context_compaction")
+)
+"""Their `encrypted_content` reaches a model as text, through translation, unless it is really encrypted."""
+_NOT_TEXT_IF_PLAIN = NOT_TEXT - {"encrypted_content"}
 _ROLES = {
     "developer": "system",
     "system": "system",
@@ -152,6 +158,8 @@ class Walker:
             elif item_type in ("thinking", "reasoning"):
                 role = "assistant"
                 kind = "reasoning"
+        if "encrypted_content" in item and _is_plain(item):
+            not_text = _NOT_TEXT_IF_PLAIN
 
         for name, inner in item.items():
             if name in not_text or not inner or (name.endswith("url") and _is_data_url(inner)):
@@ -200,6 +208,10 @@ def objects_in(node: Any) -> list[dict[str, Any]]:
     if not isinstance(node, list):
         return []
     return [item for item in node if isinstance(item, dict)]
+
+
+def _is_plain(item: dict[str, Any]) -> bool:
+    return str(item.get("type")) in _TYPES_THAT_MAY_BE_PLAIN and is_plaintext(item["encrypted_content"])
 
 
 def _is_binary(item_type: Any, name: str) -> bool:

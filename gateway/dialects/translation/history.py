@@ -1,63 +1,114 @@
 """Regroups a client's history into the shape that every dialect takes.
 
-One step of the model's, or its results, may come as several messages, and must go on as one. Nothing
-may come between a call and its result.
+One step of the model's, or its results, may come as several messages, and must go on as one. Each call
+must have one result, and nothing may come between them.
 """
+
+from collections import Counter
 
 from gateway.dialects.common.json_values import PARAGRAPH
 from gateway.dialects.common.prompt import SystemMessage
-from middleware.messages import Message, Part, Text
+from middleware.messages import Message, Part, Text, ToolResult
+
+_NO_RESULT = "(This call has no result.)"
 
 
 def regrouped(
     history: list[Message | SystemMessage], *, joins_texts: bool = True
 ) -> list[Message | SystemMessage]:
-    """Merges each run of the assistant's messages, or of results. System messages wait for a gap.
+    """Merges each run of the assistant's messages, or of results. Other messages wait for a gap.
 
     Texts that stand together become one, unless the target takes them apart, each with its cache mark.
     """
     grouped: list[Message | SystemMessage] = []
-    run: list[Message] = []
-    waiting: list[SystemMessage] = []
+    step = _Step()
     for message in history:
-        if not isinstance(message, Message):
-            waiting.append(message)
-            continue
-        if run and (message.role == "user" or message.role != run[0].role):
-            grouped.append(_merged(run, joins_texts))
-            run = []
-            if waiting and message.role != "tool":
-                grouped += waiting
-                waiting = []
-        run.append(message)
-    if run:
-        grouped.append(_merged(run, joins_texts))
-    return [*grouped, *waiting]
+        if not step.takes(message):
+            grouped += step.messages()
+            step = _Step()
+        step.add(message)
+    grouped += step.messages()
+    if not joins_texts:
+        return grouped
+    return [_with_texts_joined(entry) if isinstance(entry, Message) else entry for entry in grouped]
 
 
-def _merged(run: list[Message], joins_texts: bool) -> Message:
-    first = run[0]
-    if len(run) == 1 and len(first.parts) == 1:
-        return first
-    parts: list[Part] = []
-    for message in run:
-        parts += message.parts
-    return Message(first.role, _with_texts_joined(parts) if joins_texts else tuple(parts), first.dialect)
+class _Step:
+    """What the model said at one go, the results of its calls, and all else up to the next time it spoke."""
+
+    def __init__(self) -> None:
+        self._said: list[Part] = []
+        self._dialect = ""
+        self._unanswered: Counter[str] = Counter()
+        self._results: list[Part] = []
+        self._others: list[Message | SystemMessage] = []
+        self._is_over = False
+
+    def takes(self, message: Message | SystemMessage) -> bool:
+        return not (self._is_over and isinstance(message, Message) and message.role == "assistant")
+
+    def add(self, message: Message | SystemMessage) -> None:
+        if isinstance(message, Message) and message.role == "assistant":
+            self._said += message.parts
+            self._dialect = message.dialect
+            self._unanswered.update(call.id for call in message.calls)
+        elif isinstance(message, Message) and message.role == "tool":
+            self._add_results(message)
+            self._is_over = True
+        else:
+            self._others.append(message)
+            is_aside = isinstance(message, SystemMessage) and self._unanswered  # More calls may follow it.
+            self._is_over = self._is_over or not is_aside
+
+    def messages(self) -> list[Message | SystemMessage]:
+        missing = [ToolResult(call_id, _NO_RESULT) for call_id in self._unanswered.elements()]
+        messages: list[Message | SystemMessage] = []
+        if self._said:
+            messages.append(Message("assistant", tuple(self._said), self._dialect))
+        if self._results or missing:
+            messages.append(Message("tool", (*self._results, *missing), self._dialect))
+        return messages + self._others
+
+    def _add_results(self, message: Message) -> None:
+        """A result that no call of this step waits for is told by the user, with its images and files."""
+        strays: list[Part] = []
+        kept = self._results
+        for part in message.parts:
+            if not isinstance(part, ToolResult):
+                kept.append(part)
+            elif self._unanswered[part.id] > 0:
+                self._unanswered[part.id] -= 1
+                kept = self._results
+                kept.append(part)
+            else:
+                kept = strays
+                call = f"the call {part.id}" if part.id else "a call"
+                kept.append(Text(f"[A result of {call}]\n{part.marked}", cache_mark=part.cache_mark))
+        if strays:
+            self._others.append(Message("user", tuple(strays)))
 
 
-def _with_texts_joined(parts: list[Part]) -> tuple[Part, ...]:
+def _with_texts_joined(message: Message) -> Message:
     """Many servers take only a string. Empty texts are left out, unless there is nothing else."""
+    if len(message.parts) == 1:
+        return message
     joined: list[Part] = []
-    texts: list[str] = []
-    for part in parts:
+    texts: list[Text] = []
+    for part in message.parts:
         if isinstance(part, Text):
             if part.text:
-                texts.append(part.text)
+                texts.append(part)
             continue
         if texts:
-            joined.append(Text(PARAGRAPH.join(texts)))
+            joined.append(_joined(texts))
             texts = []
         joined.append(part)
     if texts:
-        joined.append(Text(PARAGRAPH.join(texts)))
-    return tuple(joined or parts[:1])
+        joined.append(_joined(texts))
+    return Message(message.role, tuple(joined or message.parts[:1]), message.dialect)
+
+
+def _joined(texts: list[Text]) -> Text:
+    marks = [text.cache_mark for text in texts if text.cache_mark]
+    whole = PARAGRAPH.join([text.text for text in texts])
+    return Text(whole, phase=texts[-1].phase, cache_mark=marks[-1] if marks else None)

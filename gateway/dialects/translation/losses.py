@@ -36,12 +36,14 @@ class TranslationLosses(Losses):
         if len(self._dropped) < _MAX_DROPPED:
             self._dropped[name if _is_fit_for_a_header(name) else "other"] = None
 
-    def refuse(self, name: Any, what: str = "") -> None:
+    def refuse(self, name: Any, what: str = "", at: str = "") -> None:
         """Raises, unless the provider's entry says to drop it."""
         name = str(name)[:MAX_QUOTED_NAME]
         if name not in self._target.drop and _VERSION.sub("", name) not in self._target.drop:
+            path = self.path_to(at)
+            where = f" It is at `{path}`." if path else ""
             raise Untranslatable(
                 f"This model is reached through the {self._target.dialect} dialect, and {what}`{name}` can't "
-                "be translated into it without changing the request's meaning."
+                f"be translated into it without changing the request's meaning.{where}"
             )
         self.drop(name)
