@@ -7,10 +7,9 @@ that the client waits for. The summary stands in it in the clear. Clients keep i
 from typing import Any
 
 from gateway.dialects.common.json_values import PARAGRAPH, Json
-from gateway.dialects.common.reasoning_envelope import Signature, wrap
 
-SUMMARY_MARK = wrap(Signature("summary"), 0)
-"""It begins as an envelope does, so that the search for those finds it too."""
+SUMMARY_MARK = "SCALLION_SEALED_REASONING_VERSION_1.summary.0."
+"""It begins as a reasoning envelope does, so that the search for those finds it too."""
 REQUEST_FOR_A_SUMMARY = (
     "This conversation is about to be replaced by a summary, from which you will carry on. Write that "
     "summary now, and call no tool. Keep what was asked for, what has been done and decided, what is "
