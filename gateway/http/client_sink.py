@@ -210,6 +210,8 @@ class ClientSink(Sink):
             own_lines += _date_line(int(time.time()))
         if "content-type" not in headers and reply.body:
             own_lines += "content-type: application/json\r\n"
+        if reply.status == 401 and "www-authenticate" not in headers:
+            own_lines += 'www-authenticate: Bearer realm="scallion"\r\n'
 
         # A body that was not read to its end would be taken for the next request.
         can_go_on = reusable and request.keep_alive and request.content.is_eof()

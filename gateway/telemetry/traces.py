@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from opentelemetry import context, trace
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import SpanLimits, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.sdk.trace.sampling import ParentBasedTraceIdRatio
@@ -23,6 +23,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from gateway.config.layers.otel import OtelOptions
 from gateway.dialects import CONVERSATION_DIALECTS
 from gateway.http.types import Handler, HttpRequest, HttpResponse
+from gateway.telemetry.provider_names import conventional_name
 from gateway.telemetry.record import RequestRecord
 from middleware import Layer, ModelCall, Reply, ToolCall, Turn
 from middleware.context import Context
@@ -60,7 +61,7 @@ class Otel(Layer):
         self._scrub = scrub
         self._provider = TracerProvider(
             ParentBasedTraceIdRatio(min(options.sample, 1)),
-            Resource({"service.name": options.service_name, "service.version": version("scallion")}),
+            _resource_of(options),
             shutdown_on_exit=False,
             span_limits=SpanLimits(max_attribute_length=8 * _LONGEST_TEXT),
         )
@@ -139,6 +140,7 @@ class Otel(Layer):
             finally:
                 ctx.sink = sink
                 span.set_attributes(_attributes_of(RequestRecord.of_model_call(ctx)))
+                span.set_attributes(_provider_attributes(ctx))
             if kept is not None:
                 with suppress(ValueError, RecursionError):
                     self._add_texts(span, ctx, result, kept.events)
@@ -210,6 +212,25 @@ class _KeptEvents(Tap):
         super().write(event)
 
 
+def _resource_of(options: OtelOptions) -> Resource:
+    """`OTEL_RESOURCE_ATTRIBUTES` and `OTEL_SERVICE_NAME` go over our defaults, and the config over them."""
+    named = Resource({"service.name": options.service_name})
+    defaults = named.merge(Resource({"service.version": version("scallion")}))
+    resource = defaults.merge(OTELResourceDetector().detect())
+    if options.service_name == OtelOptions().service_name:
+        return resource
+    return resource.merge(named)
+
+
+def _provider_attributes(call: Any) -> dict[str, str]:
+    """`call` is the gateway's own kind of model call, which has a router."""
+    provider = call.router.providers.get(call.provider)
+    if provider is None:  # none was chosen
+        return {}
+    name = conventional_name(provider, call.dialect)
+    return {"gen_ai.provider.name": name, "scallion.provider": call.provider}
+
+
 def _trace_headers() -> dict[str, str]:
     """What makes the current span the parent of the next hop's."""
     headers: dict[str, str] = {}
@@ -243,7 +264,6 @@ def _streamed_texts(events: list[Any], locator: TextLocator) -> list[tuple[str, 
 
 def _attributes_of(record: RequestRecord) -> dict[str, Any]:
     attributes: dict[str, Any] = {
-        "gen_ai.provider.name": record.provider,
         "gen_ai.usage.input_tokens": record.prompt_tokens,
         "gen_ai.usage.output_tokens": record.output_tokens,
         "gen_ai.usage.cache_read.input_tokens": record.cache_read_tokens,

@@ -6,13 +6,14 @@ when the reply has ended cleanly. Nothing bounds how many are in use.
 
 import asyncio
 import base64
+import hashlib
 import os
 import re
 import socket
 import ssl
 import time
 from collections import deque
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 from urllib.parse import SplitResult, unquote
 
@@ -28,6 +29,7 @@ _MAX_AGE_SECONDS = 300
 _NEXT_ADDRESS_SECONDS = 0.25
 """How long one of a name's addresses may take before the next is tried beside it."""
 _TCP_KEEPALIVE_SECONDS = 60
+_MAX_TLS_CONTEXTS = 64
 _HTTP_PORT = 80
 _HTTPS_PORT = 443
 
@@ -145,9 +147,15 @@ class Pool:
         return f"{head}\r\n".encode()
 
 
-@cache
 def _tls_context(ca_file: Path | None) -> ssl.SSLContext:
     """Pools share their contexts, since loading the certificate authorities is slow."""
+    digest = b"" if ca_file is None else hashlib.sha256(ca_file.read_bytes()).digest()
+    return _load_tls_context(ca_file, digest)
+
+
+@lru_cache(maxsize=_MAX_TLS_CONTEXTS)
+def _load_tls_context(ca_file: Path | None, digest: bytes) -> ssl.SSLContext:
+    """The file's `digest` is a part of the cache's key, so that a file that was replaced is loaded again."""
     context = ssl.create_default_context(cafile=ca_file)
     context.set_alpn_protocols(["http/1.1"])
     return context

@@ -12,7 +12,7 @@ from multidict import CIMultiDict
 
 from middleware.reply import Answer, Reply
 
-_TRANSIENT_HEADERS = ("date", "age", "retry-after", "retry-after-ms", "x-gateway-cache")
+_TRANSIENT_HEADERS = ("date", "age", "retry-after", "retry-after-ms", "x-gateway-cache", "x-codex-turn-state")
 
 
 class _StoredReply(Struct, tag="reply"):

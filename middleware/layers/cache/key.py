@@ -27,15 +27,22 @@ IGNORED_HEADERS = (
     # The SDKs' descriptions of themselves.
     "user-agent",
     "x-stainless-*",
+    "x-app",
+    "originator",
     # The ids of a request or a session.
     "x-request-id",
     "x-client-request-id",
     "x-correlation-id",
     "x-gateway-*",
-    "x-claude-code-session-id",
-    "x-claude-code-agent-id",
     "session-id",
+    "session_id",
     "thread-id",
+    # Where a coding agent's call stands in its work. Codex's other headers switch features on and off.
+    "x-claude-code-*",
+    "x-codex-turn-*",
+    "x-codex-*-id",
+    "x-codex-routing-hint",
+    "x-openai-subagent",
     # The ids of a trace.
     "traceparent",
     "tracestate",
@@ -56,6 +63,8 @@ IGNORED_HEADERS = (
     "cf-connecting-ip",
 )
 """The request headers that are known to leave the answer alone."""
+_IGNORED_FIELD = "client_metadata"
+"""Codex repeats the ids of its headers in this field of the body."""
 _KEY_FORMAT = 1
 _sorted_json = msgspec.json.Encoder(order="sorted").encode
 # The name of each Cache-Control directive, and the digits of its value if it has any.
@@ -102,7 +111,7 @@ class CacheKeys:
         shared = self._shared and not call.is_for_its_team_alone()
         team = None if shared else call.team
         headers = self._significant_headers(call.headers)
-        fields = call.request.sorted_fields()
+        fields = [field for field in call.request.sorted_fields() if field[0] != _IGNORED_FIELD]
         # With their lengths up front, no two sets of fields run together into the same bytes.
         lengths = [(name, len(raw)) for name, raw in fields]
         digest = _digest_of(team, destination, call.stream, headers, lengths)

@@ -99,3 +99,15 @@ async def test_a_traffic_route_cannot_ask_for_a_role_that_nothing_would_check(st
     monkeypatch.setattr(UsageRoutes, "routes", lambda self: [Route("GET", "/v1/x", self._show, Role.ADMIN)])
     with pytest.raises(ValueError, match="/v1/x: the only role"):
         await start()
+
+
+@pytest.mark.parametrize("key", [None, "wrong"])
+async def test_every_401_says_how_to_authenticate(gateway, key):
+    posted = ["/v1/chat/completions", "/v1/messages", "/v1/agents/a/turns", "/mcp"]
+    fetched = ["/v1/models", "/v1/usage", f"{gateway.admin_url}/admin/usage"]
+    for path in [*posted, *fetched]:
+        got = await gateway.send(path, {} if path in posted else None, key=key)
+        assert (got.status, got.headers.getall("www-authenticate")) == (401, ['Bearer realm="scallion"']), (
+            path
+        )
+    assert "www-authenticate" not in (await gateway.call()).headers

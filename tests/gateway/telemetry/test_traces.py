@@ -114,3 +114,31 @@ async def test_a_tools_name_that_a_model_made_up_is_in_no_span(start, provider, 
     spans = await collector.spans()
     assert "execute_tool unknown" in [span.name for span in spans]
     assert "private" not in str(spans)
+
+
+@pytest.mark.parametrize(
+    ("options", "dialect", "expected"),
+    [
+        ({"preset": "anthropic", "dialects": ["messages"]}, "chat", "anthropic"),
+        ({"preset": "openai"}, "responses", "openai"),
+        ({"preset": "azure"}, "chat", "azure.ai.openai"),
+        ({"preset": "vllm"}, "messages", "vllm"),
+        ({}, "messages", "anthropic"),
+    ],
+)
+async def test_a_provider_has_the_conventions_name(start, collector, options, dialect, expected):
+    gateway = await start(stack=collector.stack(), provider=options)
+    await gateway.call(dialect)
+    (span,) = map(attributes, await collector.spans())
+    assert (span["gen_ai.provider.name"], span["scallion.provider"]) == (expected, "p")
+
+
+@pytest.mark.parametrize(("options", "name"), [({}, "outer"), ({"service_name": "own"}, "own")])
+async def test_the_environment_describes_the_resource(start, collector, monkeypatch, options, name):
+    monkeypatch.setenv("OTEL_RESOURCE_ATTRIBUTES", "service.name=outer,cloud.region=eu%20west")
+    await (await start(stack=collector.stack(**options))).call()
+    await collector.spans()
+    resource = attributes(
+        ExportTraceServiceRequest.FromString(collector.seen[0].body).resource_spans[0].resource
+    )
+    assert (resource["service.name"], resource["cloud.region"]) == (name, "eu west")

@@ -234,6 +234,16 @@ async def test_tls_checks_the_certificate_and_the_host(start, secure):
     assert (await gateway.call(prompt="x" * 2**20)).status == 200
 
 
+async def test_a_reload_takes_up_a_ca_file_that_was_replaced(start, secure, tmp_path):
+    right = (tmp_path / "ca.pem").read_bytes()
+    wrong = trustme.CA().cert_pem.bytes()
+    gateway = await start(base_url=f"https://localhost:{secure.port}/v1", provider={"ca_file": "ca.pem"})
+    for authority, status in [(right, 200), (wrong, 502), (right, 200)]:
+        (tmp_path / "ca.pem").write_bytes(authority)
+        assert await gateway.app.reload()
+        assert (await gateway.call()).status == status
+
+
 async def test_tls_goes_through_a_connect_proxy(start, secure, serve):
     async def pipe(reader, writer):
         while data := await reader.read(65536):

@@ -115,6 +115,20 @@ async def test_whatever_could_change_the_answer_misses_and_nothing_else(start):
         assert await result(**{name: "1"}) == "hit"
 
 
+async def test_what_coding_agents_say_of_their_turns_leaves_calls_equal(gateway, provider):
+    claude_code = ("parent-agent-id", "agent-id", "agent-type", "request-class", "prompt-id", "compaction")
+    codex = ("turn-metadata", "turn-state", "window-id", "parent-thread-id", "installation-id")
+    names = [*(f"x-claude-code-{name}" for name in claude_code), *(f"x-codex-{name}" for name in codex)]
+    provider.will(reply(wire.whole("responses", wire.USUAL), headers={"x-codex-turn-state": "first"}))
+    for value, expected in [("1", "miss"), ("2", "hit")]:
+        headers = dict.fromkeys([*names, "originator", "x-openai-subagent"], value)
+        got = await gateway.call("responses", headers=headers, client_metadata={"turn_id": value})
+        assert got.headers["x-gateway-cache"] == expected
+    assert "x-codex-turn-state" not in got.headers
+    for name in ("x-codex-beta-features", "x-openai-internal-codex-responses-lite"):
+        assert await results(gateway, dialect="responses", headers={name: "1"}) == ["miss", "hit"]
+
+
 @on_redis
 async def test_an_alias_that_is_pointed_elsewhere_misses(start):
     for target, expected in (("one", "miss"), ("one", "hit"), ("two", "miss")):
