@@ -129,7 +129,7 @@ class RequestReader(ABC):
         for part in parts:
             if isinstance(part, Image | Document):
                 is_image = isinstance(part, Image)
-                self._losses.drop_content("image" if is_image else "document")
+                self._losses.drop("image" if is_image else "document")
                 texts.append(Text(left_out("an image" if is_image else "a file")))
             elif isinstance(part, Text) and part.text:
                 texts.append(part)

@@ -102,7 +102,7 @@ class MessagesRequestReader(RequestReader):
     def _read_tool(self, tool: Json, *, in_history: bool) -> None:
         kind = tool.get("type") or "custom"
         if kind == "custom":
-            schema = tool.get("input_schema")
+            schema = tool.get("input_schema") or {}
             strict = tool.get("strict") and self._can_be_strict(schema, "tools.strict")
             client_tool = ClientTool(require_text(tool["name"]))
             self._prompt.tools.add(client_tool, tool.get("description"), schema, strict)

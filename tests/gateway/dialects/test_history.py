@@ -2,11 +2,12 @@
 
 import base64
 import json
-from typing import Literal, get_args, get_origin, get_type_hints, is_typeddict
+from typing import Literal, get_args, get_origin
 
 import pytest
 from anthropic.types.beta import BetaContentBlockParam
 from openai.types.beta import BetaResponseInputItemParam
+from typing_extensions import get_type_hints, is_typeddict
 
 from tests.support import wire
 from tests.support.agents import heard, hosting, says
@@ -168,7 +169,11 @@ def smallest(annotation):
 
 @pytest.mark.slow
 async def test_every_type_of_item_in_openais_sdk_crosses(crossing):
-    await crossing("responses", [user(), *map(smallest, get_args(BetaResponseInputItemParam)), user()])
+    items = [smallest(kind) for kind in get_args(BetaResponseInputItemParam)]
+    for item in items:
+        if "call_id" in item:
+            item["call_id"] = item["type"].removesuffix("_output")
+    await crossing("responses", [user(), *items, user()])
 
 
 @pytest.mark.slow
