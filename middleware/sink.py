@@ -34,6 +34,9 @@ class Sink:
         """Whether the reader is behind. `write` still works, but the writer should await `drain`."""
         return False
 
+    def opened(self) -> None:
+        """Note that the source has answered, though its first events are held back. Nothing has started."""
+
     def start(self, head: Reply) -> None:
         """Begin the stream, once and before any event. `head` has its status and headers, and no body."""
         self._started = True
@@ -84,6 +87,10 @@ class Tap(Sink):
     def blocked(self) -> bool:
         """Whether `inner` is blocked."""
         return self.inner.blocked
+
+    def opened(self) -> None:
+        """Pass on the notice that the source has answered."""
+        self.inner.opened()
 
     def start(self, head: Reply) -> None:
         """Pass on the stream's status and headers."""

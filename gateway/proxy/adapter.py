@@ -3,6 +3,7 @@
 Layers and the client only ever see the caller's dialect, in replies, events, headers and errors alike.
 """
 
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from gateway.dialects import sse
 from gateway.dialects.common.meter import UsageMeter
 from gateway.dialects.registry import ACCOUNT_HEADERS, BETA_HEADERS, HEADER_PREFIXES
 from gateway.dialects.translation import Translation, TranslationTarget, Unreadable, Untranslatable
-from gateway.dialects.translation.errors import mark_if_too_long, translated_error
+from gateway.dialects.translation.errors import translated_error
 from gateway.endpoints.base import Pieces
 from gateway.providers.targets import Target
 from gateway.proxy.call import ProxiedCall
@@ -22,7 +23,8 @@ from middleware import Reply, Sink, Tap, UpstreamError, Usage
 
 _UNTRANSLATED_HEADERS = (*HEADER_PREFIXES, "content-", "etag")
 """The prefixes of the headers that belong to one dialect, or describe a body that is replaced."""
-_KEEP_ALIVE = b": keep-alive\n\n"
+_MAX_QUIET_SECONDS = 0.5
+"""How long a provider may send only what can't be passed on yet, before the client is told to wait on."""
 
 
 class Outgoing(NamedTuple):
@@ -87,7 +89,8 @@ class _TranslatingAdapter(Adapter):
 
     def __init__(self, call: ProxiedCall, target: Target, destination: TranslationTarget) -> None:
         """Raises `Untranslatable`."""
-        translation = Translation(call.request.body, call.params, call.dialect, destination)
+        input_tokens = call.estimate().input_tokens if call.stream else 0
+        translation = Translation(call.request.body, call.params, call.dialect, destination, input_tokens)
         dialect = translation.provider_dialect
         account = target.account
         request, meter = dialect.prepare(translation.take_request(), call.params)
@@ -136,7 +139,6 @@ class _TranslatingAdapter(Adapter):
         if isinstance(error, StreamError):
             error.delivered = False
             error.status = error.stands_for
-            mark_if_too_long(error)
         elif error.reply is not None:
             reply = error.reply
             reply.headers["content-type"] = "application/json"
@@ -156,6 +158,8 @@ class _TranslatingTap(Tap):
         self._provider = provider
         self._head: Reply | None = None
         self._begun = False
+        self._quiet_since = 0.0
+        """When the provider's events stopped giving any for the caller. It is 0 while they do."""
 
     @property
     def provider_streamed(self) -> bool:
@@ -168,19 +172,26 @@ class _TranslatingTap(Tap):
         if self._meter.error is not None:  # It is about to be raised.
             return
         name, data = sse.parse(event)
-        if name == b"ping" or not data:
-            if self._begun:
-                self.inner.write(_KEEP_ALIVE)
+        if name == b"ping" or not sse.is_object(data):
+            if self._begun and data != b"[DONE]":
+                self._send(self._translation.keep_alive())
             return
-        events = []
-        if sse.is_object(data):
-            try:
-                events = self._translation.read_event(data, self._meter.usage)
-            except Unreadable as cause:
-                raise _unreadable(self._provider, cause) from None
+        try:
+            events = self._translation.read_event(data, self._meter.usage)
+        except Unreadable as cause:
+            raise _unreadable(self._provider, cause) from None
         if events:
             self._send(events)
         elif self._begun:
+            self._note_quiet(is_ping=name == b"keepalive")
+
+    def _note_quiet(self, is_ping: bool) -> None:
+        now = time.monotonic()
+        self._quiet_since = self._quiet_since or now
+        if is_ping or now - self._quiet_since >= _MAX_QUIET_SECONDS:
+            self._send(self._translation.keep_alive())
+            self._quiet_since = now
+        else:
             self.inner.write(b"")  # It tells a deadline on silence that the provider is at work.
 
     def closing(self) -> None:
@@ -202,6 +213,7 @@ class _TranslatingTap(Tap):
             self._begun = True
             self._free_request()
             self.inner.start(self._head)
+        self._quiet_since = 0.0
         for event in events:
             self.inner.write(event)
 

@@ -43,6 +43,7 @@ class _DispatchedAttempt(Attempt):
         super().__init__(call, target, adapter.meter, adapter.sink, owners)
         # Only an error that is raised can fail over, or be put into the caller's dialect.
         self.raises_errors_in_a_200 = len(call.targets.all) > 1 or bool(target.translations)
+        self.holds_opening = self.raises_errors_in_a_200
         self._adapter = adapter
         self._permit = permit
         self._quota = quota

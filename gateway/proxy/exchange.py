@@ -11,10 +11,12 @@ import time
 
 from multidict import CIMultiDict
 
+from gateway.dialects import Dialect
 from gateway.dialects.common.meter import Malformed, UsageMeter
 from gateway.providers.accounts import ProviderAccount
-from gateway.proxy.failures import error_in_a_200, http_error
-from gateway.proxy.relay import Relay
+from gateway.proxy.failures import error_in_a_200, http_error, stream_error
+from gateway.proxy.opening import HoldingRelay
+from gateway.proxy.relay import ErrorEvent, Relay
 from gateway.proxy.signing import signed_head
 from gateway.transport.connection import Connection
 from gateway.transport.errors import BadReply, Unreachable
@@ -43,6 +45,8 @@ class Exchange:
     """How long a signer may take, and then how long a new connection may."""
     raises_errors_in_a_200 = False
     """Whether an unstreamed 200 that holds an error is raised. If not, it is passed on as it came."""
+    holds_opening = False
+    """Whether a stream's opening events wait for its content."""
     _relay: Relay | None = None
     _result: Reply | Exception | None = None
     _waiter: asyncio.Future[None] | None = None
@@ -57,6 +61,11 @@ class Exchange:
         self._sink = sink
         self._wants_stream = stream
         self._parts: list[bytes] = []
+
+    @property
+    def client(self) -> Dialect | None:
+        """The dialect of the client that reads the errors, if they are to be worded for it."""
+        return None
 
     async def run(self, head: bytes, body: list[bytes | memoryview]) -> Reply:
         """Sends the request, and returns when the reply has ended. Raises `UpstreamError` if it failed.
@@ -95,6 +104,8 @@ class Exchange:
                 connection.abandon(self)
                 if self._closing_timer is not None:
                     self._closing_timer.cancel()
+                if self.holds_opening and isinstance(self._relay, HoldingRelay):
+                    self._relay.stop_timer()
                 # Both refer back to us, and a cycle would have to wait for the garbage collector.
                 self._result = None
                 self._relay = None
@@ -130,17 +141,25 @@ class Exchange:
         content_type = headers.get("content-type", "").lower()
         # Some servers don't label their streams.
         if "event-stream" in content_type or (self._wants_stream and not _is_unstreamed_type(content_type)):
-            self._relay = Relay(self.account, self._reply, self.meter, self._sink, self.on_start)
+            if self.holds_opening:
+                self._relay = HoldingRelay(self.account, self._reply, self.meter, self._sink, self.on_start)
+                self._relay.watch(self.on_error)
+            else:
+                self._relay = Relay(self.account, self._reply, self.meter, self._sink, self.on_start)
 
     def on_body(self, data: bytes, ended: bool) -> None:
         relay = self._relay
         if relay is None:
             self._collect(data, ended)
             return
-        relay.feed(data)
-        if ended:
-            self._wake(relay.finish())
-        elif relay.closing:
+        try:
+            relay.feed(data)
+            if ended:
+                self._wake(relay.finish())
+                return
+        except ErrorEvent as failure:
+            raise self._error_of(failure.event) from None
+        if relay.closing:
             if self._closing_timer is None:
                 late = BadReply("kept its stream open")
                 loop = asyncio.get_running_loop()
@@ -154,6 +173,8 @@ class Exchange:
         if self._result is not None:
             return
         self._connection.abandon(self)
+        if self.holds_opening and isinstance(self._relay, HoldingRelay):
+            self._relay.stop_timer()
         if isinstance(error, Malformed):
             error = BadReply("sent an event that is not a JSON object")
         if not isinstance(error, BadReply):
@@ -167,6 +188,18 @@ class Exchange:
         else:
             self._wake(UpstreamError(f"The provider `{self.account.name}` {error}."))
 
+    def _error_of(self, event: bytes) -> UpstreamError:
+        """Returns the error in an event, after passing the event on if the client would understand it."""
+        meter = self.meter
+        said = meter.error or {}
+        if not self.started:
+            return error_in_a_200(self.account, self._reply.headers, said, self.client)
+        error, is_reworded = stream_error(self.account, said, self.client)
+        if meter.error_is_readable and not is_reworded:
+            self._sink.write(self.account.scrub(event))
+            error.delivered = meter.error_is_framed
+        return error
+
     def _collect(self, data: bytes, ended: bool) -> None:
         """Gathers an unstreamed reply, and meters it when it has ended."""
         self._parts.append(data)
@@ -179,7 +212,7 @@ class Exchange:
         reply.body = b"".join(self._parts)
         self._parts.clear()
         if reply.status >= 300 and reply.status != 304:
-            raise http_error(self.account, reply.status, reply.headers, reply.body)
+            raise http_error(self.account, reply.status, reply.headers, reply.body, self.client)
         try:
             self.meter.whole(reply.body)
         except Malformed:
@@ -189,7 +222,7 @@ class Exchange:
         if self.meter.error is not None:
             # A client that expects a stream would take the error for an empty reply.
             if self._wants_stream or self.raises_errors_in_a_200:
-                raise error_in_a_200(self.account, reply.headers, self.meter.error)
+                raise error_in_a_200(self.account, reply.headers, self.meter.error, self.client)
             reply.body = self.account.scrub(reply.body)
         self._wake(reply)
 

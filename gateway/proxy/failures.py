@@ -12,19 +12,24 @@ from typing import Any
 import msgspec
 from multidict import CIMultiDict
 
-from gateway.dialects import ERROR_STATUSES
+from gateway.dialects import ERROR_STATUSES, Dialect
+from gateway.dialects.profiles.replies import is_account_code, speaks_of_the_account
+from gateway.dialects.translation.errors import (
+    error_in,
+    is_too_long,
+    mark_too_long,
+    needs_rewording,
+    too_long_body,
+)
 from gateway.providers.accounts import ProviderAccount
 from gateway.transport.errors import StreamError
 from middleware import Reply, UpstreamError
 
 _mentions_credentials = re.compile(rb"(?i)api.?key|credential|authenticat|security token").search
-# These two match at the start of a message, where no text of the caller's can be quoted. The words are
-# Gemini's, Anthropic's and OpenAI's.
-_is_about_our_account = re.compile(
-    rb'"message": ?"(?:API key (?:not valid|expired)|Your credit balance)'
-).search
+# It matches at the start of a message, where no text of the caller's can be quoted.
 _is_too_large_for_a_quota = re.compile(rb'"message": ?"Request too large').search
 _is_about_the_request = re.compile(r"^(?:invalid|unsupported)_|image|policy|content_filter").search
+_is_plain_reason = re.compile(r"[A-Za-z_: ]{1,64}").fullmatch
 _is_plain_code = re.compile(r"[a-z_]{1,64}").fullmatch
 
 _RETRY_AFTER_UNITS_PER_SECOND = {"retry-after-ms": 1000, "retry-after": 1}
@@ -35,9 +40,20 @@ def is_the_targets_fault(error: BaseException | None) -> bool:
     if not isinstance(error, UpstreamError):
         return False
     status = error.stands_for if isinstance(error, StreamError) else error.status
-    if status == 400 and error.reply is not None:
-        return _is_about_our_account(error.reply.body) is not None
-    return status >= 500 or status in (402, 408, 429)
+    if status >= 500 or status in (402, 408, 429):
+        return True
+    if status == 413 and error.reply is not None and _is_too_large_for_a_quota(error.reply.body):
+        return True
+    return is_about_the_account(error)
+
+
+def is_about_the_account(error: BaseException | None) -> bool:
+    """Whether the provider says that our account is out of credit, over its limit or shut, by any status."""
+    if isinstance(error, StreamError):
+        return _blames_the_account({"code": error.code, "message": error.message})
+    if not isinstance(error, UpstreamError) or error.reply is None:
+        return False
+    return error.status == 402 or _blames_the_account(error_in(error.reply.body))
 
 
 def counts_against_the_breaker(error: BaseException) -> bool:
@@ -48,9 +64,12 @@ def counts_against_the_breaker(error: BaseException) -> bool:
 
 
 def http_error(
-    account: ProviderAccount, status: int, headers: CIMultiDict[str], body: bytes
+    account: ProviderAccount, status: int, headers: CIMultiDict[str], body: bytes, client: Dialect | None
 ) -> UpstreamError:
-    """Returns the error for a reply whose status is 300 or more. It holds the reply, if that is passed on."""
+    """Returns the error for a reply whose status is 300 or more. It holds the reply, if that is passed on.
+
+    A reply that says that the prompt is too long is put so that `client` knows it.
+    """
     subject = f"The provider `{account.name}`"
     if _refuses_our_credential(status, body):
         # Passed on, it would tell the caller that its own key is wrong.
@@ -59,6 +78,11 @@ def http_error(
         # A client would follow it, and take its key along.
         message = f"{subject} answered with a redirect (HTTP {status}); check its base_url."
         return UpstreamError(message, retryable=False)
+    said = error_in(body)
+    if client is not None and needs_rewording(said, status, client):
+        status = 400
+        body = too_long_body(said, client)
+        headers["content-type"] = "application/json"
     retryable = _is_retryable(status, headers, body)
     _drop_headers_with_secrets(account, headers)
     return UpstreamError(
@@ -71,24 +95,45 @@ def http_error(
 
 
 def error_in_a_200(
-    account: ProviderAccount, headers: CIMultiDict[str], error: dict[str, Any]
+    account: ProviderAccount, headers: CIMultiDict[str], error: dict[str, Any], client: Dialect | None
 ) -> UpstreamError:
     """Turns a 200 whose body or first event is an error into the HTTP error that it stands for."""
     headers["content-type"] = "application/json"
     code = error.get("code") or "upstream_error"
     body = {"type": "error", "error": {**error, "code": code}}
-    return http_error(account, _status_of(error), headers, msgspec.json.encode(body))
+    return http_error(account, _status_of(error), headers, msgspec.json.encode(body), client)
 
 
-def stream_error(account: ProviderAccount, error: dict[str, Any], delivered: bool) -> StreamError:
-    """Returns the error for an error event that came after output had begun."""
+def failed_ending(account: ProviderAccount, reason: str) -> UpstreamError:
+    """Returns the error for a reply whose finish reason means failure."""
+    named = f" (`{reason}`)" if _is_plain_reason(reason) else ""
+    return UpstreamError(
+        f"The provider `{account.name}` ended its reply with an error{named}.", retryable=False
+    )
+
+
+def stream_error(
+    account: ProviderAccount, error: dict[str, Any], client: Dialect | None
+) -> tuple[StreamError, bool]:
+    """Returns the error for an event that came after output had begun, and whether it had to be reworded."""
     message = str(error.get("message") or f"The provider `{account.name}` failed in mid-stream.")
     code = error.get("code")
     if not isinstance(code, str) or not _is_plain_code(code):
         code = None
-    return StreamError(
-        account.scrub(message.encode()).decode(), code=code, stands_for=_status_of(error), delivered=delivered
+    status = _status_of(error)
+    failure = StreamError(
+        account.scrub(message.encode()).decode(), code=code, stands_for=status, delivered=False
     )
+    if is_too_long(error, status):
+        mark_too_long(failure)
+        failure.stands_for = 400
+    return failure, needs_rewording(error, status, client)
+
+
+def _blames_the_account(error: dict[str, Any]) -> bool:
+    if is_account_code(str(error.get("code"))) or is_account_code(str(error.get("type"))):
+        return True
+    return speaks_of_the_account(str(error.get("message"))) is not None
 
 
 def _refuses_our_credential(status: int, body: bytes) -> bool:

@@ -9,9 +9,8 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from gateway.dialects import sse
-from gateway.dialects.common.meter import Kind, UsageMeter
+from gateway.dialects.common.meter import Kind, Malformed, UsageMeter
 from gateway.providers.accounts import ProviderAccount
-from gateway.proxy.failures import error_in_a_200, stream_error
 from gateway.transport.errors import BadReply
 from middleware import Reply, Sink
 
@@ -19,11 +18,23 @@ MAX_EVENT = 64 * 2**20
 _MAX_HELD = 64 * 1024
 """Bounds what is kept of the filler before the first event, and of whatever follows the last."""
 _BLANK_LINES = (b"\n\n", b"\r\r", b"\r\n\r\n")
+_NAMES_OF_CONTENT = (b"response.", b"message", b"content_block", b"error")
+"""How the names begin of the events that clients read. One by another name may hold anything."""
 _CONTENT = Kind.CONTENT  # for speed: it is read for every event, and a global is quicker than a member
 
 
+class ErrorEvent(Exception):
+    """The provider sent `event`, which holds the error that the meter now has."""
+
+    def __init__(self, event: bytes) -> None:
+        self.event = event
+
+
 class Relay:
-    """One streamed reply. Call `feed` with its bytes as they come, and then `finish`."""
+    """One streamed reply. Call `feed` with its bytes as they come, and then `finish`.
+
+    Both raise `ErrorEvent`, `BadReply` or `Malformed`.
+    """
 
     __slots__ = (
         "_account",
@@ -75,7 +86,8 @@ class Relay:
         if not self.started:
             self._start()
         self._sink.closing()
-        self._flush()
+        for event in self._held:
+            self._sink.write(event)
         self._sink.end()
         return self._head
 
@@ -85,33 +97,41 @@ class Relay:
         if self.closing:
             self._hold(event)
             return
-        kind = self._meter.event(name, data) if data and name != b"ping" else Kind.FILLER
-        if kind is _CONTENT:
-            if not self.started:
-                self._start()
-                self._flush()
+        try:
+            kind = self._meter.event(name, data) if data and name != b"ping" else Kind.FILLER
+        except Malformed:
+            if not name or name.startswith(_NAMES_OF_CONTENT) or not event.endswith(_BLANK_LINES):
+                raise
+            kind = Kind.FILLER
+        if kind is _CONTENT and self.started:
             self._sink.write(event)
-        elif kind is Kind.FILLER:
-            if self.started:
-                self._sink.write(event)
-            else:
-                self._hold(event)
+        elif kind is Kind.ERROR:
+            self._fail(event)
+        elif kind is Kind.WITHHELD:
+            return
+        elif not self.started:
+            self._before_start(kind, event)
         elif kind is Kind.LAST:
             self.closing = True
             self._held.append(event)
-        elif kind is Kind.ERROR:
-            self._fail(event)
+        else:
+            self._sink.write(event)
+
+    def _before_start(self, kind: Kind, event: bytes) -> None:
+        """Takes content, filler or the last event, while the sink has had nothing."""
+        if kind is Kind.FILLER:
+            self._hold(event)
+            return
+        self._held.append(event)
+        if kind is Kind.LAST:
+            self.closing = True
+        else:
+            self._start()
 
     def _fail(self, event: bytes) -> NoReturn:
-        """Raises the error in `event`, after passing the event on if a client would read it as an error."""
-        error = self._meter.error or {}
-        if not self.started:
-            raise error_in_a_200(self._account, self._head.headers, error)
-        if self._meter.error_is_readable:
-            if not event.endswith(_BLANK_LINES):
-                event += b"\n\n"
-            self._sink.write(self._account.scrub(event))
-        raise stream_error(self._account, error, delivered=self._meter.error_is_framed)
+        if not event.endswith(_BLANK_LINES):
+            event += b"\n\n"
+        raise ErrorEvent(event)
 
     def _hold(self, event: bytes) -> None:
         self._held_size += len(event)
@@ -122,9 +142,8 @@ class Relay:
         self.started = True
         self._on_start()
         self._sink.start(self._head)
-
-    def _flush(self) -> None:
-        for event in self._held:
-            self._sink.write(event)
-        self._held.clear()
-        self._held_size = 0
+        if not self.closing:
+            for event in self._held:
+                self._sink.write(event)
+            self._held.clear()
+            self._held_size = 0

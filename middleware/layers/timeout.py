@@ -24,6 +24,8 @@ _MAX_CHECK_INTERVAL = 1
 class _Watch(Tap):
     """Notes when one call last heard from its provider, and which task to cancel if it is late."""
 
+    _opened = False
+
     def __init__(self, inner: Sink, clock: Clock) -> None:
         self.inner = inner  # as `Tap.__init__` would, without the call
         self.now = clock.now
@@ -36,7 +38,12 @@ class _Watch(Tap):
     @property
     def has_begun(self) -> bool:
         """Whether the stream has begun in this attempt. `started` also counts what left before it."""
-        return self._started
+        return self._started or self._opened
+
+    def opened(self) -> None:
+        self._opened = True
+        self.heard_at = self.now()
+        self.inner.opened()
 
     def write(self, event: Any) -> None:
         self._started = True

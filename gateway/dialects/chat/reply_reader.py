@@ -1,19 +1,18 @@
 """Reads a chat completion, whole or in chunks. A whole message is read as one large delta."""
 
-from types import MappingProxyType
 from typing import Any
 
+from gateway.dialects.chat import reasoning_details
 from gateway.dialects.chat.call_numbers import CallNumbers
-from gateway.dialects.common.json_values import Json, as_text, other_fields
+from gateway.dialects.common.json_values import SHAPE_ERRORS, Json, as_text, other_fields
 from gateway.dialects.common.reasoning_envelope import Signature
-from gateway.dialects.common.reply import Block, BlockKind, ModelReply
+from gateway.dialects.common.reply import Block, BlockKind, Misshapen, ModelReply
 from gateway.dialects.common.reply_reader import ReplyReader
 from middleware.messages import Part, Reasoning, Text, ToolUse
 
 _REASONING_TEXT_FIELDS = ("reasoning_content", "reasoning")
 _REASONING_FIELDS = (*_REASONING_TEXT_FIELDS, "reasoning_details", "thinking_blocks", "extra_content")
 """OpenAI's own chat has none. These are other servers' fields, which they want back as they gave them."""
-_DETAIL_FIELDS_IN_PIECES = ("text", "summary", "thinking", "signature", "data")
 _CALL_FIELDS = ("id", "type", "function", "index")
 
 
@@ -21,18 +20,6 @@ class ChatReplyReader(ReplyReader):
     """Chat has no blocks, so one begins wherever the kind of delta changes."""
 
     dialect = "chat"
-    finishes = MappingProxyType(
-        {
-            "length": "max_tokens",
-            "content_filter": "refusal",
-            # Other servers' words for the same.
-            "max_tokens": "max_tokens",
-            "model_length": "max_tokens",
-            "model_context_window_exceeded": "max_tokens",
-            "refusal": "refusal",
-            "sensitive": "refusal",
-        }
-    )
 
     def __init__(self, reply: ModelReply, choices: int = 1) -> None:
         super().__init__(reply, choices)
@@ -43,6 +30,15 @@ class ChatReplyReader(ReplyReader):
         self._calls: list[Block] = []
         self._reasoning_pieces: dict[str, list[Any]] = {}
         """The values that each field of reasoning has had."""
+        self._details: list[list[Json]] = []
+        """The `reasoning_details` that have come since the block that is speaking began."""
+
+    def finish(self) -> None:
+        super().finish()
+        try:
+            self._stop_speaking()
+        except SHAPE_ERRORS:
+            raise Misshapen from None
 
     def _event(self, event: Json) -> None:
         self._read_summary(event)
@@ -71,16 +67,27 @@ class ChatReplyReader(ReplyReader):
             self._read_call(index, fragment)
         if choice.get("error"):
             self._failed = True
-        self._read_reason(choice.get("finish_reason"))
+        reason = choice.get("finish_reason")
+        if reason == "stop":  # OpenRouter says so for reasons that it doesn't know.
+            reason = choice.get("native_finish_reason") or reason
+        self._read_reason(reason)
 
     def _read_reasoning(self, delta: Json) -> None:
         for name in _REASONING_FIELDS:
             if delta.get(name):
                 self._reasoning_pieces.setdefault(name, []).append(delta[name])
+        details = delta.get("reasoning_details")
+        if not isinstance(details, list) or not all(isinstance(detail, dict) for detail in details):
+            details = []
         for name in _REASONING_TEXT_FIELDS:
             if delta.get(name):
                 self._add_text("reasoning", delta[name]).signature = Signature(name)
                 break  # A server that has both fields sends the same text in each.
+        else:
+            if details:
+                self._add_text("reasoning", reasoning_details.text_in(details))
+        if details:
+            self._details.append(details)
 
     def _add_text(self, kind: BlockKind, content: Any) -> Block:
         block = self._speaking
@@ -92,9 +99,17 @@ class ChatReplyReader(ReplyReader):
         return block
 
     def _stop_speaking(self) -> None:
-        if self._speaking is not None:
-            self._speaking.ended = True
-            self._speaking = None
+        block = self._speaking
+        if block is None:
+            return
+        if self._details:
+            details = reasoning_details.joined(self._details) if self._streamed else self._details[0]
+            text_field = block.signature.kind if block.signature.kind in _REASONING_TEXT_FIELDS else ""
+            block.signature, unshown = reasoning_details.seal(details, block.text, text_field)
+            self._reply.add(block, unshown)
+            self._details = []
+        block.ended = True
+        self._speaking = None
 
     def _read_call(self, index: Any, fragment: Json) -> None:
         self._stop_speaking()
@@ -132,7 +147,7 @@ class ChatReplyReader(ReplyReader):
         if self._streamed and name in _REASONING_TEXT_FIELDS:
             return "".join(map(_text_in, pieces))
         if self._streamed and isinstance(pieces[-1], list):
-            return _joined_details(pieces)
+            return reasoning_details.joined(pieces)
         return pieces[-1]
 
 
@@ -140,27 +155,3 @@ def _text_in(content: Any) -> str:
     if isinstance(content, list):
         return "".join(as_text(part.get("text")) for part in content)
     return as_text(content)
-
-
-def _joined_details(lists: list[list[Json]]) -> list[Json]:
-    """Joins the fragments of entries such as OpenRouter's `reasoning_details`."""
-    details: list[Json] = []
-    for fragments in lists:
-        for fragment in fragments:
-            if not details or not _continues(details[-1], fragment):
-                details.append(dict(fragment))
-                continue
-            last = details[-1]
-            for name, value in fragment.items():
-                if name in _DETAIL_FIELDS_IN_PIECES:
-                    last[name] = (last.get(name) or "") + (value or "")
-                else:
-                    last[name] = value
-    return details
-
-
-def _continues(detail: Json, fragment: Json) -> bool:
-    """A signature ends an entry, and encrypted data comes whole."""
-    if not detail or detail.get("signature") or "data" in fragment:
-        return False
-    return detail.get("type") == fragment.get("type") and detail.get("index") == fragment.get("index")

@@ -7,9 +7,8 @@ from gateway.dialects.common.json_values import Json
 from gateway.dialects.common.openai.usage import usage_object
 from gateway.dialects.common.reply import BlockKind
 from gateway.dialects.common.reply_writer import Fields, OutputBlock, ReplyWriter
-from gateway.dialects.common.toolset import free_text_in
 
-_FINISH_REASONS = {"max_tokens": "length", "refusal": "content_filter"}
+_FINISH_REASONS = {"max_tokens": "length", "unfinished": "length", "refusal": "content_filter"}
 _TEXT_FIELDS: dict[BlockKind, str] = {
     "reasoning": "reasoning_content",
     "text": "content",
@@ -41,7 +40,7 @@ class ChatReplyWriter(ReplyWriter):
             message["reasoning_details"] = [_detail(block, index) for index, block in enumerate(reasoning)]
         calls = self._output_of("call")
         if calls:
-            message["tool_calls"] = [_call(block, block.text) for block in calls]
+            message["tool_calls"] = [self._whole_call(block) for block in calls]
         choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": self._finish_reason()}
         return self._completion("chat.completion", choices=[choice], usage=self._usage())
 
@@ -67,7 +66,7 @@ class ChatReplyWriter(ReplyWriter):
             self._details += 1
         elif block.kind == "call":
             if block.tool.kind != "function":  # Free text can be taken only out of whole arguments.
-                self._send_call(_call(block, block.text))
+                self._send_call(self._whole_call(block))
             self._calls += 1
 
     def _end(self) -> None:
@@ -77,6 +76,9 @@ class ChatReplyWriter(ReplyWriter):
             chunk = self._completion("chat.completion.chunk", choices=[], usage=self._usage())
             self._events.append(sse.encode(chunk, named=False))
         self._events.append(b"data: [DONE]\n\n")
+
+    def _whole_call(self, block: OutputBlock) -> Json:
+        return _call(block, self._free_text(block) if block.tool.kind == "custom" else block.text)
 
     def _finish_reason(self) -> str:
         if self._reply.finish in _FINISH_REASONS:
@@ -114,7 +116,7 @@ def _detail(reasoning: OutputBlock, index: int) -> Json:
 def _call(block: OutputBlock, arguments: str) -> Json:
     tool = block.tool
     if tool.kind == "custom":
-        body = {"name": tool.name, "input": free_text_in(arguments)}
+        body = {"name": tool.name, "input": arguments}
     else:
         body = {"name": tool.name, "arguments": arguments}
     return {"id": block.call_id, "type": tool.kind, tool.kind: body}

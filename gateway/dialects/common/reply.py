@@ -82,6 +82,8 @@ class ModelReply:
         self.model = model
         self.blocks: list[Block] = []
         self.finish: Finish = ""
+        self.stop_sequence = ""
+        """The stop sequence at which the gateway cut the text."""
         self.usage: Usage = NO_USAGE
         self.reasoning_tokens = 0
         self._on_text = on_text

@@ -4,25 +4,19 @@ It alone decides how a reply ended. One that failed, or whose stream stopped sho
 one that was cut off or refused has a `finish` that says so. Neither passes for a normal end.
 """
 
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from typing import Any
 
 from gateway.dialects.common.json_values import SHAPE_ERRORS, Json, decode
 from gateway.dialects.common.reply import Misshapen, ModelReply, Unreadable
-from middleware.messages import Finish, Message, Part
-
-_names_a_failure = re.compile("error|malformed|abort|insufficient_system_resource").search
-"""Servers have their own words, such as `network_error` and `MALFORMED_FUNCTION_CALL`."""
+from gateway.dialects.profiles.replies import ending_of
+from middleware.messages import Message, Part
 
 
 class ReplyReader(ABC):
     """Reads one reply: `read_event` for each event or `read_whole` once, then `finish` or `message`."""
 
     dialect: str
-    finishes: Mapping[str, Finish]
-    """The dialect's reasons for ending that are neither a normal end nor a failure."""
 
     def __init__(self, reply: ModelReply, choices: int = 1) -> None:
         """Of a reply to a request for several `choices`, only the first is read."""
@@ -85,13 +79,11 @@ class ReplyReader(ABC):
         if not reason:
             return
         self._complete = True
-        spelled = str(reason).lower()
-        if _names_a_failure(spelled):
+        ending = ending_of(reason)
+        if ending == "failure":
             self._failed = True
-        # Some servers add a detail, as in `content_filter: PROHIBITED_CONTENT`.
-        finish = self.finishes.get(spelled.partition(":")[0])
-        if finish is not None:
-            self._reply.finish = finish
+        elif ending:
+            self._reply.finish = ending
 
     def _read_summary(self, body: Json) -> None:
         """Takes the model's name, any error, and the count of reasoning. The meter reads other usage."""

@@ -4,6 +4,8 @@ It serves translation, `agent/NAME` and a layer's `Answer`. A provider may inter
 client gets them one at a time: the first streams, and the others wait for its end.
 """
 
+import json
+import re
 import secrets
 import time
 from abc import ABC, abstractmethod
@@ -15,6 +17,8 @@ from gateway.dialects.common.json_values import Json
 from gateway.dialects.common.reply import Block, BlockKind, ModelReply, Unreadable
 from gateway.dialects.common.toolset import ClientTool, Toolset
 from middleware.guardrails.json_text import is_json
+
+_opens_an_object = re.compile(r'\s*\{\s*(?:"|$)').match
 
 
 class Fields(Protocol):
@@ -31,6 +35,8 @@ class OutputBlock:
     kind: BlockKind
     index: int
     """Its place among the blocks that the client gets."""
+    position: int
+    """Its place among the reply's blocks."""
     call_id: str
     tool: ClientTool
     pieces_sent: int = 0
@@ -79,10 +85,8 @@ class ReplyWriter(ABC):
         blocks = self._reply.blocks
         while self._position < len(blocks):
             block = blocks[self._position]
-            if block.kind != "opaque":
-                self._advance(block, last)
-                if not block.ended:
-                    break
+            if block.kind != "opaque" and not self._advance(block, last):
+                break
             self._position += 1
             self._current = None
             self._next_check = 0
@@ -91,6 +95,11 @@ class ReplyWriter(ABC):
     def ending(self) -> list[bytes]:
         """Returns the events that tell the client that the reply is whole."""
         self._end()
+        return self._take_events()
+
+    def keep_alive(self) -> list[bytes]:
+        """Returns what tells the client of a stream that has begun to wait on."""
+        self._ping()
         return self._take_events()
 
     @abstractmethod
@@ -124,11 +133,34 @@ class ReplyWriter(ABC):
     def _end(self) -> None:
         """Appends the events with the finish reason and the usage, and the last one."""
 
+    def _ping(self) -> None:
+        """Appends a sign of life. It is a comment, unless the dialect has an event for that."""
+        self._events.append(b": keep-alive\n\n")
+
+    def _may_close(self, block: Block) -> bool:
+        """Whether a block that has ended can be closed before the reply is over."""
+        return True
+
+    def _free_text(self, call: OutputBlock) -> str:
+        """Returns the input of a tool that takes free text. Some models write it bare, and not in JSON."""
+        arguments = call.text
+        try:
+            value = json.loads(arguments, strict=False)
+        except (ValueError, RecursionError):
+            was_cut_off = bool(self._reply.finish) and call.block is self._reply.blocks[-1]
+            # Half of a script must not be run.
+            return "" if was_cut_off or _opens_an_object(arguments) else arguments
+        if isinstance(value, dict):
+            value = value.get("input")
+        if not isinstance(value, str):
+            return arguments
+        return value.encode(errors="replace").decode()  # JSON may spell a lone surrogate.
+
     def _output_of(self, kind: BlockKind) -> list[OutputBlock]:
         return [block for block in self._output if block.kind == kind]
 
-    def _advance(self, block: Block, last: bool) -> None:
-        """Sends what is new of the block whose turn it is."""
+    def _advance(self, block: Block, last: bool) -> bool:
+        """Sends what is new of the block whose turn it is, and returns whether that was all of it."""
         if last:
             block.ended = True
         if block.kind == "call":
@@ -137,12 +169,14 @@ class ReplyWriter(ABC):
             self._current = self._add_output(block)
         output = self._current
         if output is None or not self._streams:
-            return
+            return block.ended
         if output.pieces_sent < len(block.pieces):
             self._delta(output, "".join(block.pieces[output.pieces_sent :]))
             output.pieces_sent = len(block.pieces)
-        if block.ended:
+        is_over = block.ended and (last or self._may_close(block))
+        if is_over:
             self._close(output)
+        return is_over
 
     def _settle_call(self, call: Block) -> None:
         """Ends a call that holds others up once its arguments are whole, and gives an ended one some."""
@@ -174,7 +208,12 @@ class ReplyWriter(ABC):
             self._call_ids.add(call_id)
         tool = self._tools.client_tool(block.tool_name) if self._tools else ClientTool(block.tool_name)
         output = OutputBlock(
-            block=block, kind=block.kind, index=len(self._output), call_id=call_id, tool=tool
+            block=block,
+            kind=block.kind,
+            index=len(self._output),
+            position=self._position,
+            call_id=call_id,
+            tool=tool,
         )
         self._output.append(output)
         if self._streams:

@@ -1,6 +1,5 @@
 """Reads a reply in Messages, whole or in events. A whole block is read as one that starts and stops."""
 
-from types import MappingProxyType
 from typing import Any
 
 from gateway.dialects.common.json_values import Json, as_text, decode, other_fields
@@ -21,15 +20,6 @@ class MessagesReplyReader(ReplyReader):
     """Each content block becomes one block of the reply."""
 
     dialect = "messages"
-    finishes = MappingProxyType(
-        {
-            "max_tokens": "max_tokens",
-            "model_context_window_exceeded": "max_tokens",
-            "refusal": "refusal",
-            "schema_enforcement_failed": "refusal",
-            "pause_turn": "unfinished",
-        }
-    )
 
     def __init__(self, reply: ModelReply, choices: int = 1) -> None:
         super().__init__(reply, choices)

@@ -6,7 +6,7 @@ import msgspec
 
 from gateway.dialects.common import sse
 from gateway.dialects.common.json_values import Json, safe_name
-from gateway.dialects.common.reply import Unreadable
+from gateway.dialects.common.reply import Block, Unreadable
 from gateway.dialects.common.reply_writer import Fields, OutputBlock, ReplyWriter
 from middleware.messages import parse_arguments
 
@@ -46,9 +46,20 @@ class MessagesReplyWriter(ReplyWriter):
         self._send("content_block_stop", index=block.index)
 
     def _end(self) -> None:
-        delta = {"stop_reason": self._stop_reason(), "stop_sequence": None}
+        delta = {"stop_reason": self._stop_reason(), "stop_sequence": self._reply.stop_sequence or None}
         self._send("message_delta", delta=delta, usage=self._usage())
         self._send("message_stop")
+
+    def _ping(self) -> None:
+        self._send("ping")
+
+    def _is_ready(self, block: Block) -> bool:
+        # Clients take a message's last block for its answer, and a turn that is over needs no signature.
+        is_bare_signature = block.kind == "reasoning" and block.ended and not block.pieces
+        is_last = is_bare_signature and block is self._reply.blocks[-1]
+        if is_last and self._output_of("text") and not self._output_of("call"):
+            return False
+        return super()._is_ready(block)
 
     def _whole_block(self, block: OutputBlock) -> Json:
         empty = _empty_block(block)
@@ -67,6 +78,10 @@ class MessagesReplyWriter(ReplyWriter):
             return "refusal"
         if self._reply.finish in ("max_tokens", "refusal"):
             return self._reply.finish
+        if self._reply.finish == "unfinished":
+            return "pause_turn"
+        if self._reply.stop_sequence:
+            return "stop_sequence"
         return "tool_use" if self._output_of("call") else "end_turn"
 
     def _message(self, content: list[Json], stop_reason: str | None) -> Json:
@@ -77,7 +92,7 @@ class MessagesReplyWriter(ReplyWriter):
             "model": self._reply.model,
             "content": content,
             "stop_reason": stop_reason,
-            "stop_sequence": None,
+            "stop_sequence": self._reply.stop_sequence if stop_reason == "stop_sequence" else None,
             "usage": self._usage(),
         }
 

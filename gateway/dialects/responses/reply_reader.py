@@ -4,7 +4,6 @@ An item is stated up to three times: in deltas, in its own last event, and in th
 statement adds only what the earlier ones have not brought. A whole reply has only the third.
 """
 
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from gateway.dialects.common.json_values import PARAGRAPH, Json, as_text, other_fields
@@ -36,7 +35,6 @@ class ResponsesReplyReader(ReplyReader):
     """Each output item becomes one block of the reply; a message becomes a text and a refusal."""
 
     dialect = "responses"
-    finishes = MappingProxyType({"content_filter": "refusal"})
 
     def __init__(self, reply: ModelReply, choices: int = 1) -> None:
         super().__init__(reply, choices)
@@ -69,6 +67,7 @@ class ResponsesReplyReader(ReplyReader):
             self._read_ending(response, cut_off=event_type == "response.incomplete")
             if not self._failed:
                 self._read_output(response.get("output") or [])
+                self._keep_unlisted_items()
 
     def _whole(self, body: Json) -> None:
         self._read_ending(body, cut_off=False)
@@ -100,6 +99,17 @@ class ResponsesReplyReader(ReplyReader):
         for index, item in enumerate(items):
             part = done_parts[index] if index in done_parts else self._finish_item(index, item)
             self._final_parts.append(part)
+
+    def _keep_unlisted_items(self) -> None:
+        """Keeps the texts and calls that had no last event, and are not in the final list."""
+        texts = {part.text for part in self._final_parts if isinstance(part, Text)}
+        call_ids = {part.id for part in self._final_parts if isinstance(part, ToolUse)}
+        for (place, kind), block in self._open_blocks.items():
+            index = place if isinstance(place, int) else 0
+            if kind == "text" and block.text not in texts:
+                self._final_parts.insert(index, Text(block.text))
+            elif kind == "call" and block.call_id not in call_ids:
+                self._final_parts.insert(index, ToolUse(block.call_id, block.tool_name, block.text))
 
     def _done_parts_by_index(self, items: list[Json]) -> dict[int, Part]:
         """Finds each item that is done in the final list: by its id, else its index, else its turn."""

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 from gateway.dialects.common import sse
 from gateway.dialects.common.json_values import Json, without_nulls
 from gateway.dialects.common.openai.usage import usage_object
+from gateway.dialects.common.reply import Block
 from gateway.dialects.common.reply_writer import Fields, OutputBlock, ReplyWriter
-from gateway.dialects.common.toolset import free_text_in
 from middleware.guardrails.json_text import is_json
 from middleware.messages import parse_arguments
 
@@ -25,7 +25,11 @@ _TEXT_NAMES = {
     "refusal": _TextNames("content_part", "refusal", "refusal", "content_index"),
     "reasoning": _TextNames("reasoning_summary_part", "reasoning_summary_text", "text", "summary_index"),
 }
-_INCOMPLETE_REASONS = {"max_tokens": "max_output_tokens", "refusal": "content_filter"}
+_INCOMPLETE_REASONS = {
+    "max_tokens": "max_output_tokens",
+    "unfinished": "max_output_tokens",
+    "refusal": "content_filter",
+}
 _ID_PREFIXES = {
     "text": "msg",
     "refusal": "msg",
@@ -97,6 +101,24 @@ class ResponsesReplyWriter(ReplyWriter):
         whole = self.whole()
         self._send(whole["status"], response=whole)
 
+    def _ping(self) -> None:
+        """Codex counts events, and not comments. Of those that the SDKs know, only this one says nothing."""
+        empty = empty_response(self._id, model=self._reply.model, status="in_progress", created=self._created)
+        self._send("in_progress", response=empty)
+
+    def _may_close(self, block: Block) -> bool:
+        """A text's phase depends on what follows it."""
+        return block.kind != "text" or block is not self._reply.blocks[-1]
+
+    def _phase(self, text: OutputBlock) -> Json:
+        """Other dialects have no phase, so it is told only before a call, and at the end."""
+        if self._tools is None or text.kind != "text":
+            return {}
+        blocks = self._reply.blocks
+        if text.position + 1 < len(blocks):
+            return {"phase": "commentary"} if blocks[text.position + 1].kind == "call" else {}
+        return {} if self._reply.finish or self._output_of("call") else {"phase": "final_answer"}
+
     def _response(self, status: str) -> Json:
         empty = empty_response(self._id, model=self._reply.model, status=status, created=self._created)
         return empty | self._echoed
@@ -109,7 +131,14 @@ class ResponsesReplyWriter(ReplyWriter):
         parts = [_part(block, block.text)] if done and block.block.pieces else []
         if block.kind != "reasoning":
             status = "completed" if done else "in_progress"
-            return {"type": "message", "id": item_id, "status": status, "role": "assistant", "content": parts}
+            message = {
+                "type": "message",
+                "id": item_id,
+                "status": status,
+                "role": "assistant",
+                "content": parts,
+            }
+            return message | self._phase(block) if done else message
         item: Json = {"type": "reasoning", "id": item_id, "summary": parts}
         if done:
             item["encrypted_content"] = block.envelope
@@ -130,7 +159,10 @@ class ResponsesReplyWriter(ReplyWriter):
         if tool.namespace:
             item["namespace"] = tool.namespace
         if tool.kind == "custom":
-            return {"type": "custom_tool_call", **item, "input": free_text_in(arguments)}
+            text = self._free_text(block) if done else ""
+            if text:
+                item["status"] = "completed"
+            return {"type": "custom_tool_call", **item, "input": text}
         return {"type": "function_call", **item, "arguments": arguments}
 
     def _item_id(self, block: OutputBlock) -> str:

@@ -1,47 +1,80 @@
-"""Puts a provider's error in the shape, and the words, that a client of another dialect knows."""
+"""Reads a provider's error, whatever its shape, and puts it in the shape and words that a client knows."""
 
 import re
 from typing import Any
 
+from gateway.dialects.common.conversation import ConversationDialect
 from gateway.dialects.common.dialect import Dialect
 from gateway.dialects.common.json_values import SHAPE_ERRORS, Json, decode, encode
+from gateway.dialects.profiles.replies import says_too_long
 from middleware.errors import Failure
 
 _MAX_MESSAGE = 4_000
+_MAX_BODY = 2**20
+"""A larger error is not decoded."""
 _is_code = re.compile(r"[a-z_]{1,64}").fullmatch
 # By these two, Codex and Claude Code know to compact.
 _TOO_LONG_CODE = "context_length_exceeded"
 _TOO_LONG_WORDS = "prompt is too long"
-_is_too_long = re.compile(
-    rf"(?i){_TOO_LONG_CODE}|{_TOO_LONG_WORDS}|maximum context length|exceeds the (?:available )?context"
-).search
+_is_in_anthropics_words = re.compile(rf"(?i){_TOO_LONG_WORDS}|`max_tokens` exceed context limit").search
 
 
-def translated_error(body: bytes, status: int, client: Dialect, request_id: str) -> bytes:
-    """Returns the body of a provider's HTTP error, whatever its shape, in the client's dialect."""
-    error = _error_in(body)
-    said = error.get("message") or body.decode(errors="replace").strip()
-    message = str(said)[:_MAX_MESSAGE] or f"The provider answered HTTP {status}."
-    code = str(error.get("code"))
-    failure = Failure(message, code=code if _is_code(code) else "upstream_error", status=status)
-    mark_if_too_long(failure)
-    return encode(client.error_body(failure, request_id))
-
-
-def mark_if_too_long(failure: Failure) -> None:
-    """Gives a failure that is about the prompt's length the code and the words that clients look for."""
-    if failure.status == 400 and _is_too_long(f"{failure.code} {failure.message}"):
-        failure.code = _TOO_LONG_CODE
-        if _TOO_LONG_WORDS not in failure.message:
-            failure.message = f"{_TOO_LONG_WORDS}: {failure.message}"
-
-
-def _error_in(body: bytes) -> Json:
+def error_in(body: bytes) -> Json:
+    """Returns the object that describes the error in a body. It is empty if there is none."""
+    if len(body) > _MAX_BODY:
+        return {}
     try:
         whole: Any = decode(b'{"body":%b}' % body)["body"]
         if isinstance(whole, list):  # As Gemini sends it.
             whole = whole[0]
-        error = whole.get("error") or whole
+        error = whole.get("error") or whole.get("detail") or whole
     except SHAPE_ERRORS:
-        return {}
+        return {"message": body[:_MAX_MESSAGE].decode(errors="replace").strip()}
     return error if isinstance(error, dict) else {"message": error}
+
+
+def is_too_long(error: Json, status: int) -> bool:
+    """Whether an error says that the prompt doesn't fit the model. Some servers call that their own fault."""
+    if status not in (400, 413, 422, 500, 502):
+        return False
+    # OpenRouter has its provider's own words in `metadata`.
+    said = [str(error.get(name))[:_MAX_MESSAGE] for name in ("code", "type", "message", "metadata")]
+    return says_too_long(" ".join(said)) is not None
+
+
+def needs_rewording(error: Json, status: int, client: Dialect | None) -> bool:
+    """Whether an error is about the prompt's length, and a client would not know it as it stands."""
+    if not isinstance(client, ConversationDialect) or not is_too_long(error, status):
+        return False
+    if client.name == "messages":
+        return status != 400 or not _is_in_anthropics_words(str(error.get("message")))
+    return status != 400 or error.get("code") != _TOO_LONG_CODE
+
+
+def mark_too_long(failure: Failure) -> None:
+    """Gives a failure the status, the code and the words by which clients know that a prompt is too long."""
+    failure.status = 400
+    failure.code = _TOO_LONG_CODE
+    if _TOO_LONG_WORDS not in failure.message:
+        failure.message = f"{_TOO_LONG_WORDS}: {failure.message}"
+
+
+def too_long_body(error: Json, client: Dialect) -> bytes:
+    """Returns the client's own error for a prompt that is too long, with the provider's other fields."""
+    failure = Failure(str(error.get("message", ""))[:_MAX_MESSAGE], code="", status=400)
+    mark_too_long(failure)
+    body = client.error_body(failure, "")
+    body["error"] = error | body["error"]
+    return encode(body)
+
+
+def translated_error(body: bytes, status: int, client: Dialect, request_id: str) -> bytes:
+    """Returns the body of a provider's HTTP error in the client's dialect."""
+    error = error_in(body)
+    said = error.get("message") or body[:_MAX_MESSAGE].decode(errors="replace").strip()
+    message = str(said)[:_MAX_MESSAGE] or f"The provider answered HTTP {status}."
+    code = str(error.get("code"))
+    failure = Failure(message, code=code if _is_code(code) else "upstream_error", status=status)
+    if is_too_long(error, status):
+        mark_too_long(failure)
+    return encode(client.error_body(failure, request_id))

@@ -11,6 +11,7 @@ from gateway.dialects.common.reply import MAX_STREAM, Misshapen, ModelReply, Too
 from gateway.dialects.common.request_writer import TranslationTarget
 from gateway.dialects.registry import CONVERSATION_DIALECTS
 from gateway.dialects.translation.request import translate_request
+from gateway.dialects.translation.stop_sequences import StopCutter
 from middleware import Request, Usage
 from middleware.request import EMPTY_REQUEST
 
@@ -24,7 +25,10 @@ class Translation:
     if the client `streams`, or else `whole`. They raise `Unreadable`.
     """
 
-    def __init__(self, body: bytes, params: CallParams, dialect: str, target: TranslationTarget) -> None:
+    def __init__(
+        self, body: bytes, params: CallParams, dialect: str, target: TranslationTarget, input_tokens: int = 0
+    ) -> None:
+        """`input_tokens` is the estimate of the prompt, which stands until the provider has counted it."""
         client = CONVERSATION_DIALECTS[dialect]
         provider = CONVERSATION_DIALECTS[target.dialect]
         translated = translate_request(body, params, dialect, target)
@@ -35,9 +39,11 @@ class Translation:
         self.dropped = translated.dropped
         self._received = 0
         self._reply = ModelReply(params.model, max_size=MAX_TEXT)
+        self._reply.usage = Usage(input_tokens)
         self._reader = provider.reply_reader(self._reply)
+        self._cutter = StopCutter(self._reply, translated.cut_at) if translated.cut_at else None
         self._writer = client.reply_writer(
-            self._reply,
+            self._reply if self._cutter is None else self._cutter.reply,
             reply_id=secrets.token_hex(12),
             streams=params.stream,
             asked=translated.asked,
@@ -59,6 +65,10 @@ class Translation:
         self._reader.raise_if_failed()
         return self._flush(usage, last=False)
 
+    def keep_alive(self) -> list[bytes]:
+        """Returns what tells the client of a stream that has begun to wait on."""
+        return self._writer.keep_alive()
+
     def read_whole(self, body: bytes) -> None:
         self._reader.read_whole(body)
 
@@ -74,8 +84,10 @@ class Translation:
         return encode(self._writer.whole())
 
     def _flush(self, usage: Usage | None, last: bool) -> list[bytes]:
-        if usage is not None:
+        if usage is not None and (usage.prompt_tokens or last):
             self._reply.usage = usage
+        if self._cutter is not None:
+            self._cutter.catch_up(last)
         try:
             return self._writer.flush(last)
         except SHAPE_ERRORS:
