@@ -6,7 +6,7 @@ from typing import Any
 from gateway.dialects.common.conversation import ConversationDialect
 from gateway.dialects.common.dialect import Dialect
 from gateway.dialects.common.json_values import SHAPE_ERRORS, Json, decode, encode
-from gateway.dialects.profiles.replies import says_too_long
+from gateway.dialects.profiles.replies import is_account_code, says_too_long
 from middleware.errors import Failure
 
 _MAX_MESSAGE = 4_000
@@ -73,8 +73,15 @@ def translated_error(body: bytes, status: int, client: Dialect, request_id: str)
     error = error_in(body)
     said = error.get("message") or body[:_MAX_MESSAGE].decode(errors="replace").strip()
     message = str(said)[:_MAX_MESSAGE] or f"The provider answered HTTP {status}."
-    code = str(error.get("code"))
-    failure = Failure(message, code=code if _is_code(code) else "upstream_error", status=status)
+    failure = Failure(message, code=_code_of(error), status=status)
     if is_too_long(error, status):
         mark_too_long(failure)
     return encode(client.error_body(failure, request_id))
+
+
+def _code_of(error: Json) -> str:
+    code = str(error.get("code"))
+    for name in (code, str(error.get("type"))):
+        if is_account_code(name):  # Failover reads the error once it has been translated.
+            return name
+    return code if _is_code(code) else "upstream_error"

@@ -82,7 +82,7 @@ async def test_a_targets_failure_before_output_goes_to_the_next(
 @pytest.mark.parametrize("dialect", wire.DIALECTS)
 async def test_after_output_there_is_no_failover(start, two, provider, spare, dialect):
     gateway = await start(**two())
-    provider.otherwise = stream(*wire.events(dialect)[:2], DROP)
+    provider.otherwise = stream(*wire.events(dialect)[:4], DROP)
     for _ in range(3):
         with pytest.raises((openai.APIError, anthropic.APIError)):
             await gateway.sdk_text(dialect, stream=True)
