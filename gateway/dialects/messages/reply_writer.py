@@ -19,6 +19,8 @@ class MessagesReplyWriter(ReplyWriter):
         thinking = asked.get("thinking")
         mode = thinking.get("type") if isinstance(thinking, dict) else None
         self._shows_empty_reasoning = mode not in (None, "disabled")
+        # When it resumes a session, Claude Code strips the thinking of replies that name another model.
+        self._model = asked.get("model")
 
     def whole(self) -> Json:
         content = [self._whole_block(block) for block in self._output]
@@ -89,7 +91,7 @@ class MessagesReplyWriter(ReplyWriter):
             "id": f"msg_{self._id}",
             "type": "message",
             "role": "assistant",
-            "model": self._reply.model,
+            "model": self._model or self._reply.model,
             "content": content,
             "stop_reason": stop_reason,
             "stop_sequence": self._reply.stop_sequence if stop_reason == "stop_sequence" else None,
