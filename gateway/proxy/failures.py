@@ -15,6 +15,7 @@ from multidict import CIMultiDict
 from gateway.dialects import ERROR_STATUSES, Dialect
 from gateway.dialects.profiles.replies import is_account_code, speaks_of_the_account
 from gateway.dialects.translation.errors import (
+    code_of,
     error_in,
     is_too_long,
     mark_too_long,
@@ -30,7 +31,6 @@ _mentions_credentials = re.compile(rb"(?i)api.?key|credential|authenticat|securi
 _is_too_large_for_a_quota = re.compile(rb'"message": ?"Request too large').search
 _is_about_the_request = re.compile(r"^(?:invalid|unsupported)_|image|policy|content_filter").search
 _is_plain_reason = re.compile(r"[A-Za-z_: ]{1,64}").fullmatch
-_is_plain_code = re.compile(r"[a-z_]{1,64}").fullmatch
 
 _RETRY_AFTER_UNITS_PER_SECOND = {"retry-after-ms": 1000, "retry-after": 1}
 
@@ -117,12 +117,9 @@ def stream_error(
 ) -> tuple[StreamError, bool]:
     """Returns the error for an event that came after output had begun, and whether it had to be reworded."""
     message = str(error.get("message") or f"The provider `{account.name}` failed in mid-stream.")
-    code = error.get("code")
-    if not isinstance(code, str) or not _is_plain_code(code):
-        code = None
     status = _status_of(error)
     failure = StreamError(
-        account.scrub(message.encode()).decode(), code=code, stands_for=status, delivered=False
+        account.scrub(message.encode()).decode(), code=code_of(error), stands_for=status, delivered=False
     )
     if is_too_long(error, status):
         mark_too_long(failure)

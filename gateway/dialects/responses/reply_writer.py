@@ -163,6 +163,8 @@ class ResponsesReplyWriter(ReplyWriter):
             if text:
                 item["status"] = "completed"
             return {"type": "custom_tool_call", **item, "input": text}
+        if tool.namespace == "collaboration":  # Codex otherwise takes a sub-agent's task to be encrypted.
+            return {"type": "function_call", **item, "arguments": arguments, "encrypted_function_args": []}
         return {"type": "function_call", **item, "arguments": arguments}
 
     def _item_id(self, block: OutputBlock) -> str:

@@ -73,13 +73,14 @@ def translated_error(body: bytes, status: int, client: Dialect, request_id: str)
     error = error_in(body)
     said = error.get("message") or body[:_MAX_MESSAGE].decode(errors="replace").strip()
     message = str(said)[:_MAX_MESSAGE] or f"The provider answered HTTP {status}."
-    failure = Failure(message, code=_code_of(error), status=status)
+    failure = Failure(message, code=code_of(error), status=status)
     if is_too_long(error, status):
         mark_too_long(failure)
     return encode(client.error_body(failure, request_id))
 
 
-def _code_of(error: Json) -> str:
+def code_of(error: Json) -> str:
+    """Returns the code to pass on for a provider's error."""
     code = str(error.get("code"))
     for name in (code, str(error.get("type"))):
         if is_account_code(name):  # Failover reads the error once it has been translated.

@@ -1,15 +1,17 @@
 """`Translation`: one call from a client of one dialect to a provider of another, and its reply.
 
-It only joins the two dialects' readers and writers, and knows no dialect itself.
+It only joins the two dialects' readers and writers.
 """
 
 import secrets
 
+from gateway.dialects.common.compaction import asks_for_compaction
 from gateway.dialects.common.dialect import CallParams
 from gateway.dialects.common.json_values import SHAPE_ERRORS, encode
 from gateway.dialects.common.reply import MAX_STREAM, Misshapen, ModelReply, TooLarge
 from gateway.dialects.common.request_writer import TranslationTarget
-from gateway.dialects.registry import CONVERSATION_DIALECTS
+from gateway.dialects.registry import CONVERSATION_DIALECTS, RESPONSES
+from gateway.dialects.responses.compaction_writer import CompactionWriter
 from gateway.dialects.translation.request import translate_request
 from gateway.dialects.translation.stop_sequences import StopCutter
 from middleware import Request, Usage
@@ -42,7 +44,9 @@ class Translation:
         self._reply.usage = Usage(input_tokens)
         self._reader = provider.reply_reader(self._reply)
         self._cutter = StopCutter(self._reply, translated.cut_at) if translated.cut_at else None
-        self._writer = client.reply_writer(
+        compacts = client is RESPONSES and asks_for_compaction(translated.asked)
+        writer = CompactionWriter if compacts else client.reply_writer
+        self._writer = writer(
             self._reply if self._cutter is None else self._cutter.reply,
             reply_id=secrets.token_hex(12),
             streams=params.stream,
