@@ -8,7 +8,7 @@ SYNC := UV_PROJECT_ENVIRONMENT=.venv $(UV) sync --quiet --frozen --inexact --pyt
 # Without cached bytecode, every run of the tests compiles the SDKs again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-fast test-model test-agents lint bench soak fuzz lock
+.PHONY: run test test-fast test-model test-agents replay lint bench soak fuzz lock
 
 run: .venv/run.ready
 	$(BIN)/scallion demo
@@ -25,6 +25,9 @@ test-model: .venv/dev.ready
 
 test-agents: .venv/dev.ready
 	$(BIN)/pytest -q -rs -m coding_agents
+
+replay: .venv/dev.ready
+	$(BIN)/python -m tests.replay "$(FILE)"
 
 lint: .venv/dev.ready
 	$(UV) lock --quiet --check --offline

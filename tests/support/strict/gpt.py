@@ -83,7 +83,10 @@ def check_responses(name, body):
     from openai.types.responses.response_create_params import ResponseCreateParamsBase
 
     optional = _OPTIONAL | {"instructions", "phase"}
-    check_shape(_without(body, "stream", "client_metadata"), ResponseCreateParamsBase, optional=optional)
+    known = _without(body, "stream", "client_metadata")
+    if isinstance(body.get("input"), list):
+        known["input"] = [_as_the_sdk_has_it(item) for item in body["input"]]
+    check_shape(known, ResponseCreateParamsBase, optional=optional)
     _check_settings(Model(name), body, (body.get("reasoning") or {}).get("effort"))
     require((body.get("max_output_tokens") or 16) >= 16, "Invalid 'max_output_tokens': expected >= 16.")
     stored = any(body.get(field) for field in ("previous_response_id", "conversation", "prompt"))
@@ -102,6 +105,13 @@ def check_responses(name, body):
     _check_response_pairs(items, stored)
     for n, item in enumerate(items):
         _check_item(f"input[{n}]", item, body)
+
+
+def _as_the_sdk_has_it(item):
+    """Codex sends messages between its agents, and `content: null` with its reasoning."""
+    if item.get("type") == "agent_message":
+        return {"role": "user", "content": ""}
+    return _without(item, "content") if item.get("type") == "reasoning" and not item.get("content") else item
 
 
 def _without(body, *fields):

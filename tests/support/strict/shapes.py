@@ -18,7 +18,10 @@ def require(condition, message):
 
 
 def check_shape(value, hint, *, optional=frozenset()):
-    """`optional` has the fields that the SDK calls required, and the provider does without."""
+    """`optional` has the fields that the SDK calls required, and the provider does without.
+
+    If `id` is among them, any object may have one: Codex gives one to every item.
+    """
     fault = _fault(value, hint, (), optional)
     if fault:
         raise Refused(f"{'.'.join(map(str, fault[0]))}: {fault[1]}")
@@ -66,10 +69,10 @@ def _object_fault(value, hint, path, optional):
         return path, "Input should be an object"
     fields, required = _fields(hint)
     for name, each in value.items():
+        if name in optional and (each is None or (name == "id" and name not in fields)):
+            continue
         if name not in fields:
             return (*path, name), "Extra inputs are not permitted"
-        if each is None and name in optional:
-            continue
         if fault := _fault(each, fields[name], (*path, name), optional):
             return fault
     missing = sorted(required - value.keys() - optional)
