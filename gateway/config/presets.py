@@ -3,7 +3,7 @@
 Whatever an entry gives for itself overrides its preset.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import SplitResult, urlsplit
 
 from msgspec.structs import replace
@@ -13,13 +13,11 @@ from gateway.config.schema import Config, Provider
 
 _COMMON_DIALECTS = ("chat", "responses", "messages", "embeddings")
 _OPENAI_DIALECTS = ("responses", "chat", "embeddings")
-_SAMPLING_FIELDS = ("temperature", "top_p")
-"""Anthropic's current models refuse these."""
 _DEFAULT_REGION = "us-east-1"
 
 
 class Preset(NamedTuple):
-    """How to reach one kind of provider, and where it departs from its dialects."""
+    """How to reach one kind of provider. What it accepts is in `gateway.dialects.profiles.table`."""
 
     address: str
     """The scheme and the host. It is empty if each deployment has its own."""
@@ -30,12 +28,6 @@ class Preset(NamedTuple):
     needs_key: bool = True
     bearer_for_messages: bool = False
     """Whether a Messages call carries its key as a bearer token, and not in `x-api-key`."""
-    drop: tuple[str, ...] = ()
-    """The fields of a request that the provider refuses."""
-    drop_for_claude: tuple[str, ...] = ()
-    """The further fields that it refuses for Claude models."""
-    call_fields: dict[str, Any] | None = None
-    """The fields that each tool call in a translated history must have."""
     claude_path: str = ""
     """Set if the provider serves Claude models only in Messages, at this path, and no other models there."""
 
@@ -47,22 +39,18 @@ PRESETS = {
         address="https://api.anthropic.com",
         path="/v1",
         dialects=("messages",),
-        drop_for_claude=_SAMPLING_FIELDS,
     ),
     "azure": Preset(address="", path="/openai/v1", dialects=_OPENAI_DIALECTS),
     "gemini": Preset(
         address="https://generativelanguage.googleapis.com",
         path="/v1beta/openai",
         dialects=("chat", "embeddings"),
-        drop=("metadata", "prompt_cache_key", "prompt_cache_retention", "safety_identifier", "verbosity"),
-        call_fields={"extra_content": {"google": {"thought_signature": "skip_thought_signature_validator"}}},
     ),
     "bedrock": Preset(
         address="https://bedrock-runtime.{region}.amazonaws.com",
         path="/openai/v1",
         dialects=("chat", "responses", "messages"),
         claude_path="/anthropic/v1",
-        drop_for_claude=_SAMPLING_FIELDS,
     ),
     "openrouter": Preset(
         address="https://openrouter.ai",
@@ -95,11 +83,15 @@ PRESETS = {
 _OTHER_SPELLINGS = {"azureopenai": "azure", "llamacpp": "llama.cpp"}
 
 
-def preset_of(provider: Provider) -> Preset:
-    """The provider's preset, or `NO_PRESET`. Only the letters of its name count, in any case."""
+def preset_name(provider: Provider) -> str:
+    """The usual spelling of the provider's preset. Only the letters of its name count, in any case."""
     letters = "".join(filter(str.isalpha, provider.preset.lower()))
-    name = _OTHER_SPELLINGS.get(letters, letters)
-    return PRESETS.get(name, NO_PRESET)
+    return _OTHER_SPELLINGS.get(letters, letters)
+
+
+def preset_of(provider: Provider) -> Preset:
+    """The provider's preset, or `NO_PRESET`."""
+    return PRESETS.get(preset_name(provider), NO_PRESET)
 
 
 def with_presets(config: Config, errors: ConfigErrors) -> Config:

@@ -6,18 +6,23 @@ from gateway.dialects.common.losses import Losses
 from gateway.dialects.common.prompt import Prompt, SystemMessage
 from gateway.dialects.common.request_writer import TranslationTarget
 from gateway.dialects.common.toolset import Function, Toolset
+from gateway.dialects.profiles.profile import UNKNOWN_MODEL, Profile
 from middleware.context import Turn
 
 _USUAL_MAX_TOKENS = 16_000
 """The cap for a dialect that needs one, unless the agent's settings have their own."""
 
 
-def request_for_step(turn: Turn, dialect: ConversationDialect, output_ceiling: int) -> bytes:
+def request_for_step(
+    turn: Turn, dialect: ConversationDialect, output_ceiling: int, profile: Profile = UNKNOWN_MODEL
+) -> bytes:
     """Returns the body. The turn's settings are in the dialect's own terms, and go over what is written.
 
     A setting of None takes out a field that would be sent otherwise, and `tools` adds to the turn's.
     """
-    target = TranslationTarget(dialect.name, turn.model, min(output_ceiling, _USUAL_MAX_TOKENS))
+    target = TranslationTarget(
+        dialect.name, turn.model, min(output_ceiling, _USUAL_MAX_TOKENS), profile=profile
+    )
     writer = dialect.request_writer(_prompt_of(turn), target, Losses())
     written = without_nulls(writer.write())
     tools = [*written.pop("tools", ()), *(turn.settings.get("tools") or ())]

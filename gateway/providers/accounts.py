@@ -21,7 +21,6 @@ from gateway.transport.headers import NOT_FROM_CLIENTS, Outbound, header_lines
 from gateway.transport.pool import Pool
 from middleware.limits.rules import Limit, rate_limits
 
-_HOSTS_THAT_REFUSE_MAX_TOKENS = ("api.openai.com", ".azure.com")
 _CLAUDE = "claude"
 
 
@@ -42,7 +41,7 @@ def quotas_of(name: str, section: schema.Provider) -> list[Limit]:
 
 
 def is_claudes_dialect(dialect: str) -> bool:
-    """Whether a preset's `claude_path` and `drop_for_claude` apply to calls in this dialect."""
+    """Whether a preset's `claude_path` applies to calls in this dialect."""
     return DIALECTS[dialect].model_family == _CLAUDE
 
 
@@ -64,9 +63,7 @@ class Provider:
         self.url = section.base_url.geturl()
         self.dialects: Sequence[str] = section.dialects
         self.preset = preset_of(section)
-        self.drop = (*self.preset.drop, *section.drop)
-        """The fields that are left out of a request that is translated for it."""
-        self.max_tokens_field = _max_tokens_field(section, self.preset)
+        self.section = section
         self.quotas = quotas
         self.pool = Pool(section.base_url, section.proxy, ca_file)
         self.accounts = [
@@ -166,17 +163,6 @@ def _credentials_by_account_id(name: str, section: schema.Provider) -> dict[str,
     if len(by_id) < len(all_credentials):
         raise ValueError("each of a provider's credentials needs a `fingerprint` of its own")
     return by_id
-
-
-def _max_tokens_field(section: schema.Provider, preset: Preset) -> str:
-    """Returns the field in which a request that is translated to Chat gives its output cap."""
-    if section.max_tokens_field:
-        return section.max_tokens_field
-    host_refuses_it = str(section.base_url.hostname).endswith(_HOSTS_THAT_REFUSE_MAX_TOKENS)
-    preset_is_openais = preset.dialects[:1] == ("responses",)
-    if host_refuses_it or preset_is_openais:
-        return "max_completion_tokens"
-    return "max_tokens"
 
 
 def _base_path(section: schema.Provider, preset: Preset, dialect: str) -> str:

@@ -12,6 +12,7 @@ from multidict import CIMultiDict
 
 from gateway.dialects import sse
 from gateway.dialects.common.meter import UsageMeter
+from gateway.dialects.messages.thinking import without_unsigned_thinking
 from gateway.dialects.registry import ACCOUNT_HEADERS, BETA_HEADERS, HEADER_PREFIXES
 from gateway.dialects.translation import Translation, TranslationTarget, Unreadable, Untranslatable
 from gateway.dialects.translation.errors import translated_error
@@ -96,6 +97,7 @@ class _TranslatingAdapter(Adapter):
         request, meter = dialect.prepare(translation.take_request(), call.params)
         headers = _translatable_headers(call.headers)
         headers.update(dialect.default_headers)
+        request = dialect.finish_request(request, target.profile, headers)
         lines = account.client_lines(headers, None)
         head = account.head("POST", dialect.path, "", dialect.name, lines, len(request.body))
         betas = [name for name in BETA_HEADERS if name in call.headers]
@@ -243,6 +245,11 @@ def _direct_adapter(target: Target, call: ProxiedCall, has_envelopes: bool) -> A
         if cleared is not None:
             request = cleared
             dropped.append("reasoning")
+    if target.profile.signed_thinking:
+        cleared = without_unsigned_thinking(request)
+        if cleared is not None:
+            request = cleared
+            dropped = ["reasoning"]
     several_targets = len(call.targets.all) > 1
     if several_targets:
         # A key of another account is refused with these, which would open its circuit for every team.

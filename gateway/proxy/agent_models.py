@@ -14,11 +14,12 @@ from gateway.dialects import CONVERSATION_DIALECTS, ConversationDialect, sse
 from gateway.dialects.agent_request import request_for_step
 from gateway.dialects.common.json_values import SHAPE_ERRORS, decode
 from gateway.dialects.common.reply import MAX_STREAM, BlockKind, Misshapen, ModelReply, Unreadable
+from gateway.dialects.profiles.profile import common_profile
 from gateway.endpoints.conversations import MAIN_ENDPOINTS
 from gateway.providers.model_router import ModelRouter
 from gateway.proxy.call import ProxiedCall
 from gateway.transport.errors import StreamError
-from middleware import Answer, Reply, Sink, UpstreamError
+from middleware import Answer, Refusal, Reply, Sink, UpstreamError
 from middleware.agents import Agent
 from middleware.context import Context, Turn, TurnState
 from middleware.errors import invalid
@@ -54,6 +55,14 @@ class TeamModels:
         """Returns the handler inside all of an agent's step layers, which gives the model's reply."""
         chain = stack_of([*self._observers, *agent.layers("model")]).run(self._team_chain)
         return partial(self._call_model, chain, agent.dialect)
+
+    def binds_reasoning(self, model: str, preferred_dialect: str) -> bool:
+        """Whether the model refuses its earlier reasoning once anything before that has changed."""
+        try:
+            dialect = self._router.dialect_for_agents(model, preferred_dialect)
+        except Refusal:  # The call itself will say so.
+            return False
+        return self._router.targets(model, dialect).first.profile.stale_thinking != "keep"
 
     async def judge(self, ctx: Context, model: str, instructions: str, text: str) -> str:
         """Makes a guardrail's own model call, for which the team whose call is judged pays."""
@@ -103,9 +112,10 @@ class TeamModels:
     def _new_call(
         self, turn: Turn, dialect: ConversationDialect, cache_writes: _CacheWrites
     ) -> tuple[ProxiedCall, "_ReplyListener"]:
-        ceiling = self._router.targets(turn.model, dialect.name).first.output_ceiling
+        targets = self._router.targets(turn.model, dialect.name)
+        profile = common_profile([target.profile for target in targets.direct])
         try:
-            body = request_for_step(turn, dialect, ceiling)
+            body = request_for_step(turn, dialect, targets.first.output_ceiling, profile)
         except UnicodeEncodeError:
             raise invalid("The turn's instructions or messages are not valid Unicode.") from None
         request, input_tokens = dialect.estimator.read(body)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 from urllib.parse import quote
 
-from gateway.dialects import MUTABLE_STATE_FIELDS, CallParams
+from gateway.dialects import CONVERSATION_DIALECTS, MUTABLE_STATE_FIELDS, CallParams
 from gateway.dialects.common.meter import UsageMeter
 from gateway.endpoints.base import Endpoint, Pieces
 from gateway.providers.accounts import ProviderAccount
@@ -155,8 +155,25 @@ class ProxiedCall(ModelCall, kw_only=True):
         """
         assert self.endpoint.meter is not None
         request, meter = self.endpoint.meter(request, self.params)
+        if self.turn is not None:
+            head, body = self._outgoing_step(target, request)
+            return head, body, meter
+        if not target.profile.stream_options and "stream_options" in request:
+            request = request.without("stream_options")
         head, body = self.outgoing(target, request)
         return head, body, meter
+
+    def _outgoing_step(self, target: Target, request: Request) -> tuple[bytes, Pieces]:
+        """Fits a hosted agent's request to one target. The next target gets none of the added headers."""
+        shared_headers = self.headers
+        self.headers = shared_headers.copy()
+        try:
+            request = CONVERSATION_DIALECTS[self.dialect].finish_request(
+                request, target.profile, self.headers
+            )
+            return self.outgoing(target, request)
+        finally:
+            self.headers = shared_headers
 
     def outgoing(self, target: Target, request: Request) -> tuple[bytes, Pieces]:
         """Returns the head and the pieces of the body to send, with the model as its provider names it."""

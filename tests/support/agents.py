@@ -56,7 +56,7 @@ def heard(seen):
     for item in asked.get("messages") or asked["input"]:
         got.signatures += [item[name] for name in ("encrypted_content", "reasoning_content") if name in item]
         role, content = item.get("role"), item.get("content")
-        if role == "system":
+        if role in ("system", "developer"):
             got.instructions = content
         elif role == "tool" or item.get("type") == "function_call_output":
             result(item.get("tool_call_id") or item["call_id"], item.get("output", content))

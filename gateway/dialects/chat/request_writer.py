@@ -1,14 +1,29 @@
 """Writes a `Prompt` as a chat request."""
 
+from collections.abc import MutableMapping
 from types import MappingProxyType
 
+from gateway.dialects.chat import reasoning_details
+from gateway.dialects.common.cache_marks import has_marks, marks_of, with_marked_history
 from gateway.dialects.common.json_values import Json, safe_tool_name
 from gateway.dialects.common.openai.request_reader import HINTS
 from gateway.dialects.common.prompt import SystemMessage, system_text
 from gateway.dialects.common.reasoning_envelope import Signature
-from gateway.dialects.common.request_writer import History, RequestWriter, results_in, valid_arguments
+from gateway.dialects.common.request_writer import (
+    SAMPLING,
+    Attachment,
+    History,
+    RequestWriter,
+    inline_file,
+    is_pdf,
+    valid_arguments,
+)
 from gateway.dialects.common.toolset import Function
-from middleware.messages import Image, Message, Reasoning, Text, ToolUse
+from gateway.dialects.profiles.profile import Profile
+from middleware import Request
+from middleware.messages import Document, Image, Message, Reasoning, Text, ToolUse
+
+_OTHER_HINTS = tuple(name for name in (*HINTS, "verbosity") if name not in SAMPLING)
 
 
 class ChatRequestWriter(RequestWriter):
@@ -16,61 +31,126 @@ class ChatRequestWriter(RequestWriter):
 
     dialect = "chat"
     stream_fields = MappingProxyType({"stream_options": {"include_usage": True}})
+    max_call_id = 40
+
+    @staticmethod
+    def finish(request: Request, profile: Profile, headers: MutableMapping[str, str]) -> Request:
+        if not profile.stream_options and "stream_options" in request:
+            request = request.without("stream_options")
+        if "tools" in request and "reasoning_effort" not in request and _must_not_reason(profile):
+            request = request.replace(reasoning_effort="none")
+        if "chat" in profile.cache_marks_in and not has_marks(request):
+            request = with_marked_history(request)
+        return request
 
     @staticmethod
     def restore_reasoning(signature: Signature, text: str) -> Json | None:
-        # The kind is the name of the field that the provider used.
+        if signature.kind == reasoning_details.KIND:
+            return reasoning_details.restore(signature.data, text)
+        # Otherwise the kind is the name of the field that the provider used.
         if signature.kind in ("reasoning_content", "reasoning"):
             return {signature.kind: text}
         return None
 
     def _fields(self) -> Json:
         prompt = self._prompt
-        history = prompt.history
-        if prompt.system:
-            history = [SystemMessage((system_text(prompt.system),)), *history]
+        tools = self._tools()
+        history = self._with_system_as_taken(prompt.history)
+        effort = self._effort()
         fields = {
-            "messages": self._history(history),
-            self._target.max_tokens_field: prompt.max_tokens,
-            "stop": prompt.stop or None,
-            "reasoning_effort": prompt.effort or None,
-            **self._take_hints(*HINTS, "verbosity"),
+            "messages": self._history([*self._leading_system(), *history]),
+            self._profile.max_tokens_field: prompt.max_tokens,
+            "stop": self._stops(self._profile.max_stops),
+            "reasoning_effort": effort or None,
+            **self._take_sampling(effort),
+            **self._take_hints(*_OTHER_HINTS),
         }
-        if prompt.tools.functions:
-            fields["tools"] = self._tools()
+        if tools:
+            fields["tools"] = tools
             fields["tool_choice"] = self._tool_choice()
             fields["parallel_tool_calls"] = prompt.parallel_calls
-        if prompt.output_format is not None:
-            fields["response_format"] = _response_format(prompt.output_format)
+        form = self._output_format()
+        if form is not None:
+            fields["response_format"] = _response_format(form)
         return fields
+
+    def _effort(self) -> str:
+        if self._prompt.effort and self._prompt.tools.functions and _must_not_reason(self._profile):
+            if self._prompt.effort != "none":
+                self._losses.drop("effort")
+            return "none"
+        return super()._effort()
+
+    def _leading_system(self) -> list[SystemMessage]:
+        """Many chat templates take only one system message."""
+        system = self._prompt.system
+        if not system:
+            return []
+        if not self._marks.are_taken:
+            return [SystemMessage((system_text(system),))]
+        texts = tuple(text for message in system for text in message.texts)
+        return [SystemMessage(texts, tuple(mark for message in system for mark in marks_of(message)))]
+
+    def _system_item(self, message: SystemMessage) -> Json:
+        if not self._marks.are_taken:
+            return super()._system_item(message)
+        return {"role": "system", "content": self._marks.system_blocks([message])}
 
     def _client_history(self, history: History) -> list[Json]:
         items = super()._client_history(history)
-        if self._target.call_fields:
+        if self._profile.call_fields:
             for item in items:
                 for call in item.get("tool_calls", ()):
-                    call.update(self._target.call_fields)
+                    call.update(self._profile.call_fields)
         return items
+
+    def _takes(self, part: Attachment) -> bool:
+        if isinstance(part, Document) and not (part.data and is_pdf(part)):
+            return False
+        return super()._takes(part)
 
     def _items(self, message: Message) -> list[Json]:
         if message.role == "tool":
-            return _results(message)
-        item: Json = {"role": message.role, "content": message.text}
+            return self._results(message)
+        said = [part for part in map(self._as_taken, message.parts) if isinstance(part, Text | Attachment)]
+        item: Json = {"role": message.role, "content": self._content(said)}
         for part in message.parts:
-            if isinstance(part, Image):
-                if not isinstance(item["content"], list):
-                    item["content"] = _content_with_images(message)
-            elif isinstance(part, Reasoning) and message.dialect == self.dialect:
-                item |= part.source
+            if isinstance(part, Reasoning) and message.dialect == self.dialect:
+                reasoning_details.merge(item, part.source)
             elif isinstance(part, ToolUse):
                 function = {"name": safe_tool_name(part.name), "arguments": valid_arguments(part)}
-                call = {"id": part.id, "type": "function", "function": function}
+                call = {"id": self._call_id(part.id), "type": "function", "function": function}
                 item.setdefault("tool_calls", []).append(self._with_extra(call, message, part))
                 item["content"] = item["content"] or None
         return [item]
 
+    def _content(self, parts: list[Text | Attachment]) -> str | list[Json]:
+        """Many servers take only a string. One that takes marks always gets blocks, since marks move."""
+        texts = [part.text for part in parts if isinstance(part, Text)]
+        if len(texts) == len(parts) and not self._marks.are_taken:
+            return self._joined(texts)
+        filled = [part for part in parts if not isinstance(part, Text) or part.text]
+        return [self._marks.put(_block(part), part.cache_mark) for part in filled] or ""
+
+    def _results(self, message: Message) -> list[Json]:
+        """Only a user's message can have images and files, so those of the results follow in one."""
+        items: list[Json] = []
+        shown: list[Text | Attachment] = []
+        for result, attachments in self._results_in(message):
+            text = result.marked
+            call_id = self._call_id(result.id)
+            if attachments:
+                what = "An image" if isinstance(attachments[0], Image) else "A file"
+                text = text or f"({what}, which follows.)"
+                shown += [Text(f"From the result of the call {call_id}:"), *attachments]
+            content = self._content([Text(text, cache_mark=result.cache_mark)])
+            items.append({"role": "tool", "tool_call_id": call_id, "content": content})
+        if shown:
+            items.append({"role": "user", "content": self._content(shown)})
+        return items
+
     def _tool(self, function: Function) -> Json:
-        return {"type": "function", "function": function.fields()}
+        return {"type": "function", "function": self._fitted_function(function).fields()}
 
     def _tool_choice(self) -> Json | str | None:
         if self._prompt.forced_tool:
@@ -86,30 +166,19 @@ def _response_format(output_format: Json) -> Json:
     return written
 
 
-def _results(message: Message) -> list[Json]:
-    """Only a user's message can have images, so those of the results follow in one."""
-    items: list[Json] = []
-    shown: list[Json] = []
-    for result, images in results_in(message.parts):
-        text = result.marked
-        if images:
-            text = text or "(An image, which follows.)"
-            shown.append(_block(Text(f"From the result of the call {result.id}:")))
-            shown += map(_block, images)
-        items.append({"role": "tool", "tool_call_id": result.id, "content": text})
-    if shown:
-        items.append({"role": "user", "content": shown})
-    return items
+def _must_not_reason(profile: Profile) -> bool:
+    """Whether a call with tools needs an effort of `none`, and the model has that effort."""
+    if profile.reasons_with_chat_tools or "reasoning_effort" in profile.drop:
+        return False
+    return profile.nearest_effort("none") == "none"
 
 
-def _content_with_images(message: Message) -> list[Json]:
-    return [_block(part) for part in message.parts if isinstance(part, Text | Image)]
-
-
-def _block(part: Text | Image) -> Json:
+def _block(part: Text | Attachment) -> Json:
     if isinstance(part, Text):
         return {"type": "text", "text": part.text}
+    if isinstance(part, Document):
+        return {"type": "file", "file": inline_file(part)}
     image = {"url": part.url}
     if part.detail:
-        image["detail"] = part.detail
+        image["detail"] = "high" if part.detail == "original" else part.detail  # Only Responses has that.
     return {"type": "image_url", "image_url": image}

@@ -11,7 +11,7 @@ which meet in a `ModelReply`. Everything that looks into a conversation uses tho
 """
 
 from abc import abstractmethod
-from collections.abc import Container
+from collections.abc import Container, MutableMapping
 from typing import Any
 
 import msgspec
@@ -25,6 +25,7 @@ from gateway.dialects.common.reply_writer import ReplyWriter
 from gateway.dialects.common.request_reader import RequestReader
 from gateway.dialects.common.request_writer import RequestWriter
 from gateway.dialects.common.text_reply import TextReply
+from gateway.dialects.profiles.profile import Profile
 from middleware import Request, Usage
 from middleware.errors import invalid
 
@@ -46,6 +47,12 @@ class ConversationDialect(Dialect):
     @abstractmethod
     def prepare(self, request: Request, params: CallParams) -> tuple[Request, UsageMeter]:
         """Returns the request as it goes upstream, and the meter for its reply."""
+
+    def finish_request(
+        self, request: Request, profile: Profile, headers: MutableMapping[str, str]
+    ) -> Request:
+        """Fits a request that the gateway wrote to one target, after `prepare`. It may add to `headers`."""
+        return self.request_writer.finish(request, profile, headers)
 
     def affinity_key(self, request: Request) -> list[Any]:
         system = request.raw(self.system_field) if self.system_field else None

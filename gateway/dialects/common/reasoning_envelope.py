@@ -8,6 +8,7 @@ between them. It has none of the reasoning's text, which guardrails must be able
 from collections.abc import Container
 from typing import Any, NamedTuple
 
+from gateway.dialects.common.compaction import summary_in
 from gateway.dialects.common.json_values import Json, decode, encode
 
 MARK = "SCALLION_SEALED_REASONING_VERSION_1."
@@ -62,6 +63,9 @@ def without_foreign_reasoning(history: bytes, foreign_ids: Container[str]) -> by
 
 def _cleared(item: Json, foreign_ids: Container[str]) -> Json | None:
     """Looks in each place where a reply writer puts envelopes. Returns None if nothing is left."""
+    summary = summary_in(item.get("encrypted_content"))
+    if summary is not None:  # It stands for all the history before it.
+        return {"role": "user", "content": summary}
     if _is_envelope(item.get("encrypted_content")):
         return None
     if item.get("type") == "reasoning" and item.get("id") in foreign_ids:

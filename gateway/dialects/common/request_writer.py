@@ -4,21 +4,31 @@ The same prompt always gives the same bytes, so that providers' prompt caches hi
 beyond the neutral fields goes back only in the dialect that it came in.
 """
 
+import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, MutableMapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
-from gateway.dialects.common.json_values import Json, encode
+from gateway.dialects.common.cache_marks import ClientMarks
+from gateway.dialects.common.json_values import PARAGRAPH, Json, encode
 from gateway.dialects.common.losses import Losses
-from gateway.dialects.common.prompt import Prompt, SystemMessage
+from gateway.dialects.common.prompt import Prompt, SystemMessage, document_left_out, left_out
 from gateway.dialects.common.reasoning_envelope import Signature
+from gateway.dialects.common.schemas import with_plain_patterns, with_plain_top
 from gateway.dialects.common.toolset import Function
-from middleware.messages import Image, Message, Text, ToolResult, ToolUse
+from gateway.dialects.profiles.profile import UNKNOWN_MODEL, Profile
+from middleware import Request
+from middleware.messages import Document, Image, Message, Part, Text, ToolResult, ToolUse
 
 History = Sequence[Message | SystemMessage]
+Attachment = Image | Document
+SAMPLING = ("temperature", "top_p")
+_PDF = "application/pdf"
+_MISTRAL_ID_LENGTH = 9
 
 
 class TranslationTarget(NamedTuple):
@@ -29,12 +39,9 @@ class TranslationTarget(NamedTuple):
     output_ceiling: int
     """The cap that is sent if the dialect needs one and the prompt has none."""
     ceiling_is_known: bool = False
-    max_tokens_field: str = "max_tokens"
-    """The provider's name for the cap, in chat."""
     drop: Collection[str] = ()
-    """What the provider's entry says to leave out."""
-    call_fields: Json | None = None
-    """What the provider demands of each call in a chat history."""
+    """What the provider's entry and its profile say to leave out."""
+    profile: Profile = UNKNOWN_MODEL
 
 
 class RequestWriter(ABC):
@@ -45,6 +52,8 @@ class RequestWriter(ABC):
     """The fields that tell the provider to keep nothing."""
     stream_fields: Mapping[str, Any] = MappingProxyType({})
     """What a stream must ask for, besides `stream`."""
+    max_call_id = 64
+    """The longest id of a call, for a profile whose ids are `short`."""
 
     def __init__(self, prompt: Prompt, target: TranslationTarget, losses: Losses) -> None:
         self._prompt = prompt
@@ -52,13 +61,28 @@ class RequestWriter(ABC):
         self._losses = losses
         self._hints = dict(prompt.hints)
         """The hints that have not been taken yet."""
+        self._profile = target.profile
+        self._marks = ClientMarks(self.dialect in target.profile.cache_marks_in)
+        self._encoding = _encoding_name(self.dialect, target.profile)
+        self.cut_at: tuple[str, ...] = ()
+        """Once written: the stop sequences that were not sent, at which the gateway must cut the text."""
 
     def write(self) -> Json:
         """Returns the request's fields, but for `model` and `stream`. A field that is None is not sent."""
         fields = self._fields()
+        if self._marks.are_taken:
+            self._take_hints("cache_control")
+            fields["cache_control"] = self._prompt.cache_mark
+            if self._marks.keep_to_the_limit(has_top_level_mark=bool(self._prompt.cache_mark)):
+                self._losses.drop("cache_control")
         for hint in self._hints.values():
             self._losses.drop(hint.given_as)
         return fields
+
+    @staticmethod
+    def finish(request: Request, profile: Profile, headers: MutableMapping[str, str]) -> Request:
+        """Makes the changes to a written request that are for one target alone, and may add to `headers`."""
+        return request
 
     @staticmethod
     @abstractmethod
@@ -71,15 +95,139 @@ class RequestWriter(ABC):
 
     @abstractmethod
     def _items(self, message: Message) -> list[Json]:
-        """Returns a message as entries of the history. They may depend on nothing else: they are cached."""
+        """Returns a message as entries of the history. They are cached, under `_encoding_name`."""
 
     @abstractmethod
     def _tool(self, function: Function) -> Json:
-        """Returns an entry of the list of tools. It may depend on nothing else: it is cached."""
+        """Returns an entry of the list of tools. It is cached, under `_encoding_name`."""
 
     def _take_hints(self, *names: str) -> Json:
         """Returns the values of those of these hints that are given, which then don't count as dropped."""
         return {name: self._hints.pop(name).value for name in names if name in self._hints}
+
+    def _effort(self) -> str:
+        """Returns the nearest effort that the model takes, and names any change as a loss."""
+        asked = self._prompt.effort
+        if self._profile.thinking == "budget":  # Whoever serves it in this dialect makes a budget of it.
+            return asked
+        effort = self._profile.nearest_effort(asked)
+        if effort != asked:
+            self._losses.drop("effort")
+        return effort
+
+    def _take_sampling(self, effort: str) -> Json:
+        """Returns `temperature` and `top_p`, as far as the model takes them at this effort."""
+        sampling = self._profile.sampling
+        reasons = effort != "none" if effort else self._profile.reasons_by_default
+        if sampling == "never" or (reasons and sampling != "always"):
+            return {}
+        if sampling == "one_without_reasoning":
+            return self._take_hints("temperature") or self._take_hints("top_p")
+        return self._take_hints(*SAMPLING)
+
+    def _stops(self, limit: int | None) -> list[str] | None:
+        """Returns the stop sequences that can be sent, and leaves the others in `cut_at`."""
+        prompt = self._prompt
+        if prompt.stop and prompt.stop_given_as in self._target.drop:
+            self._losses.drop(prompt.stop_given_as)
+            return None
+        sent = [stop for stop in prompt.stop if self._takes_stop(stop)][:limit]
+        taken = set(sent)
+        self.cut_at = tuple(stop for stop in prompt.stop if stop and stop not in taken)
+        return sent or None
+
+    def _takes_stop(self, stop: str) -> bool:
+        return bool(stop)
+
+    def _call_id(self, given: str) -> str:
+        """Returns an id that the target takes. It depends on `given` alone, so calls and results agree."""
+        rule = self._profile.call_ids
+        if rule == "nine_characters":
+            if len(given) == _MISTRAL_ID_LENGTH and given.isascii() and given.isalnum():
+                return given
+            return digest(given)[:_MISTRAL_ID_LENGTH]
+        if rule == "short" and len(given) > self.max_call_id:
+            return f"call_{digest(given)}"[: self.max_call_id]
+        return given
+
+    def _takes(self, part: Attachment) -> bool:
+        """Whether the model takes an image or a file. A dialect adds its own conditions."""
+        if isinstance(part, Image):
+            return self._profile.images
+        return self.dialect in self._profile.documents_in
+
+    def _as_taken(self, part: Part) -> Part:
+        """Returns the part, or else the line that says that it was left out."""
+        if not isinstance(part, Attachment) or self._takes(part):
+            return part
+        if isinstance(part, Image):
+            self._losses.drop("image")
+            return Text(left_out("an image"), cache_mark=part.cache_mark)
+        self._losses.drop("document")
+        return Text(document_left_out(part), cache_mark=part.cache_mark)
+
+    def _joined(self, texts: list[str]) -> str:
+        """A session's texts are the pieces of one, as its model wrote them."""
+        return "".join(texts) if self._prompt.from_session else PARAGRAPH.join(texts)
+
+    def _results_in(self, message: Message) -> list["AttachedResult"]:
+        """Returns each result of a `tool` message, with the images and files that follow it."""
+        results: list[AttachedResult] = []
+        for part in map(self._as_taken, message.parts):
+            if isinstance(part, ToolResult):
+                results.append(AttachedResult(part, []))
+            elif isinstance(part, Attachment):
+                results[-1].attachments.append(part)
+            elif isinstance(part, Text):
+                result, attachments = results[-1]
+                content = PARAGRAPH.join(filter(None, (result.content, part.text)))
+                result = replace(result, content=content, cache_mark=result.cache_mark or part.cache_mark)
+                results[-1] = AttachedResult(result, attachments)
+        return results
+
+    def _fitted_schema(self, schema: Json, given_as: str) -> Json:
+        """Returns a schema without the patterns that the model refuses."""
+        fitted = with_plain_patterns(schema) if self._profile.plain_patterns else schema
+        if fitted is not schema:
+            self._losses.drop(f"{given_as}.pattern")
+        return fitted
+
+    def _with_plain_top(self, function: Function) -> Function:
+        """Neither OpenAI nor Anthropic takes a choice among schemas at the top of a tool's."""
+        schema = with_plain_top(function.parameters)
+        if schema is function.parameters:
+            return function
+        self._losses.drop("tools.anyOf")
+        return self._not_strict(replace(function, parameters=schema))
+
+    def _not_strict(self, function: Function) -> Function:
+        if not function.strict:
+            return function
+        self._losses.drop("tools.strict")
+        return replace(function, strict=False)
+
+    def _fitted_function(self, function: Function) -> Function:
+        function = self._with_plain_top(function)
+        if not self._profile.structured_output:
+            function = self._not_strict(function)
+        return replace(function, parameters=self._fitted_schema(function.parameters, "tools"))
+
+    def _output_format(self) -> Json | None:
+        form = self._prompt.output_format
+        if form and form.get("schema"):
+            return form | {"schema": self._fitted_schema(form["schema"], "format")}
+        return form
+
+    def _as_the_users(self, message: SystemMessage) -> Message:
+        """Returns a later system message as the user's. It stays in its place, so the prefix is unchanged."""
+        self._losses.drop("system_role")
+        mark = next(filter(None, reversed(message.cache_marks)), None)
+        return Message("user", (Text(f"<system>\n{message.text}\n</system>", cache_mark=mark),))
+
+    def _with_system_as_taken(self, history: History) -> History:
+        if self._profile.late_system:
+            return history
+        return [each if isinstance(each, Message) else self._as_the_users(each) for each in history]
 
     def _history(self, history: History) -> list[Json] | msgspec.Raw:
         if self._prompt.from_session:
@@ -103,10 +251,10 @@ class RequestWriter(ABC):
             if not isinstance(message, Message):
                 pieces.append(encode(self._system_item(message)))
                 continue
-            encoded = message.encodings.get(self.dialect)
+            encoded = message.encodings.get(self._encoding)
             if encoded is None:
                 encoded = encode(self._items(message))[1:-1]  # Without the list's brackets.
-                message.encodings[self.dialect] = encoded
+                message.encodings[self._encoding] = encoded
             if encoded:
                 pieces.append(encoded)
         return msgspec.Raw(b"[%b]" % b",".join(pieces))
@@ -118,11 +266,12 @@ class RequestWriter(ABC):
         tools: list[Json | msgspec.Raw] = []
         for function in self._prompt.tools.functions.values():
             if function.encodings is None:
-                tools.append(self._tool(function))
+                mark = self._prompt.tool_cache_marks.get(function.name)
+                tools.append(self._marks.put(self._tool(function), mark))
                 continue
-            if self.dialect not in function.encodings:
-                function.encodings[self.dialect] = encode(self._tool(function))
-            tools.append(msgspec.Raw(function.encodings[self.dialect]))
+            if self._encoding not in function.encodings:
+                function.encodings[self._encoding] = encode(self._tool(function))
+            tools.append(msgspec.Raw(function.encodings[self._encoding]))
         return tools
 
     def _with_extra(self, item: Json, message: Message, part: Text | ToolUse) -> Json:
@@ -132,22 +281,41 @@ class RequestWriter(ABC):
         return item
 
 
-class ResultWithImages(NamedTuple):
-    """A tool's result, and the images that are a part of it."""
+class AttachedResult(NamedTuple):
+    """A tool's result, and the images and files that are a part of it."""
 
     result: ToolResult
-    images: list[Image]
+    attachments: list[Attachment]
+
+    @property
+    def cache_mark(self) -> Json | None:
+        marks = [self.result.cache_mark, *(part.cache_mark for part in self.attachments)]
+        return next(filter(None, marks), None)
 
 
-def results_in(parts: Iterable[object]) -> list[ResultWithImages]:
-    """Returns each result of a `tool` message with the images that follow it, which are a part of it."""
-    results: list[ResultWithImages] = []
-    for part in parts:
-        if isinstance(part, ToolResult):
-            results.append(ResultWithImages(part, []))
-        elif isinstance(part, Image):
-            results[-1].images.append(part)
-    return results
+def _encoding_name(dialect: str, profile: Profile) -> str:
+    """Names a cached encoding by all that a message's or a tool's may depend on."""
+    if profile == UNKNOWN_MODEL:
+        return dialect
+    rules = (profile.call_ids, profile.plain_patterns, profile.images, dialect in profile.cache_marks_in)
+    return f"{dialect} {rules}"
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def is_pdf(document: Document) -> bool:
+    """A file by URL seldom comes with its type, and is nearly always a PDF."""
+    return document.media_type == _PDF or (bool(document.url) and not document.media_type)
+
+
+def inline_file(document: Document) -> Json:
+    """Returns a file's fields as chat and Responses have them. Both need a name."""
+    return {
+        "filename": document.name or ("document.pdf" if is_pdf(document) else "document"),
+        "file_data": f"data:{document.media_type};base64,{document.data}",
+    }
 
 
 def valid_arguments(call: ToolUse) -> str:

@@ -2,24 +2,54 @@
 
 import re
 from collections import Counter
+from collections.abc import MutableMapping
 
 from msgspec.structs import replace
 
+from gateway.dialects.common.cache_marks import has_marks, with_marked_history, with_marked_opening
 from gateway.dialects.common.json_values import Json, safe_name, safe_tool_name
-from gateway.dialects.common.prompt import SystemMessage, system_text
+from gateway.dialects.common.losses import Losses
+from gateway.dialects.common.prompt import Prompt, SystemMessage, system_text
 from gateway.dialects.common.reasoning_envelope import Signature
-from gateway.dialects.common.request_writer import History, RequestWriter, results_in
+from gateway.dialects.common.request_writer import (
+    AttachedResult,
+    Attachment,
+    History,
+    RequestWriter,
+    TranslationTarget,
+    digest,
+    is_pdf,
+)
+from gateway.dialects.common.schemas import format_in_words
 from gateway.dialects.common.toolset import Function
-from middleware.messages import Image, Message, Opaque, Part, Reasoning, Text, ToolResult, ToolUse
+from gateway.dialects.messages.strict_schemas import StrictSchemas
+from gateway.dialects.messages.thinking import thinking_for, with_thinking_as_taken
+from gateway.dialects.profiles.profile import Profile
+from middleware import Request
+from middleware.messages import Document, Image, Message, Opaque, Part, Reasoning, Text, ToolResult, ToolUse
 
-_DATA_URL = re.compile(r"(?s)data:([^;,]+)(?:;[^;,]+)*?;base64,(.*)")
+_DATA_URL = re.compile(r"data:([^;,]+)(?:;[^;,]+)*?;base64,")
+_IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
 _MAX_TEMPERATURE = 1
+_is_opaque_id = re.compile(r"(?!\+)[^@\s]{1,256}").fullmatch
+"""Anthropic refuses an email address, and asks that no name or phone number be sent."""
 
 
 class MessagesRequestWriter(RequestWriter):
     """Each part becomes a content block, and results go in a user's message."""
 
     dialect = "messages"
+
+    def __init__(self, prompt: Prompt, target: TranslationTarget, losses: Losses) -> None:
+        super().__init__(prompt, target, losses)
+        self._strict_schemas = StrictSchemas(target.profile)
+
+    @staticmethod
+    def finish(request: Request, profile: Profile, headers: MutableMapping[str, str]) -> Request:
+        request = with_thinking_as_taken(request, profile, headers)
+        if "messages" in profile.cache_marks_in and not has_marks(request):
+            request = with_marked_history(with_marked_opening(request))
+        return request
 
     @staticmethod
     def restore_reasoning(signature: Signature, text: str) -> Json | None:
@@ -31,38 +61,51 @@ class MessagesRequestWriter(RequestWriter):
 
     def _fields(self) -> Json:
         prompt = self._prompt
-        history = _with_last_instruction_from_the_user(prompt.history)
-        # All system text goes first here.
-        later_system = [message for message in history if isinstance(message, SystemMessage)]
-        messages = self._history(history)
         if "moderation" in self._hints:
             self._losses.refuse("moderation")
-        thinking = self._thinking()
+        max_tokens = self._target.output_ceiling if prompt.max_tokens is None else prompt.max_tokens
+        output_format, format_told = self._format()
+        tools = self._tools()
+        system = self._system([*prompt.system, *format_told])
+        thinking = thinking_for(prompt, self._profile, max_tokens)
         fields: Json = {
-            "max_tokens": self._target.output_ceiling if prompt.max_tokens is None else prompt.max_tokens,
-            "system": system_text(prompt.system + later_system) or None,
-            "messages": messages,
-            "stop_sequences": prompt.stop or None,
+            "max_tokens": max_tokens,
+            "system": system or None,
+            "messages": self._history(prompt.history),
+            "stop_sequences": self._stops(self._profile.max_stops),
             "metadata": self._metadata(),
             "thinking": thinking,
-            "output_config": self._output_config() or None,
+            "output_config": self._effort_config(thinking) | output_format or None,
         }
-        if thinking is None or thinking["type"] == "disabled":  # A model that thinks takes neither.
-            fields |= self._take_hints("top_p")
-            if "temperature" in self._hints and self._hints["temperature"].value <= _MAX_TEMPERATURE:
-                fields |= self._take_hints("temperature")
-        if prompt.tools.functions:
-            fields["tools"] = self._tools()
+        if thinking is None or thinking["type"] == "disabled":  # A model that thinks takes no sampling.
+            fields |= self._sampling()
+        else:
+            self._take_hints("summary")
+        if tools:
+            fields["tools"] = tools
             fields["tool_choice"] = self._tool_choice()
         return fields
 
+    def _system(self, messages: list[SystemMessage]) -> str | list[Json]:
+        return self._marks.system_blocks(messages) if self._marks.are_taken else system_text(messages)
+
+    def _sampling(self) -> Json:
+        temperature = self._hints.get("temperature")
+        if temperature is not None and temperature.value > _MAX_TEMPERATURE:
+            self._losses.drop(self._hints.pop("temperature").given_as)
+        return self._take_sampling("none")
+
+    def _takes_stop(self, stop: str) -> bool:
+        return bool(stop.strip())
+
     def _client_history(self, history: History) -> list[Json]:
-        """Makes the roles alternate and the ids distinct."""
+        """Makes the roles alternate, from the user's to the user's, and the ids distinct."""
         items: list[Json] = []
         calls: Counter[str] = Counter()
         for message in history:
+            # Only some models take a system message here, and only after the user's.
             if isinstance(message, SystemMessage):
-                continue
+                message = self._as_the_users(message)
             for part in message.parts:
                 if isinstance(part, Image) and part.detail:
                     self._losses.drop("detail")
@@ -72,62 +115,77 @@ class MessagesRequestWriter(RequestWriter):
                 else:
                     items.append(item)
         if not items or items[-1]["role"] == "assistant":  # It would be taken as the start of the reply.
-            self._losses.refuse("prefill", "a history that doesn't end with the user or a result, as a ")
+            self._losses.drop("prefill")
+            items += self._items(Message.user("Continue."))
         return items
+
+    def _takes(self, part: Attachment) -> bool:
+        if isinstance(part, Document):
+            return is_pdf(part) and super()._takes(part)
+        inline = _DATA_URL.match(part.url)
+        return (inline is None or _image_type(inline[1]) in _IMAGE_TYPES) and super()._takes(part)
 
     def _items(self, message: Message) -> list[Json]:
         if message.role == "tool":
-            results = [_result(result, images) for result, images in results_in(message.parts)]
+            results = [self._marks.put(_result(each), each.cache_mark) for each in self._results_in(message)]
             return [{"role": "user", "content": results}]
         blocks: list[Json] = []
-        for part in message.parts:
+        for part in map(self._as_taken, message.parts):
             if isinstance(part, Text):
                 if part.text.strip():  # A blank text is refused.
-                    blocks.append(self._with_extra({"type": "text", "text": part.text}, message, part))
-            elif isinstance(part, Image):
-                blocks.append(_image(part))
+                    block = self._with_extra({"type": "text", "text": part.text}, message, part)
+                    blocks.append(self._marks.put(block, part.cache_mark))
+            elif isinstance(part, Attachment):
+                blocks.append(self._marks.put(_attachment(part), part.cache_mark))
             elif isinstance(part, ToolUse):
-                blocks.append(self._with_extra(_call(part), message, part))
+                blocks.append(self._marks.put(self._with_extra(_call(part), message, part), part.cache_mark))
             elif isinstance(part, Reasoning | Opaque) and message.dialect == self.dialect:
                 blocks.append(part.source)
         return [{"role": message.role, "content": blocks}] if blocks else []
 
     def _tool(self, function: Function) -> Json:
+        function = self._with_plain_top(function)
+        if function.strict:
+            strict = self._strict_schemas.for_tool(function.parameters)
+            if strict is None:
+                function = self._not_strict(function)
+            else:
+                if strict.is_looser:
+                    self._losses.drop("tools.constraints")
+                function = replace(function, parameters=strict.schema)
         return function.fields("input_schema")
 
     def _metadata(self) -> Json | None:
         for name in ("safety_identifier", "user"):
             if name in self._hints:
-                return {"user_id": self._take_hints(name)[name]}
+                user = str(self._take_hints(name)[name])
+                return {"user_id": user if _is_opaque_id(user) else digest(user)}
         return None
 
-    def _thinking(self) -> Json | None:
-        prompt = self._prompt
-        if prompt.effort == "none":
-            return {"type": "disabled"}
-        if not prompt.effort and not prompt.shows_reasoning:
-            return None
-        if prompt.tool_choice == "required":  # Thinking is refused together with a tool that is forced.
-            return None
-        self._take_hints("summary")
-        if prompt.shows_reasoning:
-            return {"type": "adaptive", "display": "summarized"}
-        return {"type": "adaptive"}
+    def _effort_config(self, thinking: Json | None) -> Json:
+        asked = self._prompt.effort
+        effort = self._profile.nearest_effort(asked)
+        has_budget = thinking is not None and "budget_tokens" in thinking
+        if effort != asked and not has_budget:
+            self._losses.drop("effort")
+        if effort in ("", "none"):
+            return {}
+        return {"effort": "low" if effort == "minimal" else effort}
 
-    def _output_config(self) -> Json:
-        config: Json = {}
-        effort = self._prompt.effort
-        if effort not in ("", "none"):
-            config["effort"] = "low" if effort == "minimal" else effort
+    def _format(self) -> tuple[Json, list[SystemMessage]]:
+        """Returns the format for `output_config`, or else the system text that asks for it."""
         form = self._prompt.output_format
         if form is None:
-            return config
-        if form["type"] == "json_object":
-            self._losses.refuse("json_object", "a format of the type ")
-        else:
+            return {}, []
+        if form["type"] == "json_schema":
             described = {"description": form["description"]} if form.get("description") else {}
-            config["format"] = {"type": "json_schema", "schema": described | form["schema"]}
-        return config
+            strict = self._strict_schemas.for_output(described | form["schema"])
+            if strict is not None:
+                if strict.is_looser:
+                    self._losses.drop("format.constraints")
+                return {"format": {"type": "json_schema", "schema": strict.schema}}, []
+        self._losses.drop(form["type"])
+        return {}, [SystemMessage((format_in_words(form),))]
 
     def _tool_choice(self) -> Json | None:
         prompt = self._prompt
@@ -143,16 +201,6 @@ class MessagesRequestWriter(RequestWriter):
         return choice if prompt.tool_choice else None
 
 
-def _with_last_instruction_from_the_user(history: History) -> History:
-    """A system message that ends a history, after the assistant's, is what the model must answer."""
-    if not history or not isinstance(history[-1], SystemMessage):
-        return history
-    roles = [message.role for message in history if isinstance(message, Message)]
-    if roles[-1] != "assistant":
-        return history
-    return [*history[:-1], Message.user(history[-1].text)]
-
-
 def _with_distinct_ids(message: Message, calls: Counter[str]) -> Message:
     """Some servers number each reply's calls anew, and Messages refuses an id that comes twice.
 
@@ -162,9 +210,9 @@ def _with_distinct_ids(message: Message, calls: Counter[str]) -> Message:
     renamed = False
     for part in message.parts:
         if isinstance(part, ToolUse):
-            calls[part.id] += 1
-        if isinstance(part, ToolUse | ToolResult) and calls[part.id] > 1:
-            part = replace(part, id=f"{part.id}_{calls[part.id]}")
+            calls[safe_name(part.id)] += 1
+        if isinstance(part, ToolUse | ToolResult) and calls[safe_name(part.id)] > 1:
+            part = replace(part, id=f"{part.id}_{calls[safe_name(part.id)]}")
             renamed = True
         parts.append(part)
     return replace(message, parts=tuple(parts)) if renamed else message
@@ -179,18 +227,29 @@ def _call(call: ToolUse) -> Json:
     }
 
 
-def _result(result: ToolResult, images: list[Image]) -> Json:
+def _result(attached: AttachedResult) -> Json:
+    result, attachments = attached
     block: Json = {"type": "tool_result", "tool_use_id": safe_name(result.id), "content": result.content}
-    if images:
+    if attachments:
         said = [{"type": "text", "text": result.content}] if result.content.strip() else []
-        block["content"] = [*said, *map(_image, images)]
+        block["content"] = [*said, *map(_attachment, attachments)]
     if result.is_error:
         block["is_error"] = True
     return block
 
 
-def _image(image: Image) -> Json:
-    inline = _DATA_URL.fullmatch(image.url)
+def _attachment(part: Attachment) -> Json:
+    source = {"type": "url", "url": part.url}
+    if isinstance(part, Document):
+        if part.data:
+            source = {"type": "base64", "media_type": part.media_type, "data": part.data}
+        titled = {"title": part.name} if part.name else {}
+        return {"type": "document", "source": source, **titled}
+    inline = _DATA_URL.match(part.url)
     if inline:
-        return {"type": "image", "source": {"type": "base64", "media_type": inline[1], "data": inline[2]}}
-    return {"type": "image", "source": {"type": "url", "url": image.url}}
+        source = {"type": "base64", "media_type": _image_type(inline[1]), "data": part.url[inline.end() :]}
+    return {"type": "image", "source": source}
+
+
+def _image_type(given: str) -> str:
+    return given.lower().replace("image/jpg", "image/jpeg")

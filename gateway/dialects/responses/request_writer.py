@@ -5,14 +5,22 @@ from types import MappingProxyType
 
 from gateway.dialects.common.json_values import Json, safe_tool_name
 from gateway.dialects.common.openai.request_reader import HINTS
-from gateway.dialects.common.prompt import system_text
+from gateway.dialects.common.prompt import SystemMessage, system_text
 from gateway.dialects.common.reasoning_envelope import Signature
-from gateway.dialects.common.request_writer import RequestWriter, results_in, valid_arguments
+from gateway.dialects.common.request_writer import (
+    SAMPLING,
+    Attachment,
+    RequestWriter,
+    inline_file,
+    valid_arguments,
+)
 from gateway.dialects.common.toolset import Function
-from middleware.messages import Image, Message, Opaque, Part, Reasoning, Text, ToolResult, ToolUse
+from middleware.messages import Document, Image, Message, Opaque, Part, Reasoning, Text, ToolResult, ToolUse
 
 _MIN_OUTPUT_CAP = 16
 """OpenAI refuses less, and some clients probe a model with a cap of 1."""
+_OTHER_HINTS = tuple(name for name in HINTS if name not in SAMPLING)
+_UNREADABLE_TYPES = ("audio/", "video/", "application/octet-stream", "application/zip")
 
 
 class ResponsesRequestWriter(RequestWriter):
@@ -31,26 +39,22 @@ class ResponsesRequestWriter(RequestWriter):
 
     def _fields(self) -> Json:
         prompt = self._prompt
-        if prompt.stop:
-            self._losses.refuse(prompt.stop_given_as)
-        system = prompt.system
-        history = prompt.history
-        if prompt.output_format and prompt.output_format["type"] == "json_object":
-            history = [*system, *history]  # This format wants the word JSON in `input` itself.
-            system = []
+        self._stops(limit=0)
+        # Not as `instructions`, which OpenAI's newer models bill as uncached input on every call.
+        system = [SystemMessage((system_text(prompt.system),))] if prompt.system else []
         cap = prompt.max_tokens
         if cap:
             cap = max(cap, _MIN_OUTPUT_CAP)
         reasoning = self._reasoning()
         fields = {
-            "instructions": system_text(system) or None,
-            "input": self._history(history),
+            "input": self._history([*system, *self._with_system_as_taken(prompt.history)]),
             "max_output_tokens": cap,
             **self.stateless_fields,
             "reasoning": reasoning or None,
             "include": ["reasoning.encrypted_content"] if reasoning else None,
             "text": self._text_settings() or None,
-            **self._take_hints(*HINTS),
+            **self._take_sampling(reasoning.get("effort", "")),
+            **self._take_hints(*_OTHER_HINTS),
         }
         if prompt.tools.functions:
             fields["tools"] = self._tools()
@@ -58,18 +62,30 @@ class ResponsesRequestWriter(RequestWriter):
             fields["parallel_tool_calls"] = prompt.parallel_calls
         return fields
 
+    def _system_item(self, message: SystemMessage) -> Json:
+        return {"role": self._profile.system_role, "content": message.text}
+
+    def _takes(self, part: Attachment) -> bool:
+        if isinstance(part, Document) and part.data and not _is_readable(part.media_type):
+            return False
+        return super()._takes(part)
+
     def _items(self, message: Message) -> list[Json]:
         if message.role == "user":
-            return [{"role": "user", "content": _content(message.parts)}]
+            return [
+                {"role": "user", "content": self._content([self._as_taken(part) for part in message.parts])}
+            ]
         if message.role == "tool":
-            return [_result(result, images) for result, images in results_in(message.parts)]
+            return [self._result(result, attachments) for result, attachments in self._results_in(message)]
         items: list[Json] = []
         for part in message.parts:
             if isinstance(part, ToolUse):
-                items.append(self._with_extra(_call(part), message, part))
+                items.append(self._with_extra(self._call(part), message, part))
             elif isinstance(part, Text):
                 said = [{"type": "output_text", "text": part.text, "annotations": []}]
                 item = {"type": "message", "role": "assistant", "content": said}
+                if part.phase:
+                    item["phase"] = part.phase
                 items.append(self._with_extra(item, message, part))
             elif isinstance(part, Reasoning | Opaque) and message.dialect == self.dialect:
                 items.append(part.source)
@@ -79,6 +95,7 @@ class ResponsesRequestWriter(RequestWriter):
         return items
 
     def _tool(self, function: Function) -> Json:
+        function = self._fitted_function(function)
         # Here `strict` is on unless it is turned off, and it takes only a part of JSON Schema.
         # Its place in each case is kept as it is, since caches go by a request's bytes.
         if function.strict is None:
@@ -89,16 +106,17 @@ class ResponsesRequestWriter(RequestWriter):
         prompt = self._prompt
         self._take_hints("thinking")  # A summary is asked for in its place.
         reasoning = {}
-        if prompt.effort:
-            reasoning["effort"] = prompt.effort
-        if prompt.shows_reasoning and prompt.effort != "none":
+        effort = self._effort()
+        if effort:
+            reasoning["effort"] = effort
+        if prompt.shows_reasoning and effort != "none" and self._profile.efforts != ():
             reasoning["summary"] = "auto"
         return reasoning
 
     def _text_settings(self) -> Json:
         text = self._take_hints("verbosity")
         if self._prompt.output_format:
-            text["format"] = self._prompt.output_format
+            text["format"] = self._output_format()
         return text
 
     def _tool_choice(self) -> Json | str | None:
@@ -106,29 +124,37 @@ class ResponsesRequestWriter(RequestWriter):
             return {"type": "function", "name": self._prompt.forced_tool}
         return self._prompt.tool_choice or None
 
+    def _call(self, call: ToolUse) -> Json:
+        return {
+            "type": "function_call",
+            "call_id": self._call_id(call.id),
+            "name": safe_tool_name(call.name),
+            "arguments": valid_arguments(call),
+        }
 
-def _call(call: ToolUse) -> Json:
-    return {
-        "type": "function_call",
-        "call_id": call.id,
-        "name": safe_tool_name(call.name),
-        "arguments": valid_arguments(call),
-    }
+    def _result(self, result: ToolResult, attachments: list[Attachment]) -> Json:
+        output = self._content([Text(result.marked), *attachments])
+        return {"type": "function_call_output", "call_id": self._call_id(result.id), "output": output}
+
+    def _content(self, parts: Sequence[Part]) -> str | list[Json]:
+        """Returns a plain string unless there are images or files."""
+        if any(isinstance(part, Attachment) for part in parts):
+            return _blocks(parts)
+        return self._joined([part.text for part in parts if isinstance(part, Text)])
 
 
-def _result(result: ToolResult, images: list[Image]) -> Json:
-    output = _content([Text(result.marked), *images]) if images else result.marked
-    return {"type": "function_call_output", "call_id": result.id, "output": output}
+def _is_readable(media_type: str) -> bool:
+    return bool(media_type) and not media_type.startswith(_UNREADABLE_TYPES)
 
 
-def _content(parts: Sequence[Part]) -> str | list[Json]:
-    """Returns a plain string unless there are images."""
-    if not any(isinstance(part, Image) for part in parts):
-        return "".join([part.text for part in parts if isinstance(part, Text)])
+def _blocks(parts: Sequence[Part]) -> list[Json]:
     blocks: list[Json] = []
     for part in parts:
         if isinstance(part, Image):
             blocks.append({"type": "input_image", "image_url": part.url, "detail": part.detail or "auto"})
+        elif isinstance(part, Document):
+            source = {"file_url": part.url} if part.url else inline_file(part)
+            blocks.append({"type": "input_file", **source})
         elif isinstance(part, Text) and part.text:
             blocks.append({"type": "input_text", "text": part.text})
     return blocks

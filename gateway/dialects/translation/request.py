@@ -5,9 +5,11 @@ from typing import NamedTuple
 from gateway.dialects.common.dialect import CallParams
 from gateway.dialects.common.json_values import SHAPE_ERRORS, Json, decode, encode, without_nulls
 from gateway.dialects.common.losses import Losses
-from gateway.dialects.common.prompt import Prompt
+from gateway.dialects.common.prompt import Prompt, SystemMessage
 from gateway.dialects.common.request_writer import RequestWriter, TranslationTarget
+from gateway.dialects.common.schemas import format_in_words
 from gateway.dialects.common.toolset import Toolset
+from gateway.dialects.profiles.profile import Profile
 from gateway.dialects.registry import CONVERSATION_DIALECTS
 from gateway.dialects.translation.history import regrouped
 from gateway.dialects.translation.losses import MAX_QUOTED_NAME, TranslationLosses, Untranslatable
@@ -39,11 +41,13 @@ def translate_request(
         asked = decode(body)
         prompt = client.request_reader(losses, destination=provider.request_writer).read(asked)
         _fit_to_target(prompt, params, target, losses)
+        _ask_in_words(prompt, target.profile, losses)
         writer = provider.request_writer(prompt, target, losses)
         fields = _request_fields(writer, target, losses, params.stream)
         request = Request(encode(fields))
     except SHAPE_ERRORS as error:
-        raise Untranslatable(f"The request can't be translated from {dialect}: {_fault(error)}.") from None
+        fault = f"{_fault(error)}, at `{losses.place}`" if losses.place else _fault(error)
+        raise Untranslatable(f"The request can't be translated from {dialect}: {fault}.") from None
     prompt.tools.keep_only(())  # A stream may stay open for long, and needs only the tools' names.
 
     return TranslatedRequest(
@@ -52,13 +56,15 @@ def translate_request(
         tools=prompt.tools,
         tier=str(fields.get("service_tier", "")),
         dropped=losses.dropped,
-        cut_at=(),
+        cut_at=writer.cut_at,
     )
 
 
 def _fit_to_target(prompt: Prompt, params: CallParams, target: TranslationTarget, losses: Losses) -> None:
     """Makes the changes and the checks that every target needs."""
-    prompt.history = regrouped(prompt.history)
+    prompt.history = regrouped(
+        prompt.history, joins_texts=target.dialect not in target.profile.cache_marks_in
+    )
     prompt.max_tokens = params.output_cap
     if params.output_cap is not None and target.ceiling_is_known:
         prompt.max_tokens = min(params.output_cap, target.output_ceiling)
@@ -67,6 +73,26 @@ def _fit_to_target(prompt: Prompt, params: CallParams, target: TranslationTarget
         losses.refuse("prefill", "a last message of the assistant's as a ")
     if prompt.tool_choice == "required" and not prompt.tools.functions:
         losses.refuse("tool_choice", "with no tool left, ")
+
+
+def _ask_in_words(prompt: Prompt, profile: Profile, losses: Losses) -> None:
+    """What the model can't be held to, it is asked for at the end of the system text.
+
+    Asking after the last message would change the history from one call to the next.
+    """
+    asked = []
+    if prompt.tool_choice == "required" and prompt.tools.functions and not profile.forced_tools:
+        losses.drop("tool_choice")
+        tool = f"the tool {prompt.forced_tool}" if prompt.forced_tool else "one of the tools"
+        asked.append(f"You must answer by calling {tool}.")
+        prompt.tool_choice = "auto"
+        prompt.forced_tool = ""
+    if prompt.output_format and not profile.structured_output:
+        losses.drop(prompt.output_format["type"])
+        asked.append(format_in_words(prompt.output_format))
+        prompt.output_format = None
+    if asked:
+        prompt.system.append(SystemMessage(tuple(asked)))
 
 
 def _request_fields(writer: RequestWriter, target: TranslationTarget, losses: Losses, stream: bool) -> Json:

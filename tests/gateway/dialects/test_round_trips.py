@@ -85,7 +85,8 @@ def in_chat(talk):
 def in_responses(talk):
     text, url = talk["first"]
     image = {"type": "input_image", "image_url": url, "detail": "auto"}
-    items = [{"role": "user", "content": [image, {"type": "input_text", "text": text}] if url else text}]
+    items = [{"role": "developer", "content": talk["system"]}] * bool(talk["system"])
+    items += [{"role": "user", "content": [image, {"type": "input_text", "text": text}] if url else text}]
     for step, (said, uses, answered) in enumerate(talk["steps"]):
         content = [{"type": "output_text", "text": said, "annotations": []}]
         made = [
@@ -99,7 +100,6 @@ def in_responses(talk):
         items.append({"role": "user", "content": answered})
     form = {"type": "json_schema", "name": "response", "schema": SCHEMA, "strict": True}
     return {
-        "instructions": talk["system"],
         "input": items,
         "max_output_tokens": talk["cap"],
         "store": False,

@@ -273,19 +273,14 @@ async def test_a_hint_with_no_equivalent_is_dropped_and_named(
     [
         ("chat", "messages", {"n": 2}, "n"),
         ("chat", "messages", {"logprobs": True}, "logprobs"),
-        ("chat", "messages", {"response_format": {"type": "json_object"}}, "json_object"),
-        ("chat", "responses", {"stop": "END"}, "stop"),
         ("chat", "responses", {"prompt": [{"type": "input_audio", "input_audio": {}}]}, "input_audio"),
-        ("messages", "responses", {"stop_sequences": ["END"]}, "stop_sequences"),
         (
             "messages",
             "chat",
             {"tools": [{"type": "web_search_20250305", "name": "s"}]},
             "web_search_20250305",
         ),
-        ("messages", "chat", {"prompt": [{"type": "document", "source": {}}]}, "document"),
         ("messages", "chat", {"messages": [{"role": "assistant", "content": "It is"}]}, "prefill"),
-        ("chat", "messages", {"messages": [{"role": "assistant", "content": "It is"}]}, "prefill"),
         ("responses", "chat", {"tools": [{"type": "tool_search"}], "tool_choice": "required"}, "tool_choice"),
         ("responses", "chat", {"previous_response_id": "resp_1"}, "previous_response_id"),
         ("responses", "messages", {"tools": [{"type": "web_search"}]}, "web_search"),
@@ -326,10 +321,10 @@ async def test_a_tool_is_dropped_in_any_version_and_a_tiny_cap_is_raised(speakin
 
 
 async def test_a_target_is_asked_in_the_first_dialect_that_can_say_it(start, provider):
-    gateway = await start(provider={"dialects": ["responses", "chat"]})
-    await gateway.call("messages")
-    await gateway.call("messages", stop_sequences=["END"])
-    assert [each.dialect for each in provider.seen] == ["responses", "chat"]
+    gateway = await start(provider={"dialects": ["messages", "chat"]})
+    await gateway.call("responses")
+    await gateway.call("responses", moderation={"model": "m"})
+    assert [each.dialect for each in provider.seen] == ["messages", "chat"]
 
 
 async def test_headers_and_caps_fit_the_target(speaking, provider):
@@ -460,14 +455,14 @@ async def test_a_system_text_parts_no_call_from_its_result_and_repeated_ids_are_
     result = {"type": "function_call_output", "call_id": "c", "output": "noon"}
     aside, said = {"role": "developer", "content": "Hurry."}, {"role": "assistant", "content": "Noon."}
     history = [{"role": "user", "content": "Time?"}, call, aside, result, call, result, said, aside]
-    await (await speaking("chat")).call("responses", input=history)
+    await (await speaking("chat", {"profile": {"late_system": True}})).call("responses", input=history)
     roles = [each["role"] for each in provider.seen[0].json["messages"]]
     assert roles == ["user", "assistant", "tool", "system", "assistant", "tool", "assistant", "system"]
     await (await speaking("messages")).call("responses", input=history)
     asked = heard(provider.seen[1])
     assert (list(asked.results), asked.items[-1], asked.is_valid()) == (
         ["c", "c_2"],
-        ("user", "Hurry."),
+        ("user", "<system>\nHurry.\n</system>"),
         True,
     )
 

@@ -1,0 +1,122 @@
+"""Changes a JSON Schema as little as a provider needs. What can't stay as a keyword is told in words.
+
+Nothing here changes the schema that it is given, and one that needs no change is returned itself.
+"""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from gateway.dialects.common.json_values import PARAGRAPH, Json, encode
+
+_MAPS_OF_SCHEMAS = ("properties", "$defs", "definitions", "patternProperties", "dependentSchemas")
+_CHOICES = ("anyOf", "oneOf", "allOf")
+_INNER_SCHEMAS = (
+    *_CHOICES,
+    *("items", "prefixItems", "additionalProperties", "propertyNames", "contains"),
+    *("not", "if", "then", "else"),
+)
+_REFUSED_AT_THE_TOP = (*_CHOICES, "enum", "const", "not")
+_ODD_ESCAPE = re.compile(r"\\[pP]\{|\\0|\\u\{|\(\?<[A-Za-z]")
+"""JavaScript's regular expressions have these, and OpenAI says of the first two: is not a 'regex'."""
+_MAY_HAVE_ODD_PATTERN = re.compile(_ODD_ESCAPE.pattern.encode())
+
+
+def with_inner_schemas(schema: Json, change: Callable[[Json], Json]) -> Json:
+    """Returns a copy in which `change` has been applied to each schema directly inside this one."""
+
+    def changed(inner: Any) -> Any:
+        if isinstance(inner, list):
+            return [changed(member) for member in inner]
+        return change(inner) if isinstance(inner, dict) else inner
+
+    copy = dict(schema)
+    for name, value in schema.items():
+        if name in _INNER_SCHEMAS:
+            copy[name] = changed(value)
+        elif name in _MAPS_OF_SCHEMAS and isinstance(value, dict):
+            copy[name] = {key: changed(inner) for key, inner in value.items()}
+    return copy
+
+
+def told_in_words(schema: Json, keywords: list[str]) -> Json:
+    """Moves these keywords to the schema's description."""
+    if not keywords:
+        return schema
+    told = f"It must also fit: {encode({name: schema[name] for name in keywords}).decode()}"
+    kept = {name: value for name, value in schema.items() if name not in keywords}
+    return kept | {"description": PARAGRAPH.join(filter(None, (schema.get("description"), told)))}
+
+
+def with_plain_patterns(schema: Json) -> Json:
+    """Moves each pattern that only JavaScript can read to its description."""
+    if not _MAY_HAVE_ODD_PATTERN.search(encode(schema)):
+        return schema
+    plain = _without_odd_patterns(schema)
+    return schema if plain == schema else plain
+
+
+def _without_odd_patterns(schema: Json) -> Json:
+    odd = []
+    if _ODD_ESCAPE.search(str(schema.get("pattern", ""))):
+        odd.append("pattern")
+    if any(map(_ODD_ESCAPE.search, schema.get("patternProperties") or ())):
+        odd.append("patternProperties")
+    return with_inner_schemas(told_in_words(schema, odd), _without_odd_patterns)
+
+
+def with_plain_top(schema: Json) -> Json:
+    """Makes one object of a schema that has a choice at its top. It gets the members of every branch."""
+    refused = [name for name in _REFUSED_AT_THE_TOP if name in schema]
+    if not refused:
+        return schema
+    forms: dict[str, dict[bytes, Any]] = {}
+    required = list(schema.get("required") or ())
+    for keyword in _CHOICES:
+        branches = [_resolved(branch, schema) for branch in schema.get(keyword) or ()]
+        for branch in branches:
+            for name, member in (branch.get("properties") or {}).items():
+                forms.setdefault(name, {})[encode(member)] = member
+        required += _required_by(branches, by_all=keyword != "allOf")
+    members = {name: _one_of(list(each.values())) for name, each in forms.items()}
+    plain = told_in_words(schema, refused)
+    plain |= {"type": "object", "properties": members | (schema.get("properties") or {})}
+    if required:
+        plain["required"] = list(dict.fromkeys(required))
+    return plain
+
+
+def _required_by(branches: list[Json], by_all: bool) -> list[str]:
+    names = [name for branch in branches for name in branch.get("required") or ()]
+    if not by_all or not branches:
+        return names
+    shared = set.intersection(*(set(branch.get("required") or ()) for branch in branches))
+    return [name for name in names if name in shared]
+
+
+def _one_of(forms: list[Any]) -> Any:
+    return forms[0] if len(forms) == 1 else {"anyOf": forms}
+
+
+def _resolved(branch: Any, root: Json) -> Json:
+    if not isinstance(branch, dict):
+        return {}
+    return definition_of(branch.get("$ref"), root) or branch
+
+
+def definition_of(reference: Any, root: Json) -> Json | None:
+    """Returns the schema that a `$ref` names, if that is among the definitions at the top of `root`."""
+    for section in ("$defs", "definitions"):
+        prefix = f"#/{section}/"
+        if isinstance(reference, str) and reference.startswith(prefix):
+            found = (root.get(section) or {}).get(reference.removeprefix(prefix))
+            return found if isinstance(found, dict) else None
+    return None
+
+
+def format_in_words(output_format: Json) -> str:
+    """Returns the system text that asks for a format which the model can't be held to."""
+    asked = "Write your final answer as one JSON object, with no other text and no code fence."
+    if not output_format.get("schema"):
+        return asked
+    return f"{asked} It must fit this JSON Schema: {encode(output_format['schema']).decode()}"
