@@ -7,6 +7,7 @@ must have one result, and nothing may come between them.
 from collections import Counter
 
 from gateway.dialects.common.json_values import PARAGRAPH
+from gateway.dialects.common.losses import Losses
 from gateway.dialects.common.prompt import SystemMessage
 from middleware.messages import Message, Part, Text, ToolResult
 
@@ -14,18 +15,19 @@ _NO_RESULT = "(This call has no result.)"
 
 
 def regrouped(
-    history: list[Message | SystemMessage], *, joins_texts: bool = True
+    history: list[Message | SystemMessage], losses: Losses | None = None, *, joins_texts: bool = True
 ) -> list[Message | SystemMessage]:
     """Merges each run of the assistant's messages, or of results. Other messages wait for a gap.
 
     Texts that stand together become one, unless the target takes them apart, each with its cache mark.
     """
+    losses = losses or Losses()
     grouped: list[Message | SystemMessage] = []
-    step = _Step()
+    step = _Step(losses)
     for message in history:
         if not step.takes(message):
             grouped += step.messages()
-            step = _Step()
+            step = _Step(losses)
         step.add(message)
     grouped += step.messages()
     if not joins_texts:
@@ -36,7 +38,8 @@ def regrouped(
 class _Step:
     """What the model said at one go, the results of its calls, and all else up to the next time it spoke."""
 
-    def __init__(self) -> None:
+    def __init__(self, losses: Losses) -> None:
+        self._losses = losses
         self._said: list[Part] = []
         self._dialect = ""
         self._unanswered: Counter[str] = Counter()
@@ -62,6 +65,8 @@ class _Step:
 
     def messages(self) -> list[Message | SystemMessage]:
         missing = [ToolResult(call_id, _NO_RESULT) for call_id in self._unanswered.elements()]
+        if missing:
+            self._losses.drop("call_without_result")
         messages: list[Message | SystemMessage] = []
         if self._said:
             messages.append(Message("assistant", tuple(self._said), self._dialect))
@@ -85,6 +90,7 @@ class _Step:
                 call = f"the call {part.id}" if part.id else "a call"
                 kept.append(Text(f"[A result of {call}]\n{part.marked}", cache_mark=part.cache_mark))
         if strays:
+            self._losses.drop("result_without_call")
             self._others.append(Message("user", tuple(strays)))
 
 
