@@ -1,34 +1,77 @@
 """A session's state, which is nothing but its log played back.
 
 A transcript changes only by `add`, which applies an entry just as a later replay will. The entries, with
-their tags and fields, are a stored format.
+their tags and fields, are a stored format. Each turn says which format it is written in. Format 2 added
+notes and the digests of prompts, so a log in format 1 is read as one that has neither.
 """
 
 from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
+from middleware.errors import Refusal
 from middleware.events import Spent, TurnResult
-from middleware.messages import Message, ToolResult, ToolUse
+from middleware.messages import Message, Reasoning, ToolResult, ToolUse
+
+FORMAT_VERSION = 2
+REFUSED = "refused"
+"""In place of a prompt's digest, it marks reasoning that is not to be sent again."""
 
 
-class Began(Struct, tag="began"):
+class Passage(Struct, frozen=True, omit_defaults=True):
+    """A text that a retriever found, for the model to use: `Passage("Returns take 30 days.", "faq.md")`."""
+
+    text: str
+    source: str = ""
+    """Where the text is from. The model is shown this too."""
+
+
+class Note(Struct, frozen=True, omit_defaults=True):
+    """What the model is told besides the conversation, as far as it is new since the notes before.
+
+    An earlier note is never edited, so that a prompt only grows.
+    """
+
+    facts: dict[str, str] = field(default_factory=dict)
+    """The texts of the facts that are new, by their ids."""
+    forgotten: tuple[str, ...] = ()
+    """The ids of the facts that are gone."""
+    passages: tuple[Passage, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.facts or self.forgotten or self.passages)
+
+
+class Began(Struct, tag="began", omit_defaults=True):
     """A turn began, with this message of the user's."""
 
     turn: str
     """The turn's id. It is random, and is the stem of its tool calls' idempotency keys."""
     message: Message
+    note: Note | None = None
+    """What the model is told at the start of that message."""
+    format: int = 1
 
 
-class Said(Struct, tag="said"):
+class Noted(Struct, tag="noted"):
+    """A turn that was taken up again had something new to tell the model."""
+
+    note: Note
+
+
+class Said(Struct, tag="said", omit_defaults=True):
     """The model replied, or a hook wrote to it as the user."""
 
     message: Message
     spent: Spent
     context_tokens: int = 0
     """The provider's count of the prompt and this reply."""
+    prompt_digest: str = ""
+    """Of the prompt that the reply's reasoning is bound to. It is empty if that is unknown."""
+    reasoning_refused: bool = False
+    """Whether the provider refused the reasoning of the messages before this one."""
 
 
 class Started(Struct, tag="started"):
@@ -61,7 +104,7 @@ class Ended(Struct, tag="ended"):
     result: TurnResult
 
 
-Entry = Began | Said | Started | Finished | Compacted | Ended
+Entry = Began | Noted | Said | Started | Finished | Compacted | Ended
 
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(Entry).decode_lines
@@ -90,6 +133,14 @@ class TokenCount(NamedTuple):
     messages: int
 
 
+class PlacedNote(NamedTuple):
+    """A note of the turn that began at `turn_start`. It stands before the message at `position`."""
+
+    note: Note
+    turn_start: int
+    position: int
+
+
 _NOT_COUNTED = TokenCount(tokens=0, messages=0)
 
 
@@ -104,7 +155,14 @@ class Transcript:
     ) -> None:
         self.log = log
         self.messages: list[Message] = list(history)
+        self.notes: list[PlacedNote] = []
+        self.prompt_digests: dict[int, str] = {}
+        """What each reply's reasoning is bound to, by the `id` of its parts, which a hook's copy shares."""
         self.compacted = Compacted()
+        self.compacted_turn = 0
+        """The `turn_start` of the turn in which the last compaction was."""
+        self.compacted_notes = 0
+        """How many notes there were then."""
         self.counted = _NOT_COUNTED
         """The last count from a provider, unless a compaction has come since."""
 
@@ -152,6 +210,10 @@ class Transcript:
                 return self.messages[index]
         return None
 
+    def turn_notes(self) -> list[Note]:
+        """Returns the notes of the last turn."""
+        return [placed.note for placed in self.notes if placed.turn_start == self.turn_start]
+
     def results(self) -> list[ToolResult]:
         """Returns the results that the last reply's tool calls have so far."""
         return list(self._results.values())
@@ -167,22 +229,35 @@ class Transcript:
             self.acted = True
         elif isinstance(entry, Began):
             self._apply_began(entry)
+        elif isinstance(entry, Noted):
+            self.notes.append(PlacedNote(entry.note, self.turn_start, len(self.messages)))
         elif isinstance(entry, Compacted):
             self.compacted = entry
+            self.compacted_turn = self.turn_start
+            self.compacted_notes = len(self.notes)
             self.counted = _NOT_COUNTED
         else:
             self.result = entry.result
             self.spent = entry.result.usage
 
     def _apply_began(self, entry: Began) -> None:
+        if entry.format > FORMAT_VERSION:
+            message = f"This session has format {entry.format}; this release reads up to {FORMAT_VERSION}."
+            raise Refusal(message, code="store_unavailable")
         self.turn_id = entry.turn
         self.turn_start = len(self.messages)
+        if entry.note:
+            self.notes.append(PlacedNote(entry.note, self.turn_start, self.turn_start))
         self.steps = 0
         self.spent = Spent()
         self.acted = False
         self.messages.append(entry.message)
 
     def _apply_said(self, entry: Said) -> None:
+        if entry.reasoning_refused:
+            self._bind(self.messages, REFUSED)
+        if entry.prompt_digest:
+            self._bind([entry.message], entry.prompt_digest)
         self.messages.append(entry.message)
         self.spent = entry.spent
         if entry.message.role != "assistant":
@@ -193,6 +268,12 @@ class Transcript:
         self._results = {}
         if entry.context_tokens:
             self.counted = TokenCount(tokens=entry.context_tokens, messages=len(self.messages))
+
+    def _bind(self, messages: Iterable[Message], prompt_digest: str) -> None:
+        for message in messages:
+            for part in message.parts:
+                if isinstance(part, Reasoning):
+                    self.prompt_digests[id(part)] = prompt_digest
 
     def _apply_finished(self, entry: Finished) -> None:
         del self.open_calls[entry.result.id]

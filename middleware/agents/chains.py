@@ -3,12 +3,14 @@
 A feature that an agent doesn't use adds no layer. The terminal, inside them all, makes one model call.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from middleware.agents.agent import Agent
 from middleware.agents.history import WindowOf
+from middleware.agents.layers.bound_reasoning import BoundReasoning
 from middleware.agents.layers.compaction import Compaction
 from middleware.agents.layers.conclusion import Conclusion
 from middleware.agents.layers.event_handler import EventHandler
@@ -24,7 +26,7 @@ from middleware.agents.layers.summarize import Summarize
 from middleware.agents.layers.system_prompt import SystemPrompt
 from middleware.agents.layers.tool_dispatch import ToolDispatch
 from middleware.agents.layers.tool_loop import ToolLoop
-from middleware.agents.layers.turn_gates import AnsweredInput, InputGate, ReplyGate
+from middleware.agents.layers.turn_gates import AnsweredInput, InputGate, NoteGate, ReplyGate
 from middleware.clock import Clock
 from middleware.context import ToolHost
 from middleware.governance.oversight import Oversight
@@ -41,6 +43,8 @@ class TurnServices:
     oversight: Oversight
     sessions: Sessions
     window_of: WindowOf
+    binds_reasoning: Callable[[Agent, str], bool]
+    """Whether a model, as an agent calls it, takes reasoning back only after the same prompt."""
     clock: Clock
     tool_host: ToolHost
 
@@ -71,6 +75,8 @@ def _around_the_loop(agent: Agent, services: TurnServices) -> list[Middleware]:
         layers.append(Memory(services.sessions))
     if agent.retrieval:
         layers.append(Retrieval(agent.retrieval))
+    if (agent.memory or agent.retrieval) and _is_guarded(agent, services.oversight):
+        layers.append(NoteGate(services.oversight, agent.resolved_guardrails))
     if agent.summarize is not False:
         layers.append(Summarize(services.window_of, **_options_in(agent.summarize)))
     return layers
@@ -90,6 +96,7 @@ def _around_each_step(agent: Agent, tool_chain: Next, services: TurnServices) ->
     layers.append(ToolDispatch(tool_chain, services.tool_host, max_parallel=agent.max_parallel_tools))
     if _is_guarded(agent, services.oversight):
         layers.append(ReplyGate(services.oversight, agent.resolved_guardrails))
+    layers.append(BoundReasoning(partial(services.binds_reasoning, agent)))
     return layers
 
 

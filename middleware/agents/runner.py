@@ -47,6 +47,9 @@ class Models(Protocol):
     def window(self, model: str) -> int | None:
         """Returns a model's context window in tokens, if that is known."""
 
+    def binds_reasoning(self, model: str, preferred_dialect: str) -> bool:
+        """Whether a model takes its reasoning back only after the prompt that it was written for."""
+
 
 class RunRequest(NamedTuple):
     """Who asks for a turn, and where its events go."""
@@ -92,6 +95,7 @@ class Runner:
             oversight=oversight,
             sessions=sessions,
             window_of=models.window,
+            binds_reasoning=self._binds_reasoning,
             clock=clock,
             tool_host=self,
         )
@@ -105,6 +109,9 @@ class Runner:
     def tool_stack(self, gate: ToolGate, agent_layers: Sequence[Middleware] = ()) -> Stack:
         """Returns the layers around a tool call whose terminal is `gate`."""
         return stack_of([*self._tool_observers, *gate.outer_layers(), *agent_layers, *self._tool_layers])
+
+    def _binds_reasoning(self, agent: Agent, model: str) -> bool:
+        return self._models.binds_reasoning(model, agent.dialect)
 
     def _compile(self, agent: Agent) -> CompiledAgent:
         agent = agent.with_audit(self.oversight.audit)

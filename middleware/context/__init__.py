@@ -13,7 +13,8 @@ from middleware.context.model_call import (
     tokens_in,
 )
 from middleware.context.tool_call import ToolCall, ToolCallState, ToolHost, is_mcp_content
-from middleware.context.turn import HeldCall, Passage, Step, Turn, TurnState, side_call
+from middleware.context.turn import HeldCall, Step, Turn, TurnState, side_call
+from middleware.transcript import Passage
 
 __all__ = [
     "DEFAULT_OUTPUT_CEILING",

@@ -15,16 +15,8 @@ from middleware.errors import Failure
 from middleware.events import Event, Pending, ReasoningEvent, Spent, Status, TextEvent, TurnResult
 from middleware.messages import Message, Part, Reasoning, Text, ToolResult
 from middleware.tools import Tool
-from middleware.transcript import Transcript
+from middleware.transcript import Note, Passage, Transcript
 from middleware.usage import NO_USAGE, Usage
-
-
-class Passage(Struct, frozen=True, omit_defaults=True):
-    """A text that a retriever found, for the model to use: `Passage("Returns take 30 days.", "faq.md")`."""
-
-    text: str
-    source: str = ""
-    """Where the text is from. The model is shown this too."""
 
 
 class Step(Struct):
@@ -78,6 +70,8 @@ class TurnState(Struct, kw_only=True, eq=False):
     # The turn's progress.
     begun: bool = False
     """Whether the input is in the transcript."""
+    note: Note = field(default_factory=Note)
+    """What the model has yet to be told of memories and passages. Storing it empties it."""
     approvals: list[str] = field(default_factory=list)
     """The ids of the approvals that tool calls have waited for in this run."""
     spending_limit: Callable[["Turn"], str] | None = None
@@ -94,6 +88,10 @@ class TurnState(Struct, kw_only=True, eq=False):
     """The reply's tool calls that need approval."""
     context_tokens: int = 0
     """The provider's count of the prompt and the reply, or 0 if that is unknown."""
+    prompt_digest: str = ""
+    """A digest of the prompt as it was sent, if the reply's reasoning may be bound to that."""
+    reasoning_refused: bool = False
+    """Whether the provider answered only once all earlier reasoning was left out."""
 
     # The turn's end.
     task: asyncio.Task[Any] | None = None
@@ -133,7 +131,7 @@ class Turn(Context, kw_only=True):
     retrieved: list[Passage] = field(default_factory=list)
     """What the agent's retriever found for the input."""
     messages: list[Message] = field(default_factory=list)
-    """What the model is shown in this step."""
+    """What the model is shown in this step. Memories and passages are the first part of a user's message."""
     step: int = 0
     """The number of this step, from 1."""
     spent: Spent = Spent()

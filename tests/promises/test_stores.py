@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.promises.stored import go_on, read_everything, restore, settings
+from tests.promises.stored import SESSIONS, go_on, read_everything, restore, settings
 
 STORES = Path(__file__).parent / "stores"
 
@@ -25,6 +25,25 @@ def losses(before, now, path=""):
         yield f"{path} was {before!r}, and is {now!r}"
 
 
+def with_memories_moved(went_on):
+    """0.1.0 had a user's facts as the system text. Now the same words open the input, or follow a resume."""
+    for name in SESSIONS:
+        told = went_on[name]
+        history = told["history"]
+        facts = history.pop(0)["content"] if history[0].get("role") == "system" else told["instructions"]
+        told["instructions"] = None
+        if not facts:
+            continue
+        last = history[-1]
+        if last.get("content") == "And then?":
+            last["content"] = f"{facts}\n\nAnd then?"
+        elif name == "messages":
+            last["content"].insert(0, {"type": "text", "text": f"{facts}\n\n"})
+        else:
+            history.append({"role": "user", "content": facts})
+    return went_on
+
+
 @pytest.mark.parametrize("name", ["0.1.0/sqlite.sql", "0.1.0/redis.json"])
 async def test_everything_is_there_and_goes_on(start, provider, redis, tmp_path, name):
     path = STORES / name
@@ -33,5 +52,5 @@ async def test_everything_is_there_and_goes_on(start, provider, redis, tmp_path,
     read = await read_everything(gateway, answers["kept"])
     assert list(losses(answers["read"], read)) == []
     went_on = await go_on(gateway, provider, answers["kept"])
-    assert list(losses(answers["went_on"], went_on)) == []
+    assert list(losses(with_memories_moved(answers["went_on"]), went_on)) == []
     await start.stop()

@@ -1,14 +1,24 @@
 """Keeps a step's prompt within the model's context window.
 
-Old tool results are cut first, and old messages are summarised only if that is not enough. A tool call
-always stays with its result. The transcript stays whole: only what the model is shown changes.
+Old tool results are cut and earlier turns' passages left out first, and old messages are summarised only if
+that is not enough. A tool call always stays with its result. The transcript stays whole: only what the model
+is shown changes.
 """
 
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from middleware.agents.history import SHRUNK_LENGTH, WindowOf, as_text, shrink_results, view_of
+from middleware.agents.history import (
+    SHRUNK_LENGTH,
+    WindowOf,
+    as_text,
+    notes_kept,
+    shrink_results,
+    text_of_note,
+    view_after,
+    view_of,
+)
 from middleware.context import Turn, side_call, tokens_in
 from middleware.layer import Layer
 from middleware.messages import Message
@@ -67,7 +77,11 @@ class Compaction(Layer):
             newest -= 1
 
         shrunk = replace(transcript.compacted, shrunk_before=max(newest, transcript.compacted.shrunk_before))
-        if _tokens_of(view_of(transcript, shrunk)) <= room * _SUMMARISE_ABOVE:
+        # No summary makes the memory or this turn's passages any smaller.
+        kept = notes_kept(transcript.notes, 0, transcript.turn_start)
+        notes_tokens = tokens_in(sum(len(text_of_note(placed.note).encode()) for placed in kept))
+        room -= notes_tokens
+        if _tokens_of(view_after(transcript, shrunk)) - notes_tokens <= room * _SUMMARISE_ABOVE:
             return shrunk
 
         first_kept = _first_to_keep(messages, shrunk.start, newest, max_tokens=room // 3)
@@ -109,7 +123,8 @@ def _room_for_messages(ctx: Turn, limit: int) -> int | None:
     size = estimate
     counted = transcript.counted
     if counted.tokens:
-        added_since = transcript.messages[counted.messages :]
+        added = len(transcript.messages) - counted.messages
+        added_since = ctx.messages[-added:] if added else []  # as they are shown, with their notes
         size = max(estimate, counted.tokens + _tokens_of(added_since))
     if size <= limit:
         return None

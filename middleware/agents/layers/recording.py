@@ -9,7 +9,7 @@ from middleware.agents.layers.tool_run import UNKNOWN_OUTCOME
 from middleware.context import Turn
 from middleware.events import ToolResultEvent
 from middleware.messages import Message, Part, Text, ToolResult, ToolUse, plain
-from middleware.transcript import Began, Finished
+from middleware.transcript import FORMAT_VERSION, Began, Finished, Note, Noted
 
 
 def record_input(turn: Turn) -> None:
@@ -19,8 +19,17 @@ def record_input(turn: Turn) -> None:
     if turn.input:
         parts.append(Text(plain(turn.input)))
     parts += turn.run.attachments
-    turn.run.transcript.add(Began(turn=secrets.token_hex(12), message=Message("user", tuple(parts))))
+    message = Message("user", tuple(parts))
+    turn.run.transcript.add(Began(secrets.token_hex(12), message, turn.run.note or None, FORMAT_VERSION))
+    turn.run.note = Note()
     turn.run.begun = True
+
+
+def record_note(turn: Turn) -> None:
+    """Adds what a turn that was taken up again has yet to tell the model. No call may be open."""
+    if turn.run.note:
+        turn.run.transcript.add(Noted(turn.run.note))
+        turn.run.note = Note()
 
 
 def record_tool_result(turn: Turn, use: ToolUse, text: str, *, is_error: bool, emit: bool = True) -> None:

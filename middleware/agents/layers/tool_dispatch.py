@@ -126,9 +126,13 @@ async def _ask_model(ctx: Turn, call_model: Next) -> Message:
     transcript = ctx.run.transcript
     await transcript.flush()
     ctx.emit(StepEvent(ctx.step, ctx.session))
+    ctx.run.prompt_digest = ""
+    ctx.run.reasoning_refused = False
     reply: Message = await call_model(ctx)
     reply = _with_distinct_ids(reply, stem=f"{transcript.turn_id[:8]}_{ctx.step}")
-    transcript.add(Said(reply, ctx.spent, ctx.run.context_tokens))
+    transcript.add(
+        Said(reply, ctx.spent, ctx.run.context_tokens, ctx.run.prompt_digest, ctx.run.reasoning_refused)
+    )
     if ctx.stream:
         ctx.emit(UsageEvent(ctx.spent))
         for use in reply.calls:

@@ -1,7 +1,7 @@
 """The loop of a turn. The layers outside it run once for the turn, and those inside once for each step."""
 
 from middleware.agents.history import view_of
-from middleware.agents.layers.recording import record_input
+from middleware.agents.layers.recording import record_input, record_note
 from middleware.context import Step, Turn
 from middleware.events import TurnResult
 from middleware.layer import Layer, Next
@@ -22,6 +22,8 @@ class ToolLoop(Layer):
         # A turn that is taken up again first finishes the step that it was in, without the model.
         ctx.run.replaying = transcript.messages[-1].role != "user"
         while True:
+            if not ctx.run.replaying:
+                record_note(ctx)
             ctx.step = transcript.steps if ctx.run.replaying else transcript.steps + 1
             ctx.messages = view_of(transcript)
             ctx.run.view = tuple(ctx.messages)

@@ -1,6 +1,6 @@
-"""Where a turn's input and a model's reply wait for a person.
+"""Where a turn's input and a model's reply wait for a person, and where its note is checked.
 
-Neither is in the transcript until it is approved. An approver's edit is checked by the guardrails again,
+None is in the transcript until it has passed. An approver's edit is checked by the guardrails again,
 which can still block it, but ask for no second approval.
 """
 
@@ -24,6 +24,7 @@ from middleware.layer import Layer, Next
 from middleware.messages import Message, Reasoning, Text, plain
 from middleware.reply import Answer
 from middleware.tools import Pause
+from middleware.transcript import Note, Passage
 
 
 class InputGate(Layer):
@@ -90,6 +91,46 @@ class InputGate(Layer):
             ctx.input = plain(texts[0])
             reasons = join_reasons(reasons, reason)
         return reasons
+
+
+class NoteGate(Layer):
+    """Checks memories and passages before they are stored, so that one that is blocked spoils one turn alone.
+
+    To a guardrail they are system text, and can't wait for approval.
+    """
+
+    name = "note_gate"
+
+    def __init__(self, oversight: Oversight, agent_guardrails: Sequence[Guardrail]) -> None:
+        self._oversight = oversight
+        self._agent_guardrails = agent_guardrails
+
+    async def before(self, ctx: Turn) -> None:
+        note = ctx.run.note
+        ctx.run.note = Note()  # it stays so if the note is blocked
+        texts = list(note.facts.values())
+        for passage in note.passages:
+            texts += [passage.text, passage.source]
+        for guardrail in self._oversight.guardrails_on(ctx.identity, self._agent_guardrails):
+            texts = await self._checked(ctx, guardrail, texts)
+        passed = iter(texts)
+        facts = {fact_id: next(passed) for fact_id in note.facts}
+        passages = tuple(Passage(next(passed), next(passed)) for _ in note.passages)
+        ctx.run.note = replace(note, facts=facts, passages=passages)
+
+    async def _checked(self, ctx: Turn, guardrail: Guardrail, texts: list[str]) -> list[str]:
+        """Returns the texts as the guardrail lets them pass. Raises `Blocked`."""
+        subjects = [Subject(text, "system") for text in texts if text]
+        if not subjects or "input" not in guardrail.points or not guardrail.covers("input", subjects[0]):
+            return texts
+        with failing_turn_on_store_error():
+            try:
+                checked, _ = await check_texts(guardrail, ctx, "input", subjects, can_pause=False)
+            except Blocked:
+                await self._oversight.audit.flush()
+                raise
+        passed = iter(checked)
+        return [plain(next(passed)) if text else "" for text in texts]
 
 
 class AnsweredInput(Layer):

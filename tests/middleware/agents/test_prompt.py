@@ -93,8 +93,8 @@ async def test_passages_come_from_a_folder_and_an_input_is_never_a_query(start, 
         ("?! the _", []),
     ]:
         await turn(gateway, asked)
-        assert heard(provider.seen[-1]).instructions.splitlines()[1:] == expected
+        assert heard(provider.seen[-1]).items[0][1].splitlines()[1:-2] == expected
     await turn(gateway, "creme")
-    assert [1_000 < len(line) < 1_300 for line in heard(provider.seen[-1]).instructions.splitlines()[1:]] == [
-        True
-    ] * 2
+    assert [
+        1_000 < len(line) < 1_300 for line in heard(provider.seen[-1]).items[0][1].splitlines()[1:-2]
+    ] == [True] * 2

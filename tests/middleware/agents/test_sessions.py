@@ -236,7 +236,7 @@ async def test_a_memory_is_of_one_user_of_one_team_and_can_be_deleted(start, pro
 
     async def knows(**fields):
         await turn(gateway, **fields)
-        return "Likes tea." in heard(provider.seen[-1]).instructions
+        return "Likes tea." in heard(provider.seen[-1]).items[0][1]
 
     assert [await knows(user="ada é"), await knows(user="ada"), await knows(user="ada é", key=OTHER_KEY)] == [
         True,

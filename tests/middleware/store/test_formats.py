@@ -8,6 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from middleware import Refusal
+from middleware.agents.history import view_of
+from middleware.transcript import Transcript
 from tests.support.agents import SIGNATURE, heard, hosting, resume, says, session
 from tests.support.ledger import BUDGETS, SESSION, imported, spent
 from tests.support.oversight import audited, decide, pending
@@ -49,12 +52,22 @@ async def test_a_session_with_every_kind_of_entry_and_a_memory(start, tmp_path, 
     assert (await resume(gateway, "s", answers="Red."))["status"] == "completed"
     asked = heard(provider.seen[0])
     assert asked.items[0] == ("user", "Summary of the conversation so far:\nEarlier things.")
-    assert (asked.last_results, asked.signatures[-1], "Likes tea." in asked.instructions) == (
-        ["2", "Red."],
-        SIGNATURE,
-        True,
-    )
+    assert (list(asked.results.values())[-2:], asked.signatures[-1]) == (["2", "Red."], SIGNATURE)
+    assert "Likes tea." in asked.items[-1][1]
     await start.stop()
+
+
+def test_a_sessions_log_of_format_2_opens_and_a_newer_one_is_refused():
+    log = (FORMATS / "session_log_2.jsonl").read_bytes()
+    first, later, reply = (message.text for message in view_of(Transcript(stored=[log])))
+    assert ("Likes tea." in first, "Open daily." in first, later[-5:], reply) == (
+        True,
+        True,
+        "mem_1",
+        "Hello.",
+    )
+    with pytest.raises(Refusal, match="has format 3"):
+        Transcript(stored=[log.replace(b'"format":2', b'"format":3')])
 
 
 @pytest.mark.parametrize("name", ["sqlite_4.sql", "redis_oversight_1.json"])
