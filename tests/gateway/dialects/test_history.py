@@ -22,6 +22,7 @@ CSV_URL = "data:text/csv;base64," + base64.b64encode(b"city,rain").decode()
 CIPHERTEXT = "gAAAAAB" + "x" * 90
 AUDIO = {"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}}
 STORED_IMAGE = {"type": "image", "source": {"type": "file", "file_id": "file_1"}}
+MODELS = {"chat": "gpt-4.1", "responses": "gpt-5.5", "messages": "claude-opus-5-5"}
 NOW = {"name": "now", "input_schema": {"type": "object"}}
 
 
@@ -70,7 +71,7 @@ def crossing(start, provider):
         others = [dialect for dialect in wire.DIALECTS if dialect != client]
         gateway = await start(
             providers={name: {"base_url": provider.url, "dialects": [name]} for name in others},
-            models={name: {"targets": [{"provider": name}]} for name in others},
+            models={name: {"targets": [{"provider": name, "model": MODELS[name]}]} for name in others},
             stack=NO_RETRY,
         )
         provider.otherwise = strictly(answer())
