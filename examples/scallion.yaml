@@ -1,4 +1,4 @@
-# Two teams in front of OpenAI and Anthropic. The prices are examples.
+# Two teams in front of OpenAI and Anthropic.
 listen: 127.0.0.1:8080
 admin:
   key: ${SCALLION_ADMIN_KEY}
@@ -11,13 +11,13 @@ providers:
     preset: anthropic
     api_key: ${ANTHROPIC_API_KEY}
 
+unpriced: nearest  # a model newer than the catalogue is charged as the newest of its family
 models:
   fast:
     targets: [{provider: openai, model: gpt-5.6-luna}]
-    fallbacks: [claude-sonnet-5-6]
+    fallbacks: [claude-sonnet-5-5]
   claude-*:
     targets: [{provider: anthropic}]
-    price: {input: 5, output: 25, cache_read: 0.5, cache_write: 6.25, cache_write_1h: 10}
 
 org:
   limits: {requests: 6000/min, tokens: 20M/min, concurrency: 500}

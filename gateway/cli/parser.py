@@ -10,6 +10,7 @@ _GROUPS = (
     "gateway.cli.serve",
     "gateway.cli.demo",
     "gateway.cli.config",
+    "gateway.cli.price",
     "gateway.cli.keys",
     "gateway.cli.grant",
     "gateway.cli.usage",

@@ -82,7 +82,9 @@ class ConfigErrors:
 
     def warn(self, path: ConfigPath, cause: str) -> None:
         """Records something that is probably a mistake, but doesn't stop the config from being used."""
-        self.warnings.append(self._format(path, self._position_of(path), cause))
+        warning = self._format(path, self._position_of(path), cause)
+        if warning not in self.warnings:
+            self.warnings.append(warning)
 
     @contextmanager
     def caught(self, path: ConfigPath) -> Iterator[None]:

@@ -32,6 +32,7 @@ from gateway.config.fields import (
 )
 from gateway.config.layers import LayerEntry, default_stack
 from gateway.config.layers.guardrail import GuardrailOptions
+from gateway.config.prices import PriceSection
 from gateway.config.profiles import ProfileSection
 from gateway.config.secrets import digest
 from gateway.config.values import Address
@@ -154,17 +155,6 @@ class Provider(Section, kw_only=True):
     proxy: Annotated[SplitResult, values.parse_proxy] | None = None
     ca_file: FilePath | None = None
     profile: ProfileSection | None = None
-
-
-class PriceSection(Section, kw_only=True):
-    """A model's price, in dollars for a million tokens, or for a thousand web searches."""
-
-    input: Dollars
-    output: Dollars | None = None
-    cache_read: Dollars | None = None
-    cache_write: Dollars | None = None
-    cache_write_1h: Dollars | None = None
-    web_search: Dollars | None = None
 
 
 class Target(Section, kw_only=True):
@@ -365,6 +355,8 @@ class Config(Section, kw_only=True):
     providers: dict[Name, Provider]
     models: dict[ModelName, Model]
     teams: dict[Name, Team]
+    unpriced: Literal["refuse", "nearest"] = "refuse"
+    catalogue: FilePath | None = None
     breaker: Breaker = field(default_factory=Breaker)
     org: Scope = field(default_factory=Scope)
     stack: list[LayerEntry] = field(default_factory=default_stack)

@@ -20,8 +20,10 @@ providers:
     preset: anthropic
     api_key: ${{ANTHROPIC_API_KEY:-}}
 
-# Prices come from a bundled catalogue. Under a budget in dollars, a model that it lacks is refused
-# until its entry has `price: {{input: 5, output: 25}}`, in USD per million tokens.
+# Prices come from a bundled catalogue, and `scallion price MODEL` shows them. A model that is newer
+# is charged by estimate, as the newest of its family, until its entry has a price of its own, such as
+# `price: {{input: 4, output: 20}}` in USD per million tokens. With `refuse`, budgets refuse it instead.
+unpriced: nearest
 models:
   gpt-*:
     targets: [{{provider: openai}}]

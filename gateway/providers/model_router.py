@@ -4,22 +4,22 @@ The answers are cached. Wildcards let callers make up names, so every cache is b
 breaker for each account and upstream model, however many of the gateway's names lead to it.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 from weakref import WeakValueDictionary
 
 from gateway.config import schema
+from gateway.config.prices import PriceSection
 from gateway.dialects import CONVERSATION_DIALECTS
 from gateway.dialects.translation import TranslationTarget
 from gateway.endpoints import DIALECTS
-from gateway.providers import prices
 from gateway.providers.accounts import Provider, ProviderAccount
 from gateway.providers.breaker import Breaker
+from gateway.providers.prices import PriceFinder, Pricing
 from gateway.providers.targets import Target, Targets
 from gateway.providers.translations import profile_of, translations_to
 from middleware import Refusal
-from middleware.clock import Clock
 from middleware.context import DEFAULT_OUTPUT_CEILING
 from middleware.errors import invalid
 from middleware.patterns import matches
@@ -31,21 +31,19 @@ _MAX_NAME_SHOWN = 256
 class ModelRouter:
     """The config's `models`, resolved against its providers.
 
-    `targets(name, dialect)`, `window(name)` and `dialect_for_agents(name, preferred)` are the cached forms
-    of the `_find_...` methods.
+    `targets(name, dialect)`, `window(name)`, `dialect_for_agents(name, preferred)` and
+    `pricing_at(model, provider)` are the cached forms of the `_find_...` methods.
     """
 
-    def __init__(self, config: schema.Config, providers: Mapping[str, Provider], clock: Clock) -> None:
+    def __init__(self, config: schema.Config, providers: Mapping[str, Provider], prices: PriceFinder) -> None:
         models = config.models
         self.providers = providers
+        self.prices = prices
         self.exact_names = [name for name in models if "*" not in name]
         self.can_fail_over = _can_fail_over(models, providers)
         self._models = models
-        self._clock = clock
         self._breaker_settings = config.breaker
-        # The pattern that spells out most of the name wins.
-        patterns = [name for name in models if "*" in name]
-        self._patterns = sorted(patterns, key=lambda pattern: -len(pattern.replace("*", "")))
+        self._patterns = [name for name in models if "*" in name]
         self._names_in_config = set(self.exact_names).union(*(model.fallbacks for model in models.values()))
 
         # A breaker lasts as long as a cached target has it, and callers can push those out with made-up
@@ -57,17 +55,13 @@ class ModelRouter:
         self.targets = lru_cache(maxsize=max_targets)(self._find_targets)
         self.window = lru_cache(maxsize=_MAX_WILDCARD_NAMES)(self._find_context_window)
         self.dialect_for_agents = lru_cache(maxsize=_MAX_WILDCARD_NAMES)(self._find_dialect_for_agents)
-        if _lacks_a_price(models):
-            prices.load_catalogue()  # now, and not while calls wait
+        self.pricing_at = lru_cache(maxsize=_MAX_WILDCARD_NAMES)(self._find_pricing_at)
 
     def entry_for(self, name: str) -> str | None:
         """Returns the key of the config's `models` that a name falls under, if any."""
         if name in self._models and "*" not in name:
             return name
-        for pattern in self._patterns:
-            if matches(pattern, name):
-                return pattern
-        return None
+        return entry_for(name, self._patterns)
 
     def account_of(self, account_id: str) -> ProviderAccount | None:
         """Returns the account that has a stored id, or None if its provider is no longer configured."""
@@ -120,7 +114,32 @@ class ModelRouter:
                 groups.append(direct)
             if translated:
                 groups.append(translated)
-        return Targets(groups, may_meet_envelopes=self._may_translate_from(dialect))
+        found = Targets(groups, may_meet_envelopes=self._may_translate_from(dialect))
+        if name not in self._names_in_config:  # the others were checked at the start
+            self._warn_of_gaps(found)
+        return found
+
+    def _warn_of_gaps(self, targets: Targets) -> None:
+        """Logs the targets that failover will pass over. It names the entry, and not the caller's text."""
+        if targets.first.pricing is None:
+            return
+        for target in targets.all:
+            if target.pricing is None:
+                self.prices.warn_once(
+                    f"A model of `{self.entry_for(target.name)}` has no price at `{target.account.name}`, so"
+                    " calls under a budget in dollars can't go there. Give that target a `price`."
+                )
+
+    def _find_pricing_at(self, model: str, provider: str) -> Pricing | None:
+        """Returns the prices of a model that a provider brought into a call, under the provider's name."""
+        own_entry = self.entry_for(model)
+        for name in [model, *self.exact_names] if own_entry else self.exact_names:
+            section = self._section_of(name)
+            for target in section.targets:
+                price = target.price or section.price
+                if price and target.provider == provider and (target.model or name) == model:
+                    return self.prices.find(price, model, name, provider)
+        return self.prices.find(None, model, model, provider, must_guess=True)
 
     def _find_context_window(self, name: str) -> int | None:
         """Returns the model's context window: the config's, or else the smallest known of its targets'."""
@@ -189,7 +208,7 @@ class ModelRouter:
                 translations = translations_to(provider, model, profile, dialect, section.max_output_tokens)
                 if not translations:
                     continue
-            pricing = self._pricing(target_section.price or section.price, model, provider, dialect)
+            pricing = self._pricing(target_section.price or section.price, model, name, provider, dialect)
             quotas = tuple(quota for quota in provider.quotas if quota.covers(model) or quota.covers(name))
             for account in provider.accounts:
                 breaker = self._breaker_of(account, model)
@@ -201,6 +220,7 @@ class ModelRouter:
                     model=model,
                     profile=profile,
                     pricing=pricing,
+                    priced_as="" if pricing is None else pricing.priced_as,
                     output_ceiling=section.max_output_tokens or DEFAULT_OUTPUT_CEILING,
                     weight=target_section.weight / len(provider.accounts),
                     breaker=breaker,
@@ -214,13 +234,19 @@ class ModelRouter:
         return self._breakers.setdefault((account, model), unused)
 
     def _pricing(
-        self, section: schema.PriceSection | None, model: str, provider: Provider, dialect: str
-    ) -> prices.Pricing | None:
-        if section is None:
-            return prices.look_up(model, provider.url, provider.name, self._clock)
-        if section.output is None and DIALECTS[dialect].has_output:
+        self, section: PriceSection | None, model: str, name: str, provider: Provider, dialect: str
+    ) -> Pricing | None:
+        if section is not None and section.output is None and DIALECTS[dialect].has_output:
             return None  # a price for input alone can't cover a call that writes output
-        return prices.ConfiguredPricing(section)
+        return self.prices.find(section, model, name, provider.name)
+
+
+def entry_for(name: str, entries: Collection[str]) -> str | None:
+    """Returns the entry that a name falls under: itself, or else the pattern that spells out most of it."""
+    if name in entries and "*" not in name:
+        return name
+    matching = [pattern for pattern in entries if matches(pattern, name)]
+    return max(matching, key=lambda pattern: len(pattern.replace("*", "")), default=None)
 
 
 def _can_fail_over(models: Mapping[str, schema.Model], providers: Mapping[str, Provider]) -> bool:
@@ -228,11 +254,3 @@ def _can_fail_over(models: Mapping[str, schema.Model], providers: Mapping[str, P
     if any(model.fallbacks or len(model.targets) > 1 for model in models.values()):
         return True
     return any(len(provider.accounts) > 1 for provider in providers.values())
-
-
-def _lacks_a_price(models: Mapping[str, schema.Model]) -> bool:
-    """Whether the config leaves any target without a price."""
-    for model in models.values():
-        if model.price is None and any(target.price is None for target in model.targets):
-            return True
-    return False

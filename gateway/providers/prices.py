@@ -1,84 +1,133 @@
-"""A model's price: from the config, or else from the catalogue that genai-prices bundles.
+"""A target's price: the config's, or else the catalogue's for its model, its alias, or its nearest relative.
 
-Nothing is fetched, and the catalogue is loaded only if some model has no price in the config.
+A price that is a relative's is an estimate, and is marked as one wherever it is charged.
 """
 
-import re
-from collections.abc import Sequence
+import logging
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any, Protocol
+from decimal import Decimal
+from typing import Any
 
-from msgspec.structs import asdict
-
-from gateway.config.schema import PriceSection
+from gateway.config import schema
+from gateway.config.prices import PriceSection
+from gateway.providers.catalogue import Catalogue, Listing, Seller
+from gateway.providers.families import family_of
+from gateway.providers.rates import FOLLOWS, RateCard, Rates
 from middleware import Price, Usage
 from middleware.clock import SECOND, Clock
-
-if TYPE_CHECKING:
-    from genai_prices.types import ModelInfo, ModelPrice
+from middleware.usage import NANO
 
 _MINUTE = 60 * SECOND
-_CATALOGUE_NAMES = {
-    "input": "input_mtok",
-    "output": "output_mtok",
-    "cache_read": "cache_read_mtok",
-    "cache_write": "cache_write_mtok",
-    "cache_write_1h": "cache_write_1h_mtok",
-    "audio_input": "input_audio_mtok",
-    "audio_output": "output_audio_mtok",
-    "web_search": "web_searches_kcount",
-}
-"""For each rate of a `Price`, its name in the catalogue."""
+_MAX_CACHED_TIERS = 16
+_MAX_WARNINGS = 200
+_COUNTED_APART = ("image_input", "image_output", "file_search", "request")
+"""The rates that a `Usage` has no count for."""
+
+log = logging.getLogger("scallion")
 
 
-class Pricing(Protocol):
-    """Where a target's price comes from."""
+class Pricing:
+    """One model's prices at one provider. One that changes with the date or the hour lasts only a minute."""
 
-    context_window: int | None
-    """The model's context window in tokens, if this source knows it."""
+    def __init__(
+        self, *, section: PriceSection | None, listing: Listing | None, basis: str, clock: Clock
+    ) -> None:
+        """`basis` is whose entry `listing` is: the `model`'s own, its `alias`'s, or the `nearest` one's."""
+        self.section = section
+        self.listing = listing
+        self.basis = basis
+        self.context_window: int | None = None
+        self.priced_as = ""
+        """The model whose price stands in for one that is unknown."""
+        if section is None and listing is not None:
+            self.context_window = listing.model.context_window
+            self.priced_as = listing.model.id if basis == "nearest" else ""
+        self._clock = clock
+        self._changes = bool(section and section.schedule) or bool(listing and listing.changes)
+        self._minute = 0
+        self._prices: dict[str, Price | None] = {}
 
     def price(self, tier: str) -> Price | None:
         """`tier` is the service tier or speed that a request asks for or a reply reports."""
-
-
-class ConfiguredPricing:
-    """A price from the config, which is the same in every service tier."""
-
-    context_window: int | None = None
-
-    def __init__(self, section: PriceSection) -> None:
-        rates: dict[str, Any] = asdict(section)
-        rates["output"] = section.output or 0
-        self._price = Price(**rates)
-
-    def price(self, tier: str) -> Price:
-        return self._price
-
-
-class CataloguePricing:
-    """A price from the catalogue. Some change with the date or the hour, so each lasts only a minute."""
-
-    def __init__(self, model: "ModelInfo", clock: Clock) -> None:
-        self.context_window = model.context_window
-        self._model = model
-        self._clock = clock
-        self._tiers = _service_tiers(model)
-        self._minute = 0
-        self._prices: dict[str, Price | None] = {}
-        """This minute's prices, by service tier."""
-
-    def price(self, tier: str) -> Price | None:
-        minute = self._clock.wall() // _MINUTE
-        if minute != self._minute:
-            self._minute = minute
+        if self._changes:
+            minute = self._clock.wall() // _MINUTE
+            if minute != self._minute:
+                self._minute = minute
+                self._prices = {}
+        if tier in self._prices:
+            return self._prices[tier]
+        if len(self._prices) >= _MAX_CACHED_TIERS:  # a caller can make tiers up
             self._prices = {}
-        if tier not in self._tiers:
-            tier = ""
-        if tier not in self._prices:
-            when = datetime.fromtimestamp(minute * 60, UTC)
-            listed = self._model.get_prices(when, {"service_tier": tier, "speed": tier})
-            self._prices[tier] = _to_price(listed)
+        self._prices[tier] = _to_price(self.card(), tier)
         return self._prices[tier]
+
+    def card(self) -> RateCard:
+        """Returns the rates that are in force now."""
+        now = datetime.fromtimestamp(self._clock.wall() // SECOND, UTC)
+        return RateCard(self.section, self.listing, now)
+
+    def extra_cost(self, counts: Mapping[str, int], tier: str, prompt_tokens: int) -> int:
+        """Returns the nano-dollars for counts that a `Usage` doesn't have, each under its rate's name."""
+        rates = self.card().rates(tier, prompt_tokens)
+        dollars = Decimal(0)
+        for name in counts.keys() & rates.keys():
+            if name in FOLLOWS:  # these tokens have paid the usual rate already
+                paid = rates[FOLLOWS[name]].amount if FOLLOWS[name] in rates else 0
+                dollars += counts[name] * (rates[name].amount - paid) / 1_000_000
+            else:
+                dollars += counts[name] * rates[name].amount / 1_000
+        return round(dollars * NANO)
+
+
+class PriceFinder:
+    """Finds the `Pricing` of a config's models."""
+
+    def __init__(self, config: schema.Config, catalogue: Catalogue, clock: Clock) -> None:
+        self.catalogue = catalogue
+        self.sellers = {
+            name: Seller(provider.base_url.geturl(), name, provider.preset)
+            for name, provider in config.providers.items()
+        }
+        self._takes_nearest = config.unpriced == "nearest"
+        self._clock = clock
+        self._warnings: set[str] = set()
+
+    def find(
+        self, section: PriceSection | None, model: str, alias: str, provider: str, must_guess: bool = False
+    ) -> Pricing | None:
+        """`alias` is the gateway's name for the model. With `must_guess`, `unpriced: refuse` is ignored."""
+        # A configured price takes only ratios from a relative, which are nearer the truth than none.
+        takes_nearest = self._takes_nearest or must_guess or section is not None
+        listing, basis = self._listing(model, alias, self.sellers[provider], takes_nearest)
+        if section is None and listing is None:
+            return None
+        return Pricing(section=section, listing=listing, basis=basis, clock=self._clock)
+
+    def warn_once(self, message: str) -> None:
+        """Logs a warning about a price, unless this config has had it already, or has had very many."""
+        if message not in self._warnings and len(self._warnings) < _MAX_WARNINGS:
+            self._warnings.add(message)
+            log.warning("%s", message)
+
+    def _listing(
+        self, model: str, alias: str, seller: Seller, takes_nearest: bool
+    ) -> tuple[Listing | None, str]:
+        catalogue = self.catalogue
+        listing = catalogue.find(model, seller)
+        if listing is not None:
+            return listing, "model"
+        nearest = self._nearest(model, seller) if takes_nearest else None
+        if alias != model:
+            listing = catalogue.find(alias, seller) or catalogue.find(alias, Seller())
+            if listing is not None and not _is_of_another_family(model, nearest, alias):
+                return listing, "alias"
+            if takes_nearest and nearest is None:
+                nearest = self._nearest(alias, seller)
+        return nearest, "" if nearest is None else "nearest"
+
+    def _nearest(self, model: str, seller: Seller) -> Listing | None:
+        return self.catalogue.nearest(model, seller) or self.catalogue.nearest(model, Seller())
 
 
 class HighestPrice(Price):
@@ -94,67 +143,36 @@ class HighestPrice(Price):
         return max([price.quote(input_tokens, output_tokens, worst) for price in self._prices], key=sum)
 
 
-def load_catalogue() -> list[Any]:
-    """Returns the catalogue's providers. The first call takes a third of a second and 30 MB."""
-    from genai_prices.data_snapshot import get_snapshot
+class _PriceWithAFee(Price):
+    """A price that also has a fee for each request, given in dollars for a thousand."""
 
-    return get_snapshot().providers
+    def __init__(self, fee: Decimal, **rates: Any) -> None:
+        super().__init__(**rates)
+        self._fee = round(fee * NANO / 1_000)
 
+    def cost(self, usage: Usage) -> int:
+        return super().cost(usage) + (self._fee if usage.prompt_tokens else 0)
 
-def look_up(model: str, provider_url: str, provider_name: str, clock: Clock) -> CataloguePricing | None:
-    """Finds a model in the catalogue. The search in genai-prices is not used: it remembers every name."""
-    catalogue = load_catalogue()
-    model = model.lower()
-    for provider in _likely_providers(catalogue, model, provider_url, provider_name):
-        found = provider.find_model(model, all_providers=catalogue)
-        if found is not None:
-            return CataloguePricing(found, clock)
-    return None
+    def quote(self, input_tokens: int, output_tokens: int, worst: bool = False) -> tuple[int, int]:
+        input_cost, output_cost = super().quote(input_tokens, output_tokens, worst)
+        return input_cost + self._fee, output_cost
 
 
-def _likely_providers(catalogue: list[Any], model: str, url: str, name: str) -> list[Any]:
-    """Goes by the provider's address. If that is unknown: by its name in the config, then by the model's."""
-    by_address = [provider for provider in catalogue if re.match(provider.api_pattern, url)]
-    if by_address:
-        return by_address
-    by_name = [provider for provider in catalogue if provider.id == name.lower()]
-    by_model = [
-        provider for provider in catalogue if provider.model_match and provider.model_match.is_match(model)
-    ]
-    last_resort = [provider for provider in catalogue if provider.id == "openai"]
-    return [*by_name, *by_model, *last_resort]
+def _is_of_another_family(model: str, nearest: Listing | None, alias: str) -> bool:
+    """Whether the name is plainly a new model's of another family than the alias, and no deployment's."""
+    words = family_of(model).words
+    return nearest is not None and words == family_of(nearest.model.id).words != family_of(alias).words
 
 
-def _service_tiers(model: "ModelInfo") -> set[object]:
-    """Returns the tiers that have a price of their own, and that a single call can be served in."""
-    tiers: set[object] = set()
-    for variant in model.price_variants or ():
-        tiers.update(variant.when.values())
-    tiers.discard("batch")
-    return tiers
+def _to_price(card: RateCard, tier: str) -> Price | None:
+    rates = card.rates(tier, 0)
+    if "input" not in rates:
+        return None
+    above = {size: Price(**_amounts(card.rates(tier, size + 1))) for size in card.thresholds(tier)}
+    if "request" in rates:
+        return _PriceWithAFee(rates["request"].amount, **_amounts(rates), above=above)
+    return Price(**_amounts(rates), above=above)
 
 
-def _to_price(listed: "ModelPrice") -> Price | None:
-    """Converts the catalogue's price, in which a rate may step up with the size of the prompt."""
-    rates = {ours: vars(listed).get(theirs) for ours, theirs in _CATALOGUE_NAMES.items()}
-    if rates["input"] is None:
-        return None  # priced by something other than tokens, or not at all
-    rates["output"] = rates["output"] or 0
-    thresholds: set[int] = set()
-    for rate in rates.values():
-        thresholds.update(step.start for step in getattr(rate, "tiers", ()))
-    above = {threshold: Price(**_rates_at(rates, threshold + 1)) for threshold in thresholds}
-    return Price(**_rates_at(rates, 0), above=above)
-
-
-def _rates_at(rates: dict[str, Any], prompt_tokens: int) -> dict[str, Any]:
-    return {name: _rate_at(rate, prompt_tokens) for name, rate in rates.items()}
-
-
-def _rate_at(rate: Any, prompt_tokens: int) -> Any:
-    """`rate` is None, a number, or a base with steps."""
-    amount = getattr(rate, "base", rate)
-    for step in getattr(rate, "tiers", ()):
-        if prompt_tokens > step.start:
-            amount = step.price
-    return amount
+def _amounts(rates: Rates) -> dict[str, Any]:
+    return {"output": 0} | {name: rate.amount for name, rate in rates.items() if name not in _COUNTED_APART}

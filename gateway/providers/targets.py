@@ -33,6 +33,8 @@ class Target:
     """The provider's name for the model."""
     profile: Profile
     pricing: Pricing | None
+    priced_as: str
+    """The model whose price it is charged at by estimate, if its own is unknown."""
     output_ceiling: int
     """The most tokens that the model can write in one reply."""
     weight: float
@@ -70,6 +72,7 @@ class Targets:
         """Each target's URL and model, for the key of a cache."""
         names = dict.fromkeys(target.name for target in self.all)
         self.fallbacks = [name for name in names if name != self.first.name]
+        self._first_choices = [target for target in groups[0] if target.weight] or groups[0]
         self._subsets: dict[tuple[str, ...], Targets] = {}
 
     def allowed_by(self, may_use: Callable[[str], bool]) -> "Targets":
@@ -86,16 +89,19 @@ class Targets:
         return subset
 
     def price(self, tier: str) -> Price | None:
-        """Returns the price for a reservation, which must cover whichever target serves the call."""
+        """Returns the price for a reservation, which must cover whichever target serves the call.
+
+        It is None if a first choice has no price. A budget then refuses the call, and doesn't divert it.
+        """
         if len(self.all) == 1:
             return self.first.price(tier)
-        if not any(target.price(tier) for target in self.groups[0]):
-            return None
         prices = []
         for target in self.all:
             price = target.price(tier)
             if price is not None:
                 prices.append(price)
+            elif target in self._first_choices:
+                return None
         return HighestPrice(prices)
 
     def in_order(self, affinity_hash: Callable[[], bytes]) -> Iterator[Target]:

@@ -1,18 +1,22 @@
 """One attempt at a target, which is charged however it ends.
 
 The charge is the usage that the provider reported, plus an estimate of whatever it served and did not
-report. An attempt that the provider refused, or that never reached it, costs nothing.
+report. An attempt that the provider refused, that failed before any output, or that never reached the
+provider, costs nothing.
 """
 
 import asyncio
 
 from msgspec.structs import replace
 
+from gateway.dialects.common.dialect import Dialect
 from gateway.dialects.common.meter import UsageMeter
+from gateway.dialects.profiles.replies import is_failure
 from gateway.providers.targets import Target
+from gateway.proxy.billing import charge_in_detail
 from gateway.proxy.call import ProxiedCall
 from gateway.proxy.exchange import Exchange
-from gateway.proxy.failures import is_the_targets_fault
+from gateway.proxy.failures import is_about_the_account, is_the_targets_fault
 from middleware import Sink, UpstreamError, Usage
 from middleware.context import tokens_in
 from middleware.layers.timeout import TIMED_OUT
@@ -32,6 +36,10 @@ class Attempt(Exchange):
         self._target = target
         self._owners = owners
 
+    @property
+    def client(self) -> Dialect:
+        return self._call.endpoint.dialect
+
     def on_start(self) -> None:
         super().on_start()
         self._record_owner()  # now, since the client may use an id as soon as it has the first event
@@ -50,6 +58,8 @@ class Attempt(Exchange):
             return "cancelled"
         if not self.sent:
             return "unreachable"
+        if is_about_the_account(error):
+            return "server_error"
         if self.status < 300:
             return "broken"
         if self.status == 429:
@@ -65,11 +75,21 @@ class Attempt(Exchange):
         call.attempts += ((self.account.name, outcome),)
         if meter.objects:
             self._record_owner()
-        if meter.error is not None and outcome == "ok":
-            call.reusable = False  # an error that came as a 200 must not be cached
+        if meter.reason and is_failure(meter.reason):
+            call.reusable = False
+        if meter.error is not None:
+            if outcome == "ok":
+                call.reusable = False  # an error that came as a 200 must not be cached
+            if self._failed_before_any_output():
+                return
         if meter.tier:
             call.price = self._target.price(meter.tier)
         reported = meter.usage
+        if meter.bill is not None or self._target.priced_as:
+            unreported = self._unreported_usage(outcome)
+            if unreported is not None:
+                charge_in_detail(call, self._target, meter, unreported)
+            return
         if reported is not None and meter.final and reported.prompt_tokens:
             call.charge(reported)
             return
@@ -79,9 +99,16 @@ class Attempt(Exchange):
 
     def total_usage(self, outcome: str) -> Usage:
         """Returns what this attempt used, both reported and estimated."""
+        if self._failed_before_any_output():
+            return NO_USAGE
         reported = self.meter.usage or NO_USAGE
         estimated = self._unreported_usage(outcome) or NO_USAGE
         return reported + estimated
+
+    def _failed_before_any_output(self) -> bool:
+        """Such a failure is free, even if the stream had opened, unless final usage came with it."""
+        meter = self.meter
+        return meter.error is not None and not meter.text_bytes and not meter.final
 
     def _unreported_usage(self, outcome: str) -> Usage | None:
         """Estimates what the provider served and did not report. None if it served nothing."""

@@ -11,6 +11,7 @@ from typing import Any
 from multidict import CIMultiDict
 
 from gateway.auth.permissions import Access
+from gateway.dialects.common.other_models import other_models
 from gateway.endpoints import ENDPOINTS
 from gateway.endpoints.base import Endpoint
 from gateway.http.body import read_body
@@ -131,6 +132,8 @@ class ModelCallRoutes:
             raise
         if access.model_lists:
             access.require(call.model)
+            for model in other_models(call.request):
+                access.require(model)
         refs = call.endpoint.dialect.resource_refs(call.request)
         if refs is None:
             return

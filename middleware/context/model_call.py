@@ -90,7 +90,9 @@ class ModelCall(Context, kw_only=True):
     cost: int = 0
     """What all attempts have cost."""
     estimated_cost: int = 0
-    """The part of `cost` that is for usage which no provider reported."""
+    """The part of `cost` that is for usage which no provider reported, or at a price that is a guess."""
+    priced_as: str = ""
+    """The model whose price was charged in place of one that is unknown."""
     attempts: tuple[tuple[str, str], ...] = ()
     """The provider and the outcome of each attempt."""
     handovers: tuple[ProviderSwitch, ...] = ()

@@ -134,4 +134,5 @@ def refuse_unpriced(ctx: ModelCall) -> None:
     for limit in ctx.claims:
         if limit.measure == USD and not limit.rule.shadow:
             message = f"The model `{ctx.model}` has no price, so the budget {limit.label} can't count it."
-            raise Refusal(f"{message} Give it a `price` in the config.", code="model_not_priced")
+            advice = "Give it, or each of its targets, a `price` in the config."
+            raise Refusal(f"{message} {advice}", code="model_not_priced")

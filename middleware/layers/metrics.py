@@ -123,6 +123,7 @@ class Metrics(Layer):
         self._in_flight: dict[str, int] = defaultdict(int)
         self._refusals: dict[tuple[str, str], int] = defaultdict(int)
         self._shadow_refusals: dict[tuple[str, str], int] = defaultdict(int)
+        self._estimated_prices: dict[tuple[str, str], int] = defaultdict(int)
         self._attempts: dict[tuple[str, str], int] = defaultdict(int)
         self._cache_results: dict[tuple[str, str], int] = defaultdict(int)
         self._savings: dict[str, _Savings] = defaultdict(_Savings)
@@ -207,6 +208,8 @@ class Metrics(Layer):
 
         for attempt in ctx.attempts[counted_attempts:]:
             self._attempts[attempt] += 1
+        if ctx.priced_as:
+            self._count_estimated_price(model_label, ctx.priced_as)
         for limit in ctx.shadow_refusals:
             self._shadow_refusals[team, limit] += 1
         if isinstance(error, Refusal):
@@ -215,6 +218,12 @@ class Metrics(Layer):
             reason = error.code if error.code in self._reasons else OTHER
             self._refusals[team, reason] += 1
         return series
+
+    def _count_estimated_price(self, model_label: str, priced_as: str) -> None:
+        labels = (model_label, priced_as)
+        if labels not in self._estimated_prices and len(self._estimated_prices) >= MAX_LEARNED_MODELS:
+            labels = (OTHER, OTHER)
+        self._estimated_prices[labels] += 1
 
     def collect(self) -> Iterator[Metric]:
         """Yield the metrics as they stand. The registry calls this at each scrape."""
@@ -234,6 +243,12 @@ class Metrics(Layer):
         )
         yield _counter(
             "gateway_cache_requests", "Calls that passed a cache.", ("team", "result"), self._cache_results
+        )
+        yield _counter(
+            "gateway_estimated_price_requests",
+            "Calls that were charged at another model's price.",
+            ("model", "priced_as"),
+            self._estimated_prices,
         )
         yield _counter(
             "gateway_upstream_attempts", "Attempts at a provider.", ("provider", "outcome"), self._attempts

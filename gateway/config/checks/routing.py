@@ -3,6 +3,7 @@
 from gateway.config.checks.limits import check_has_amount
 from gateway.config.errors import ConfigErrors, ConfigPath, suggest
 from gateway.config.model_names import EMPTY_MODEL_LIST, is_served
+from gateway.config.prices import PriceSection
 from gateway.config.schema import Config, LimitRule, Model, Provider
 from gateway.endpoints import DIALECTS
 from middleware.patterns import overlap
@@ -82,6 +83,17 @@ def _check_targets(model: Model, path: ConfigPath, config: Config, errors: Confi
         if price is not None and price.output is None and not may_have_no_output:
             owner_path = target_path if target.price else path
             errors.add((*owner_path, "price"), "`output` is required")
+        if price is not None:
+            _check_schedule(price, (*(target_path if target.price else path), "price", "schedule"), errors)
+
+
+def _check_schedule(price: PriceSection, path: ConfigPath, errors: ConfigErrors) -> None:
+    for index, scheduled in enumerate(price.schedule):
+        entry_path = errors.item_path(path, index)
+        if scheduled.since is None and scheduled.hours is None:
+            errors.add(entry_path, "`since` or `hours` is required")
+        if scheduled.output is None and price.output is not None:
+            errors.add(entry_path, "`output` is required")
 
 
 def _check_fallbacks(model: Model, path: ConfigPath, config: Config, errors: ConfigErrors) -> None:

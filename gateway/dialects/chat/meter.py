@@ -4,8 +4,11 @@ from typing import Any
 
 import msgspec
 
-from gateway.dialects.common.meter import NOTHING, Kind, UsageMeter, decode, text_size
-from gateway.dialects.common.openai.usage import Counts
+from gateway.dialects.common.bill import MAX_STEPS, Step
+from gateway.dialects.common.meter import NOTHING, Kind, Unmetered, UsageMeter, decode, text_size
+from gateway.dialects.common.openai.usage import Counts, counts_in
+
+_USUAL_REASONS = ("stop", "tool_calls")
 
 
 class _Function(msgspec.Struct, gc=False):
@@ -38,6 +41,7 @@ class _Choice(msgspec.Struct, gc=False):
     delta: _Message | None = None
     message: _Message | None = None
     finish_reason: Any = None
+    usage: Any = None
 
 
 class _Completion(msgspec.Struct, gc=False):
@@ -48,6 +52,8 @@ class _Completion(msgspec.Struct, gc=False):
     error: Any = None
     message: Any = None
     service_tier: str | None = None
+    x_groq: Any = None
+    usage_breakdown: Any = None
 
 
 _completion = msgspec.json.Decoder(_Completion)
@@ -70,16 +76,21 @@ class ChatMeter(UsageMeter):
             return Kind.LAST
         chunk = decode(_completion, data)
         was_finished = self.finished
-        self._begun = True
         size = 0
+        has_usage = chunk.usage or chunk.x_groq
         for choice in chunk.choices or ():
+            self._begun = True
             if choice.delta is not None:
                 size += choice.delta.size()
+            if choice.usage:
+                has_usage = True
             if choice.finish_reason:
+                if choice.finish_reason not in _USUAL_REASONS:
+                    self.reason = str(choice.finish_reason)
                 self.unfinished_choices -= 1
                 self.finished = self.unfinished_choices <= 0
         self.text_bytes += size
-        if chunk.usage:
+        if has_usage:
             self._read_usage(chunk)
             # Some servers put a running count on every chunk.
             self.final = self.finished and self._counts_output
@@ -97,16 +108,43 @@ class ChatMeter(UsageMeter):
         reply = decode(_completion, body)
         self._read_usage(reply)
         self.final = self._counts_output
-        if reply.error and not reply.choices:
-            self._failed(reply.error)
+        for choice in reply.choices or ():
+            if choice.finish_reason and choice.finish_reason not in _USUAL_REASONS:
+                self.reason = str(choice.finish_reason)
+        if not reply.choices:
+            self._failed(reply.error or "The provider's reply has no choices.")
         elif not self.final:
-            self.text_bytes = sum(choice.message.size() for choice in reply.choices or () if choice.message)
+            self.text_bytes = sum(choice.message.size() for choice in reply.choices if choice.message)
 
     def _read_usage(self, reply: _Completion) -> None:
-        if not reply.usage:
-            return
-        usage = reply.usage.usage()
-        if usage:
-            self.usage = usage
+        counts = reply.usage or _usage_elsewhere(reply)
+        if counts is not None and counts.read_into(self):
             self.tier = reply.service_tier or ""
-            self._counts_output = reply.usage.completion_tokens is not None
+            self._counts_output = counts.completion_tokens is not None
+            if reply.usage_breakdown or reply.x_groq:
+                steps = _steps_in(reply.usage_breakdown or _field(reply.x_groq, "usage_breakdown"))
+                if steps:
+                    self.bill = counts.bill(steps)
+
+
+def _usage_elsewhere(reply: _Completion) -> Counts | None:
+    for place in (_field(reply.x_groq, "usage"), *(choice.usage for choice in reply.choices or ())):
+        if place:
+            return counts_in(place)
+    return None
+
+
+def _steps_in(breakdown: Any) -> list[Step]:
+    """Returns what each of the models behind one of Groq's compound models used."""
+    entries = _field(breakdown, "models")
+    steps = []
+    for entry in entries[:MAX_STEPS] if type(entries) is list else ():
+        counts = counts_in(_field(entry, "usage"))
+        part = Unmetered()
+        if counts is not None and counts.read_into(part) and part.usage is not None:
+            steps.append(Step(part.usage, str(entry.get("model") or "")))
+    return steps
+
+
+def _field(value: Any, name: str) -> Any:
+    return value.get(name) if type(value) is dict else None

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from gateway.dialects.common.bill import Bill
 from middleware import Usage
 from middleware.request import without_surrogates
 
@@ -55,8 +56,12 @@ class UsageMeter(ABC):
     """The size of the output so far, for the estimate that stands in for final usage."""
     finished = False
     """Whether the stream is whole even if it closes without its last event."""
+    reason = ""
+    """Why the reply ended, in the provider's word. It is set only if that is not a usual one."""
     tier = ""
     """The service tier that the provider says it used."""
+    bill: Bill | None = None
+    """Is set only if the cost is not simply that of `usage` at the price of the model that was asked for."""
     error: dict[str, Any] | None = None
     error_is_framed = True
     """Whether the provider's error event is one on which every client raises."""
@@ -118,6 +123,14 @@ def decode(decoder: msgspec.json.Decoder[Shape], data: bytes) -> Shape:
             continue
         setattr(shape, field.name, value)
     return shape
+
+
+def count_in(counts: Any, name: str) -> int:
+    """Returns one count of a decoded object, or 0 if it is missing or makes no sense."""
+    value = counts.get(name) if type(counts) is dict else None
+    if isinstance(value, int | float) and 0 <= value <= MAX_COUNT:
+        return int(value)
+    return 0
 
 
 def text_size(string: msgspec.Raw) -> int:

@@ -4,10 +4,13 @@ from typing import Any
 
 import msgspec
 
-from gateway.dialects.common.meter import MAX_COUNT, NOTHING, Kind, UsageMeter, decode, text_size
-from middleware import Usage
+from gateway.dialects.common.bill import MAX_STEPS
+from gateway.dialects.common.meter import NOTHING, Kind, UsageMeter, decode, text_size
+from gateway.dialects.messages.billing import itemize, usage_in
+from gateway.dialects.profiles.usage import GEO_SURCHARGES
 
-_STEPS_OUTSIDE_THE_TOTALS = ("compaction", "advisor_message")
+_USUAL_REASONS = ("end_turn", "tool_use", None)
+_SURCHARGED = tuple(GEO_SURCHARGES)
 
 
 class _Block(msgspec.Struct, gc=False):
@@ -18,6 +21,9 @@ class _Block(msgspec.Struct, gc=False):
     partial_json: msgspec.Raw = NOTHING
     input: msgspec.Raw = NOTHING
     container: Any = None
+    stop_reason: Any = None
+    stop_details: Any = None
+    trigger: Any = None
 
     def size(self) -> int:
         return text_size(self.text or self.thinking or self.partial_json or self.input)
@@ -27,6 +33,8 @@ class _Message(msgspec.Struct, gc=False):
     id: Any = None
     content: list[_Block] | None = None
     container: Any = None
+    stop_reason: Any = None
+    stop_details: Any = None
     usage: Any = None
     error: Any = None
 
@@ -39,12 +47,21 @@ class _Event(msgspec.Struct, gc=False):
     error: Any = None
 
 
+class _BlockStart(msgspec.Struct, gc=False):
+    content_block: _Block | None = None
+
+
+_block_start = msgspec.json.Decoder(_BlockStart)
 _message = msgspec.json.Decoder(_Message)
 _event = msgspec.json.Decoder(_Event)
 
 
 class MessagesMeter(UsageMeter):
     """Adds up the usage that a message's first and last events report."""
+
+    _refusal: Any = None
+    """The `stop_details` of a reply that ended in a refusal."""
+    _handovers: tuple[Any, ...] = ()
 
     def __init__(self, in_thread: bool) -> None:
         """The provider keeps a message that is `in_thread`, so its id is noted."""
@@ -59,7 +76,12 @@ class MessagesMeter(UsageMeter):
                 self.text_bytes += event.delta.size()
         elif kind == "message_start":
             self._read_message(bytes(event.message))
+        elif kind == "content_block_start":
+            if b'"fallback"' in data:
+                self._read_handover(decode(_block_start, data).content_block)
         elif kind == "message_delta":
+            if event.delta is not None and event.delta.stop_reason not in _USUAL_REASONS:
+                self._read_ending(event.delta)
             self._read_usage(event.usage)
             self.final = self._counts_output(event.usage)
             if event.delta is not None:
@@ -83,6 +105,11 @@ class MessagesMeter(UsageMeter):
 
     def _read_message(self, data: bytes) -> _Message:
         message = decode(_message, data)
+        if message.stop_reason not in _USUAL_REASONS:
+            self._read_ending(message)
+        for block in message.content or ():
+            if block.trigger is not None:
+                self._read_handover(block)
         self._read_usage(message.usage)
         self._keep_container(message.container)
         if self._in_thread:
@@ -96,15 +123,33 @@ class MessagesMeter(UsageMeter):
         for name, value in reported.items():
             if value is not None:
                 self._counts[name] = value
-        usage = _usage_in(self._counts)
-        steps = self._counts.get("iterations")
-        if type(steps) is list:
-            for step in steps:
-                if type(step) is dict and step.get("type") in _STEPS_OUTSIDE_THE_TOTALS:
-                    usage += _usage_in(step)
+        counts = self._counts
+        usage = usage_in(counts)
+        match counts.get("iterations"):
+            case None | [] | [{"type": "message"}]:
+                has_steps = False
+            case _:
+                has_steps = True
+        is_surcharged = "inference_geo" in counts and counts["inference_geo"] in _SURCHARGED
+        if is_surcharged or self._refusal is not None or has_steps or "cost" in counts:
+            usage, self.bill = itemize(counts, self._handovers, self._refusal)
         if usage.prompt_tokens or usage.output_tokens:
             self.usage = usage
-            self.tier = "fast" if self._counts.get("speed") == "fast" else ""
+            speed = counts.get("speed")
+            if speed == "fast" or speed == "standard":
+                self.tier = speed
+            if speed != "fast" and "service_tier" in counts and counts["service_tier"] == "priority":
+                self.tier = "priority"
+
+    def _read_ending(self, ended: _Block | _Message) -> None:
+        self.reason = str(ended.stop_reason)
+        if self.reason == "refusal":
+            self._refusal = ended.stop_details or {}
+
+    def _read_handover(self, block: _Block | None) -> None:
+        """Notes why a model declined, if this is the block at which the next one takes over."""
+        if block is not None and block.trigger is not None and len(self._handovers) < MAX_STEPS:
+            self._handovers += (block.trigger,)
 
     def _counts_output(self, reported: Any) -> bool:
         return self.usage is not None and type(reported) is dict and reported.get("output_tokens") is not None
@@ -112,23 +157,3 @@ class MessagesMeter(UsageMeter):
     def _keep_container(self, container: Any) -> None:
         if type(container) is dict:
             self._keep(container.get("id"))
-
-
-def _usage_in(counts: dict[str, Any]) -> Usage:
-    written = _count(counts, "cache_creation_input_tokens")
-    return Usage(
-        _count(counts, "input_tokens"),
-        _count(counts, "output_tokens"),
-        _count(counts, "cache_read_input_tokens"),
-        written,
-        min(_count(counts.get("cache_creation"), "ephemeral_1h_input_tokens"), written),
-        web_searches=_count(counts.get("server_tool_use"), "web_search_requests"),
-    )
-
-
-def _count(counts: Any, name: str) -> int:
-    """Returns one count, or 0 if it is missing or makes no sense."""
-    value = counts.get(name) if type(counts) is dict else None
-    if isinstance(value, int | float) and 0 <= value <= MAX_COUNT:
-        return int(value)
-    return 0

@@ -1,17 +1,23 @@
 """Meters a reply in Responses. It runs for every event, so its steps are inline."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
-from gateway.dialects.common.meter import NOTHING, Kind, UsageMeter, decode, text_size
+from gateway.dialects.common.bill import Step
+from gateway.dialects.common.meter import MAX_COUNT, NOTHING, Kind, Unmetered, UsageMeter, decode, text_size
 from gateway.dialects.common.openai.usage import Counts
+from gateway.dialects.profiles.usage import DEFAULT_IMAGE_MODEL, UNBILLED_SEARCH_ACTIONS
+from middleware.usage import NO_USAGE
+
+_USUAL_STATUSES = ("completed", "in_progress", None)
 
 
 class _Item(msgspec.Struct, gc=False):
     type: Any = None
     id: Any = None
     container_id: Any = None
+    action: Any = None
     content: msgspec.Raw = NOTHING
     arguments: msgspec.Raw = NOTHING
 
@@ -19,10 +25,32 @@ class _Item(msgspec.Struct, gc=False):
         return text_size(self.content) + text_size(self.arguments)
 
 
+class _Searches(msgspec.Struct, gc=False):
+    num_requests: Annotated[int, msgspec.Meta(ge=0, le=MAX_COUNT)] | None = None
+
+
+class _ToolUsage(msgspec.Struct, gc=False):
+    web_search: _Searches | None = None
+    image_gen: Counts | None = None
+
+
+class _Tool(msgspec.Struct, gc=False):
+    type: Any = None
+    model: Any = None
+
+
+class _Tools(msgspec.Struct, gc=False):
+    """The request's tools, which a response repeats."""
+
+    tools: list[_Tool] | None = None
+
+
 class _Response(msgspec.Struct, gc=False):
     id: Any = None
+    status: Any = None
     output: list[_Item] | None = None
     usage: Counts | None = None
+    tool_usage: _ToolUsage | None = None
     error: Any = None
     service_tier: str | None = None
 
@@ -37,6 +65,7 @@ class _Event(msgspec.Struct, gc=False):
     message: Any = None
 
 
+_tools = msgspec.json.Decoder(_Tools)
 _response = msgspec.json.Decoder(_Response)
 _event = msgspec.json.Decoder(_Event)
 
@@ -85,20 +114,53 @@ class ResponsesMeter(UsageMeter):
         response = decode(_response, data)
         if self.stored:
             self._keep(response.id)
+        if response.status not in _USUAL_STATUSES:
+            self.reason = str(response.status)
         searches = 0
+        file_searches = 0
         for item in response.output or ():
             self._keep_item(item)
             if item.type == "web_search_call":
-                searches += 1
-        if response.usage:
-            usage = response.usage.usage(searches)
-            if usage:
-                self.usage = usage
-                self.tier = response.service_tier or ""
-                self.final = response.usage.output_tokens is not None
+                searches += _is_a_search(item)
+            elif item.type == "file_search_call":
+                file_searches += 1
+        tools = response.tool_usage
+        if tools and tools.web_search and tools.web_search.num_requests is not None:
+            searches = tools.web_search.num_requests
+        if response.usage and response.usage.read_into(self, searches):
+            self.tier = response.service_tier or ""
+            self.final = response.usage.output_tokens is not None
+            images = tools.image_gen if tools else None
+            if file_searches or (images and images.output_tokens):
+                self._bill_tools(response.usage, file_searches, images, data)
         return response
+
+    def _bill_tools(self, counts: Counts, file_searches: int, images: Counts | None, data: bytes) -> None:
+        """Adds the tools whose use is outside `usage`. Images are made by a model with rates of its own."""
+        steps = list(self.bill.steps) if self.bill else [Step(self.usage or NO_USAGE)]
+        if file_searches:
+            steps.append(Step(NO_USAGE, extras={"file_search": file_searches}))
+        made = Unmetered()
+        if images is not None and images.read_into(made) and made.usage is not None:
+            extras = {"image_output": made.usage.output_tokens}
+            if made.bill is not None:
+                extras["image_input"] = made.bill.steps[0].extras.get("image_input", 0)
+            steps.append(Step(made.usage, _image_model(data), tier="", extras=extras))
+        self.bill = counts.bill(steps)
 
     def _keep_item(self, item: _Item) -> None:
         self._keep(item.container_id)
         if self.stored or (self.keeps_reasoning and item.type == "reasoning"):
             self._keep(item.id)
+
+
+def _is_a_search(item: _Item) -> bool:
+    action = item.action.get("type") if type(item.action) is dict else None
+    return action not in UNBILLED_SEARCH_ACTIONS
+
+
+def _image_model(response: bytes) -> str:
+    for tool in decode(_tools, response).tools or ():
+        if tool.type == "image_generation" and type(tool.model) is str:
+            return tool.model
+    return DEFAULT_IMAGE_MODEL

@@ -1,16 +1,41 @@
-"""Checks that every model that the config names has a price, if a budget in dollars must count its calls.
+"""Builds what finds a config's prices, and checks the prices of every model that the config names.
 
-A model that only a pattern admits can't be checked here. A call to one that has no price is refused.
+A model with no price at all is an error if a budget in dollars must count its calls. Any other gap is a
+warning. A model that only a pattern admits can't be checked here.
 """
 
 from collections.abc import Sequence
+from datetime import UTC, datetime
 
 from gateway.auth.permissions import Access
 from gateway.config import Loaded
 from gateway.config.listings import all_listings
-from gateway.config.schema import Config
+from gateway.config.schema import Config, Model, Target
+from gateway.providers.catalogue import Catalogue, read_catalogue
+from gateway.providers.families import family_of
 from gateway.providers.model_router import ModelRouter
+from gateway.providers.prices import PriceFinder, Pricing
+from middleware.clock import Clock
 from middleware.limits.rules import USD, Limit, LimitIndex
+from middleware.patterns import matches
+
+_MAX_EXAMPLES = 3
+
+
+def build_price_finder(loaded: Loaded, clock: Clock) -> PriceFinder:
+    newer = []
+    if loaded.config.catalogue is not None:
+        with loaded.errors.caught(("catalogue",)):
+            newer = read_catalogue(loaded.folder / loaded.config.catalogue)
+    return PriceFinder(loaded.config, Catalogue(newer), clock)
+
+
+def target_prices(name: str, section: Model, finder: PriceFinder) -> list[Pricing | None]:
+    """Returns the prices of each target of the entry that a name falls under."""
+    return [
+        finder.find(target.price or section.price, target.model or name, name, target.provider)
+        for target in section.targets
+    ]
 
 
 def check_prices(
@@ -19,7 +44,11 @@ def check_prices(
     """`callers` are the config's keys."""
     config = loaded.config
     judges = _judge_models(config)
+    for pattern in config.models:
+        if "*" in pattern:
+            _check_pattern(loaded, pattern, router)
     for model in sorted(_named_models(config, router, callers) | judges):
+        _warn_of_gaps(loaded, model, router)
         if any(target.price("") for target in router.own_targets(model)):
             continue
         if model in judges:  # a judge's call is paid for by whoever is being judged
@@ -31,6 +60,71 @@ def check_prices(
         if budget is not None and entry is not None:
             cause = f"`{loaded.errors.shown(model)}` has no known price, and {budget.label} must count it"
             loaded.errors.add(("models", entry), f"{cause}; add `price: {{input: ..., output: ...}}`")
+
+
+def _warn_of_gaps(loaded: Loaded, name: str, router: ModelRouter) -> None:
+    """Names each of a model's targets that has no price, or only an estimate."""
+    entry = router.entry_for(name)
+    if entry is None:
+        return
+    section = loaded.config.models[entry]
+    for index, pricing in enumerate(target_prices(name, section, router.prices)):
+        _warn_of_a_gap(loaded, entry, index, name, pricing)
+
+
+def _warn_of_a_gap(loaded: Loaded, entry: str, index: int, name: str, pricing: Pricing | None) -> None:
+    errors = loaded.errors
+    target = loaded.config.models[entry].targets[index]
+    if pricing is None:
+        result = "so it is booked at $0, and no call under a budget in dollars can go there"
+        if name == target.model and "*" in entry:
+            result += " unless the name that its caller uses has one"
+    elif pricing.priced_as:
+        result = f"and is charged by estimate as `{pricing.priced_as}`"
+    else:
+        return
+    subject = f"`{errors.shown(target.model or name)}` at `{errors.shown(target.provider)}`"
+    path = errors.item_path(("models", entry, "targets"), index)
+    errors.warn(path, f"{subject} has no known price, {result}; give it a `price`")
+
+
+def _check_pattern(loaded: Loaded, pattern: str, router: ModelRouter) -> None:
+    """Warns of a price that hides the catalogue's, and of a gap in a target that always has one model."""
+    section = loaded.config.models[pattern]
+    for index, target in enumerate(section.targets):
+        price = target.price or section.price
+        if target.model:
+            pricing = router.prices.find(price, target.model, target.model, target.provider)
+            _warn_of_a_gap(loaded, pattern, index, target.model, pricing)
+            continue
+        hidden = _hidden_models(pattern, section, target, router)
+        if hidden:
+            owner = loaded.errors.item_path(("models", pattern, "targets"), index)
+            path = (*owner, "price") if target.price else ("models", pattern, "price")
+            examples = ", ".join(f"`{name}`" for name in hidden)
+            cause = f"hides the known prices of models that this wildcard matches, such as {examples}"
+            loaded.errors.warn(path, f"{cause}; put it on an exact name, or use `unpriced: nearest`")
+
+
+def _hidden_models(pattern: str, section: Model, target: Target, router: ModelRouter) -> list[str]:
+    """The models under a pattern that the catalogue prices otherwise, the newest first."""
+    price = target.price or section.price
+    if price is None:
+        return []
+    catalogue = router.prices.catalogue
+    seller = router.prices.sellers[target.provider]
+    names = {name for name in catalogue.names(pattern.replace("*", ""), seller) if matches(pattern, name)}
+    hidden: list[str] = []
+    for name in sorted(names, key=lambda name: (family_of(name).version, name), reverse=True):
+        listing = catalogue.find(name, seller) if router.entry_for(name) == pattern else None
+        if listing is None:
+            continue
+        listed = {name: rate.amount for name, rate in listing.rates(datetime.now(UTC), "", 0).items()}
+        if (listed.get("input"), listed.get("output")) != (price.input, price.output):
+            hidden.append(name)
+        if len(hidden) == _MAX_EXAMPLES:
+            break
+    return hidden
 
 
 def _judge_models(config: Config) -> set[str]:

@@ -5,6 +5,7 @@ import ssl
 from gateway.config import Loaded
 from gateway.providers.accounts import Provider, quotas_of
 from gateway.providers.model_router import ModelRouter
+from gateway.runtime.build.prices import build_price_finder
 from gateway.runtime.limit_carryover import LimitCarryover
 from gateway.runtime.services import Services
 
@@ -20,4 +21,4 @@ def build_model_router(loaded: Loaded, *, services: Services, carryover: LimitCa
         except OSError as error:  # `ca_file` is the only file that a provider reads
             cause = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
             loaded.errors.add(("providers", name, "ca_file"), f"can't be used: {cause}")
-    return ModelRouter(loaded.config, providers, services.clock)
+    return ModelRouter(loaded.config, providers, build_price_finder(loaded, services.clock))

@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from gateway.dialects.common.bill import Step
 from gateway.dialects.common.dialect import CallParams
 from gateway.dialects.common.estimator import Estimator
 from gateway.dialects.common.meter import Kind, Malformed, UsageMeter, decode
@@ -59,6 +60,8 @@ class InputTokenMeter(UsageMeter):
         if tokens:
             self.usage = Usage(tokens)
             self.final = True
+            if reply.usage and reply.usage.cost is not None:
+                self.bill = reply.usage.bill([Step(self.usage)])
         elif reply.error:
             self._failed(reply.error)
 

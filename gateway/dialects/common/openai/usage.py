@@ -1,11 +1,15 @@
 """OpenAI's usage object, read and written. Chat and Responses differ only in the fields' names."""
 
-from typing import Annotated
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any
 
 import msgspec
+from msgspec.structs import asdict
 
+from gateway.dialects.common.bill import Bill, Step, reported_cost
 from gateway.dialects.common.json_values import Json
-from gateway.dialects.common.meter import MAX_COUNT
+from gateway.dialects.common.meter import MAX_COUNT, UsageMeter, count_in
+from gateway.dialects.profiles.usage import CACHE_READ_FIELDS, CACHE_WRITE_FIELDS, SERVER_TOOL_FIELDS
 from middleware import Usage
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_COUNT)] | None
@@ -21,6 +25,7 @@ class _Details(msgspec.Struct, gc=False):
     cache_write_tokens_details: _CacheWrites | None = None
     audio_tokens: int | None = 0
     reasoning_tokens: int | None = 0
+    image_tokens: Any = None
 
 
 _MaybeDetails = _Details | tuple[()] | None
@@ -40,41 +45,87 @@ class Counts(msgspec.Struct, gc=False):
     output_tokens_details: _MaybeDetails = None
     total_tokens: _Count = None
 
-    def usage(self, web_searches: int = 0) -> Usage | None:
-        """Returns counts that don't overlap, or None if nothing at all was counted."""
+    # What other providers add: see `profiles/usage.py`. A value of any type must leave the rest readable.
+    prompt_cache_hit_tokens: Any = None
+    num_cached_tokens: Any = None
+    cached_tokens: Any = None
+    cache_read_input_tokens: Any = None
+    cache_creation_input_tokens: Any = None
+    server_tool_use_details: Any = None
+    server_tool_use: Any = None
+    cost: Any = None
+    cost_details: Any = None
+    is_byok: Any = None
+    cost_in_usd_ticks: Any = None
+
+    def read_into(self, meter: UsageMeter, web_searches: int = 0) -> bool:
+        """Gives the meter counts that don't overlap, and a bill if it needs one. False if there are none."""
         fresh = self.prompt_tokens or self.input_tokens or 0
         output = self.completion_tokens or self.output_tokens or 0
         if not fresh and not output:
-            return None
+            return False
         uncounted = (self.total_tokens or 0) - fresh - output
 
         read = 0
         written = 0
-        long_written = 0
-        audio_input = 0
-        details = self.prompt_tokens_details or self.input_tokens_details
-        if details:
-            if details.cached_tokens:
-                read = _share(details.cached_tokens, fresh)
-                fresh -= read
-            if details.cache_write_tokens:
-                written = _share(details.cache_write_tokens, fresh)
-                fresh -= written
-                if details.cache_write_tokens_details:
-                    long_written = _share(details.cache_write_tokens_details.ttl_12h_tokens, written)
-            if details.audio_tokens:
-                audio_input = _share(details.audio_tokens, fresh)
+        inward = self.prompt_tokens_details or self.input_tokens_details
+        if inward:
+            read = inward.cached_tokens or 0
+            written = inward.cache_write_tokens or 0
+        if self.prompt_cache_hit_tokens or self.num_cached_tokens or self.cached_tokens:
+            read = read or self._first(CACHE_READ_FIELDS)
+        if self.cache_read_input_tokens or self.cache_creation_input_tokens:
+            read = read or self._first(CACHE_READ_FIELDS)
+            written = written or self._first(CACHE_WRITE_FIELDS)
+        if self.server_tool_use_details or self.server_tool_use:
+            tools = [getattr(self, name) for name in SERVER_TOOL_FIELDS]
+            web_searches = max(count_in(each, "web_search_requests") for each in tools) or web_searches
 
-        audio_output = 0
-        reasoning = 0
-        details = self.completion_tokens_details or self.output_tokens_details
-        if details:
-            audio_output = _share(details.audio_tokens, output)
-            reasoning = details.reasoning_tokens or 0
-        # Some servers count reasoning in the total, and not in the output.
-        if uncounted > 0 and (uncounted == reasoning or not (read or written)):
-            output += uncounted
-        return Usage(fresh, output, read, written, long_written, audio_input, audio_output, web_searches)
+        outward = self.completion_tokens_details or self.output_tokens_details
+        if uncounted > 0:
+            # What only the total has is thinking, unless it is just what a server left out as cached.
+            is_reasoning = outward and uncounted == outward.reasoning_tokens
+            if uncounted == read + written and not is_reasoning:
+                fresh += uncounted
+            else:
+                output += uncounted
+
+        long_written = 0
+        if read:
+            read = _share(read, fresh)
+            fresh -= read
+        if written:
+            written = _share(written, fresh)
+            fresh -= written
+            if inward and inward.cache_write_tokens_details:
+                long_written = _share(inward.cache_write_tokens_details.ttl_12h_tokens, written)
+        audio_input = _share(inward.audio_tokens, fresh) if inward and inward.audio_tokens else 0
+        audio_output = _share(outward.audio_tokens, output) if outward and outward.audio_tokens else 0
+        usage = Usage(fresh, output, read, written, long_written, audio_input, audio_output, web_searches)
+        meter.usage = usage
+        meter.bill = None
+        has_images = (inward and inward.image_tokens) or (outward and outward.image_tokens)
+        if has_images or self.cost is not None or self.cost_in_usd_ticks is not None:
+            images = {"image_input": _images(inward, fresh), "image_output": _images(outward, output)}
+            meter.bill = self.bill([Step(usage, extras=images if has_images else {})])
+        return True
+
+    def bill(self, steps: Sequence[Step]) -> Bill:
+        """Returns a bill for these steps, with the provider's own cost if it gave one."""
+        cost, in_dollars = reported_cost(asdict(self))
+        return Bill(steps=steps, cost=cost, cost_is_in_dollars=in_dollars)
+
+    def _first(self, names: Iterable[str]) -> int:
+        fields = asdict(self)
+        return next(filter(None, (count_in(fields, name) for name in names)), 0)
+
+
+def counts_in(value: Any) -> Counts | None:
+    """Reads a usage object that was decoded with the rest of a reply. None if it isn't one."""
+    try:
+        return msgspec.convert(value, Counts, strict=False)
+    except msgspec.ValidationError:
+        return None
 
 
 def usage_object(usage: Usage, reasoning_tokens: int, *, prompt: str, output: str) -> Json:
@@ -87,6 +138,10 @@ def usage_object(usage: Usage, reasoning_tokens: int, *, prompt: str, output: st
         f"{output}_tokens_details": {"reasoning_tokens": reasoning_tokens},
         "total_tokens": usage.prompt_tokens + usage.output_tokens,
     }
+
+
+def _images(details: _MaybeDetails, whole: int) -> int:
+    return _share(count_in(asdict(details), "image_tokens"), whole) if details else 0
 
 
 def _share(count: int | None, whole: int) -> int:
