@@ -45,7 +45,7 @@ async def test_the_support_agent_and_a_chat_with_it(provider, tmp_path):
         result = await turn(gateway, asked, agent="support", key="made-up-too")
         first, second, sub_agent, *_, last = map(heard, provider.seen)
         assert (result["output"], result["usage"]["usd"] > 0) == ("You can return it.", True)
-        assert (first.items[0][1][-16:], "within 30 days" in first.instructions) == ("[a card number].", True)
+        assert (first.items[0][1][-16:], "within 30 days" in first.items[0][1]) == ("[a card number].", True)
         assert ('"item":"kettle"' in second.last_results[0], second.last_results[1]) == (True, "14")
         assert (list(sub_agent.tools), last.last_results) == (["find_order"], ["It can."])
 

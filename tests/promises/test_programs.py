@@ -159,7 +159,7 @@ async def test_the_support_agent(provider, tmp_path):
     requests = [heard(seen) for seen in provider.seen]
     assert result["output"] == "You can return it."
     assert requests[0].items[0][1].endswith("[a card number].")
-    assert "within 30 days" in requests[0].instructions
+    assert "within 30 days" in requests[0].items[0][1]
     assert "There is no such order." in requests[1].last_results[0]
     assert requests[1].last_results[1] == "14"
     assert '"item":"kettle"' in requests[3].last_results[0]
