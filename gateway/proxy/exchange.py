@@ -13,8 +13,9 @@ from multidict import CIMultiDict
 
 from gateway.dialects import Dialect
 from gateway.dialects.common.meter import Malformed, UsageMeter
+from gateway.dialects.profiles.replies import is_failure
 from gateway.providers.accounts import ProviderAccount
-from gateway.proxy.failures import error_in_a_200, http_error, stream_error
+from gateway.proxy.failures import error_in_a_200, failed_ending, http_error, stream_error
 from gateway.proxy.opening import HoldingRelay
 from gateway.proxy.relay import ErrorEvent, Relay
 from gateway.proxy.signing import signed_head
@@ -224,6 +225,9 @@ class Exchange:
             if self._wants_stream or self.raises_errors_in_a_200:
                 raise error_in_a_200(self.account, reply.headers, self.meter.error, self.client)
             reply.body = self.account.scrub(reply.body)
+        elif self.raises_errors_in_a_200 and self.meter.reason and is_failure(self.meter.reason):
+            self.meter.error = {}  # so that it is charged as a failure
+            raise failed_ending(self.account, self.meter.reason)
         self._wake(reply)
 
     def _wake(self, result: Reply | Exception | None) -> None:
