@@ -73,12 +73,14 @@ def translations_to(
     spoken = [name for name in provider.dialects_for(model) if name in CONVERSATION_DIALECTS]
     if not profile.reasons_with_chat_tools:
         spoken.sort(key=lambda name: name == CHAT.name)
+    usual_cap = min(DEFAULT_OUTPUT_CEILING, profile.max_output_tokens or DEFAULT_OUTPUT_CEILING)
+    highest_cap = max_output_tokens or profile.max_output_tokens
     return tuple(
         TranslationTarget(
             name,
             model,
-            max_output_tokens or DEFAULT_OUTPUT_CEILING,
-            ceiling_is_known=max_output_tokens is not None,
+            max_output_tokens or usual_cap,
+            highest_cap=highest_cap,
             drop=profile.drop,
             profile=profile,
         )

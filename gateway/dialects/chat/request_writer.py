@@ -10,7 +10,6 @@ from gateway.dialects.common.openai.request_reader import HINTS
 from gateway.dialects.common.prompt import SystemMessage, system_text
 from gateway.dialects.common.reasoning_envelope import Signature
 from gateway.dialects.common.request_writer import (
-    SAMPLING,
     Attachment,
     History,
     RequestWriter,
@@ -22,8 +21,6 @@ from gateway.dialects.common.toolset import Function
 from gateway.dialects.profiles.profile import Profile
 from middleware import Request
 from middleware.messages import Document, Image, Message, Reasoning, Text, ToolUse
-
-_OTHER_HINTS = tuple(name for name in (*HINTS, "verbosity") if name not in SAMPLING)
 
 
 class ChatRequestWriter(RequestWriter):
@@ -63,7 +60,7 @@ class ChatRequestWriter(RequestWriter):
             "stop": self._stops(self._profile.max_stops),
             "reasoning_effort": effort or None,
             **self._take_sampling(effort),
-            **self._take_hints(*_OTHER_HINTS),
+            **self._take_openai_hints((*HINTS, "verbosity")),
         }
         if tools:
             fields["tools"] = tools
@@ -102,7 +99,15 @@ class ChatRequestWriter(RequestWriter):
             for item in items:
                 for call in item.get("tool_calls", ()):
                     call.update(self._profile.call_fields)
-        return items
+        return items if self._profile.user_after_result else _with_results_answered(items)
+
+    def _reasoning_as_taken(self, fields: Json) -> Json:
+        """After a failover, the reasoning may be in another vendor's fields."""
+        taken = self._profile.reasoning_fields
+        if taken is None or all(name in taken for name in fields):
+            return fields
+        self._losses.drop("reasoning")
+        return {name: value for name, value in fields.items() if name in taken}
 
     def _takes(self, part: Attachment) -> bool:
         if isinstance(part, Document) and not (part.data and is_pdf(part)):
@@ -116,7 +121,7 @@ class ChatRequestWriter(RequestWriter):
         item: Json = {"role": message.role, "content": self._content(said)}
         for part in message.parts:
             if isinstance(part, Reasoning) and message.dialect == self.dialect:
-                reasoning_details.merge(item, part.source)
+                reasoning_details.merge(item, self._reasoning_as_taken(part.source))
             elif isinstance(part, ToolUse):
                 function = {"name": safe_tool_name(part.name), "arguments": valid_arguments(part)}
                 call = {"id": self._call_id(part.id), "type": "function", "function": function}
@@ -164,6 +169,15 @@ def _response_format(output_format: Json) -> Json:
     if schema:
         written["json_schema"] = schema
     return written
+
+
+def _with_results_answered(items: list[Json]) -> list[Json]:
+    answered: list[Json] = []
+    for item in items:
+        if item["role"] == "user" and answered and answered[-1]["role"] == "tool":
+            answered.append({"role": "assistant", "content": "Noted."})
+        answered.append(item)
+    return answered
 
 
 def _must_not_reason(profile: Profile) -> bool:

@@ -18,7 +18,7 @@ from gateway.dialects.common.json_values import PARAGRAPH, Json, encode
 from gateway.dialects.common.losses import Losses
 from gateway.dialects.common.prompt import Prompt, SystemMessage, document_left_out, left_out
 from gateway.dialects.common.reasoning_envelope import Signature
-from gateway.dialects.common.schemas import with_plain_patterns, with_plain_top
+from gateway.dialects.common.schemas import as_openai_takes_it, can_be_strict_for_openai, with_plain_top
 from gateway.dialects.common.toolset import Function
 from gateway.dialects.profiles.profile import UNKNOWN_MODEL, Profile
 from middleware import Request
@@ -26,7 +26,8 @@ from middleware.messages import Document, Image, Message, Part, Text, ToolResult
 
 History = Sequence[Message | SystemMessage]
 Attachment = Image | Document
-SAMPLING = ("temperature", "top_p")
+_SAMPLING = ("temperature", "top_p")
+_SERVICE_TIERS = ("auto", "default", "flex", "scale", "priority", "fast", "ultrafast")
 _PDF = "application/pdf"
 _MISTRAL_ID_LENGTH = 9
 
@@ -38,7 +39,8 @@ class TranslationTarget(NamedTuple):
     model: str
     output_ceiling: int
     """The cap that is sent if the dialect needs one and the prompt has none."""
-    ceiling_is_known: bool = False
+    highest_cap: int | None = None
+    """The most that the model can be asked to write, if that is known."""
     drop: Collection[str] = ()
     """What the provider's entry and its profile say to leave out."""
     profile: Profile = UNKNOWN_MODEL
@@ -123,7 +125,7 @@ class RequestWriter(ABC):
             return {}
         if sampling == "one_without_reasoning":
             return self._take_hints("temperature") or self._take_hints("top_p")
-        return self._take_hints(*SAMPLING)
+        return self._take_hints(*_SAMPLING)
 
     def _stops(self, limit: int | None) -> list[str] | None:
         """Returns the stop sequences that can be sent, and leaves the others in `cut_at`."""
@@ -186,11 +188,14 @@ class RequestWriter(ABC):
         return results
 
     def _fitted_schema(self, schema: Json, given_as: str) -> Json:
-        """Returns a schema without the patterns that the model refuses."""
-        fitted = with_plain_patterns(schema) if self._profile.plain_patterns else schema
+        fitted = as_openai_takes_it(schema) if self._profile.openai_schemas else schema
         if fitted is not schema:
-            self._losses.drop(f"{given_as}.pattern")
+            self._losses.drop(f"{given_as}.constraints")
         return fitted
+
+    def _can_be_strict(self, schema: Json) -> bool:
+        profile = self._profile
+        return profile.structured_output and (not profile.openai_schemas or can_be_strict_for_openai(schema))
 
     def _with_plain_top(self, function: Function) -> Function:
         """Neither OpenAI nor Anthropic takes a choice among schemas at the top of a tool's."""
@@ -207,16 +212,30 @@ class RequestWriter(ABC):
         return replace(function, strict=False)
 
     def _fitted_function(self, function: Function) -> Function:
+        """Fits a tool to chat or Responses."""
         function = self._with_plain_top(function)
-        if not self._profile.structured_output:
-            function = self._not_strict(function)
-        return replace(function, parameters=self._fitted_schema(function.parameters, "tools"))
+        function = replace(function, parameters=self._fitted_schema(function.parameters, "tools"))
+        if function.strict and not self._can_be_strict(function.parameters):
+            return self._not_strict(function)
+        return function
 
     def _output_format(self) -> Json | None:
+        """Returns the format, fitted to chat or Responses."""
         form = self._prompt.output_format
-        if form and form.get("schema"):
-            return form | {"schema": self._fitted_schema(form["schema"], "format")}
+        if not form or not form.get("schema"):
+            return form
+        form = form | {"schema": self._fitted_schema(form["schema"], "format")}
+        if form.get("strict") and not self._can_be_strict(form["schema"]):
+            self._losses.drop("format.strict")
+            form["strict"] = False
         return form
+
+    def _take_openai_hints(self, names: Collection[str]) -> Json:
+        """Takes these hints, but for the sampling, and for a tier that is one vendor's own."""
+        tier = self._hints.get("service_tier")
+        if tier is not None and tier.value not in _SERVICE_TIERS:
+            self._losses.drop(self._hints.pop("service_tier").given_as)
+        return self._take_hints(*[name for name in names if name not in _SAMPLING])
 
     def _as_the_users(self, message: SystemMessage) -> Message:
         """Returns a later system message as the user's. It stays in its place, so the prefix is unchanged."""
@@ -297,7 +316,8 @@ def _encoding_name(dialect: str, profile: Profile) -> str:
     """Names a cached encoding by all that a message's or a tool's may depend on."""
     if profile == UNKNOWN_MODEL:
         return dialect
-    rules = (profile.call_ids, profile.plain_patterns, profile.images, dialect in profile.cache_marks_in)
+    marks = dialect in profile.cache_marks_in
+    rules = (profile.call_ids, profile.openai_schemas, profile.images, profile.reasoning_fields, marks)
     return f"{dialect} {rules}"
 
 

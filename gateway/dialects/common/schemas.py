@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gateway.dialects.common.json_values import PARAGRAPH, Json, encode
+from gateway.dialects.common.toolset import is_closed
 
 _MAPS_OF_SCHEMAS = ("properties", "$defs", "definitions", "patternProperties", "dependentSchemas")
 _CHOICES = ("anyOf", "oneOf", "allOf")
@@ -19,7 +20,13 @@ _INNER_SCHEMAS = (
 _REFUSED_AT_THE_TOP = (*_CHOICES, "enum", "const", "not")
 _ODD_ESCAPE = re.compile(r"\\[pP]\{|\\0|\\u\{|\(\?<[A-Za-z]")
 """JavaScript's regular expressions have these, and OpenAI says of the first two: is not a 'regex'."""
-_MAY_HAVE_ODD_PATTERN = re.compile(_ODD_ESCAPE.pattern.encode())
+_may_need_a_change = re.compile(_ODD_ESCAPE.pattern.encode() + rb'|"array"').search
+_LOOKAROUND = re.compile(r"\(\?<?[=!]")
+_STRICT_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid")
+_NEVER_STRICT = (
+    *("oneOf", "allOf", "not", "if", "then", "else", "dependentRequired", "dependentSchemas"),
+    *("uniqueItems", "contains", "propertyNames", "minProperties", "maxProperties"),
+)
 
 
 def with_inner_schemas(schema: Json, change: Callable[[Json], Json]) -> Json:
@@ -48,21 +55,50 @@ def told_in_words(schema: Json, keywords: list[str]) -> Json:
     return kept | {"description": PARAGRAPH.join(filter(None, (schema.get("description"), told)))}
 
 
-def with_plain_patterns(schema: Json) -> Json:
-    """Moves each pattern that only JavaScript can read to its description."""
-    if not _MAY_HAVE_ODD_PATTERN.search(encode(schema)):
+def as_openai_takes_it(schema: Json) -> Json:
+    """Moves each pattern that only JavaScript can read to its description, and gives each array `items`."""
+    if not _may_need_a_change(encode(schema)):
         return schema
-    plain = _without_odd_patterns(schema)
-    return schema if plain == schema else plain
+    changed = _as_openai_takes_it(schema)
+    return schema if changed == schema else changed
 
 
-def _without_odd_patterns(schema: Json) -> Json:
+def _as_openai_takes_it(schema: Json) -> Json:
     odd = []
     if _ODD_ESCAPE.search(str(schema.get("pattern", ""))):
         odd.append("pattern")
     if any(map(_ODD_ESCAPE.search, schema.get("patternProperties") or ())):
         odd.append("patternProperties")
-    return with_inner_schemas(told_in_words(schema, odd), _without_odd_patterns)
+    if schema.get("type") == "array" and "items" not in schema:
+        schema = schema | {"items": {}}
+    return with_inner_schemas(told_in_words(schema, odd), _as_openai_takes_it)
+
+
+def can_be_strict_for_openai(schema: Json) -> bool:
+    """Whether OpenAI's strict mode takes the schema. Other servers' take more."""
+    if schema.get("type") != "object" or "anyOf" in schema or not is_closed(schema):
+        return False
+    return not any(map(_is_beyond_strict_mode, _all_schemas_in(schema)))
+
+
+def _is_beyond_strict_mode(schema: Json) -> bool:
+    if not schema or not schema.keys().isdisjoint(_NEVER_STRICT) or ("$ref" in schema and len(schema) > 1):
+        return True
+    if schema.get("format", "date") not in _STRICT_FORMATS:
+        return True
+    return _LOOKAROUND.search(str(schema.get("pattern", ""))) is not None
+
+
+def _all_schemas_in(schema: Json) -> list[Json]:
+    found = [schema]
+
+    def note(inner: Json) -> Json:
+        found.append(inner)
+        return inner
+
+    for each in found:  # The list grows as it is walked.
+        with_inner_schemas(each, note)
+    return found
 
 
 def with_plain_top(schema: Json) -> Json:

@@ -99,7 +99,7 @@ class MessagesRequestWriter(RequestWriter):
         return bool(stop.strip())
 
     def _client_history(self, history: History) -> list[Json]:
-        """Makes the roles alternate, from the user's to the user's, and the ids distinct."""
+        """Makes the roles alternate and end with the user's, and the ids distinct."""
         items: list[Json] = []
         calls: Counter[str] = Counter()
         for message in history:

@@ -24,6 +24,8 @@ class Profile(Struct, frozen=True, kw_only=True):
     """The top-level fields that it refuses."""
     max_tokens_field: str = "max_tokens"
     """Its name for the output cap, in chat."""
+    max_output_tokens: int | None = None
+    """The highest cap that it takes. The model's own `max_output_tokens` in the config overrides it."""
     stream_options: bool = True
     """Whether it takes that field, with which a chat stream is asked for its usage."""
 
@@ -39,6 +41,8 @@ class Profile(Struct, frozen=True, kw_only=True):
     it is asked to ignore such blocks, and with `strip` it is sent no thinking at all."""
     signed_thinking: bool = False
     """Whether it refuses a thinking block that has no signature."""
+    reasoning_fields: tuple[str, ...] | None = None
+    """The fields of a chat message in which it takes reasoning back. None if it takes any."""
     sampling: Literal["always", "without_reasoning", "one_without_reasoning", "never"] = "always"
     """When it takes `temperature` and `top_p`. With `one_without_reasoning`, it never takes both."""
     max_stops: int | None = None
@@ -52,8 +56,8 @@ class Profile(Struct, frozen=True, kw_only=True):
     """Whether it can be held to a schema. If not, no tool is strict, and the system text has the format."""
     max_strict_tools: int = 20
     """In Messages. The tools beyond these are sent without `strict`."""
-    plain_patterns: bool = True
-    """Whether a `pattern` with an escape such as `\\p{L}` must move to the description, outside Messages."""
+    openai_schemas: bool = True
+    """Whether schemas must keep OpenAI's rules for patterns, arrays and `strict`, outside Messages."""
     call_ids: CallIds = "short"
     """`short` is at most 40 characters in chat, and 64 in Responses."""
     call_fields: dict[str, Any] | None = None
@@ -63,6 +67,8 @@ class Profile(Struct, frozen=True, kw_only=True):
     """The role of system text, in Responses."""
     late_system: bool = False
     """Whether a system message may follow other messages, outside Messages. If not, the user says it."""
+    user_after_result: bool = True
+    """Whether the user may speak straight after a tool's result, in chat. If not, a reply is put between."""
     images: bool = True
     documents_in: tuple[str, ...] = ("chat", "responses", "messages")
     """The dialects in which it takes files."""
@@ -90,6 +96,9 @@ def common_profile(profiles: Sequence[Profile]) -> Profile:
     return replace(
         first,
         call_ids=max((profile.call_ids for profile in profiles), key=_CALL_IDS.index),
-        plain_patterns=any(profile.plain_patterns for profile in profiles),
+        openai_schemas=any(profile.openai_schemas for profile in profiles),
+        reasoning_fields=first.reasoning_fields
+        if len({each.reasoning_fields for each in profiles}) == 1
+        else None,
         system_role="system" if any(each.system_role == "system" for each in profiles) else "developer",
     )

@@ -24,6 +24,8 @@ VENDORS_BY_DOMAIN = (
     ("anthropic.com", "anthropic"),
     ("generativelanguage.googleapis.com", "gemini"),
     ("openrouter.ai", "openrouter"),
+    ("mistral.ai", "mistral"),
+    ("groq.com", "groq"),
 )
 """For a provider that has no preset. Otherwise the preset's name is the vendor's."""
 
@@ -82,6 +84,16 @@ RULES = (
          source=f"{_CLAUDE_DOCS}/models/sonnet-5-5/whats-new-sonnet-5-5"),
     Rule("claude", "haiku", since=(5, 5), efforts=("none", *_LOW_TO_MAX), forced_tools=True,
          source=f"{_PYDANTIC_AI}/anthropic.py"),
+    Rule("claude", max_output_tokens=4_096,
+         source=f"{_PYDANTIC_AI}/anthropic.py"),
+    Rule("claude", since=(3, 5), max_output_tokens=8_192,
+         source=f"{_PYDANTIC_AI}/anthropic.py"),
+    Rule("claude", since=(3, 7), max_output_tokens=32_000,
+         source="assumed: the lowest of these models' caps"),
+    Rule("claude", since=(4, 5), max_output_tokens=64_000,
+         source=f"{_PYDANTIC_AI}/anthropic.py"),
+    Rule("claude", since=(4, 6), max_output_tokens=128_000,
+         source=f"{_PYDANTIC_AI}/anthropic.py"),
 
     # OpenAI's models
     Rule("gpt o", late_system=True, max_stops=4,
@@ -122,6 +134,16 @@ RULES = (
          source="assumed"),
     Rule("gpt", "chat", since=(5, 0), efforts=(), reasons_by_default=True,
          source=f"{_PYDANTIC_AI}/openai.py"),
+    Rule("gpt", max_output_tokens=16_384,
+         source="assumed"),
+    Rule("gpt", since=(4, 1), max_output_tokens=32_768,
+         source="assumed"),
+    Rule("gpt", since=(5, 0), max_output_tokens=128_000,
+         source="assumed"),
+    Rule("gpt", "chat", max_output_tokens=16_384,
+         source="assumed"),
+    Rule("o", max_output_tokens=100_000,
+         source="assumed"),
 
     # Other families
     Rule(f"gemini grok {_OPEN_FAMILIES}", call_ids="any",
@@ -132,14 +154,22 @@ RULES = (
          source="observed for the efforts; assumed for images"),
     Rule("mistral", call_ids="nine_characters",
          source="its error: Tool call id ... must be a-z, A-Z, 0-9, with a length of 9"),
+    Rule("mistral", user_after_result=False,
+         source="assumed"),
     Rule("gemini", efforts=("none", "minimal", *_LOW_TO_HIGH),
          source="assumed"),
 
     # Vendors
     Rule(vendor="openai azure", max_tokens_field="max_completion_tokens", late_system=True,
          source="openai's CompletionCreateParams"),
+    Rule(vendor="openai azure", openai_schemas=True,
+         source="its error for a pattern: is not a 'regex'; otherwise assumed"),
     Rule(vendor="openai azure", call_ids="short",
          source="its error: string too long. Expected a string with maximum length 40"),
+    Rule(vendor="openai azure mistral", reasoning_fields=(),
+         source="openai's ChatCompletionAssistantMessageParam; assumed for Mistral"),
+    Rule(vendor="groq", reasoning_fields=("reasoning",), documents_in=(),
+         source="assumed"),
     Rule(vendor="azure", documents_in=("responses", "messages"),
          source=f"{_PYDANTIC_AI}/openai.py"),
     Rule(vendor="gemini", documents_in=(),
@@ -152,6 +182,7 @@ RULES = (
     Rule("claude", vendor="openrouter", cache_marks_in=("chat", "messages"),
          source="observed"),
     Rule(vendor=LOCAL_SERVERS, system_role="system", late_system=False, documents_in=(),
+         openai_schemas=False,
          source="assumed: they apply the model's own chat template"),
 )
 # fmt: on

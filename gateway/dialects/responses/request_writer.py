@@ -8,7 +8,6 @@ from gateway.dialects.common.openai.request_reader import HINTS
 from gateway.dialects.common.prompt import SystemMessage, system_text
 from gateway.dialects.common.reasoning_envelope import Signature
 from gateway.dialects.common.request_writer import (
-    SAMPLING,
     Attachment,
     RequestWriter,
     inline_file,
@@ -19,7 +18,6 @@ from middleware.messages import Document, Image, Message, Opaque, Part, Reasonin
 
 _MIN_OUTPUT_CAP = 16
 """OpenAI refuses less, and some clients probe a model with a cap of 1."""
-_OTHER_HINTS = tuple(name for name in HINTS if name not in SAMPLING)
 _UNREADABLE_TYPES = ("audio/", "video/", "application/octet-stream", "application/zip")
 
 
@@ -54,7 +52,7 @@ class ResponsesRequestWriter(RequestWriter):
             "include": ["reasoning.encrypted_content"] if reasoning else None,
             "text": self._text_settings() or None,
             **self._take_sampling(reasoning.get("effort", "")),
-            **self._take_hints(*_OTHER_HINTS),
+            **self._take_openai_hints(HINTS),
         }
         if prompt.tools.functions:
             fields["tools"] = self._tools()

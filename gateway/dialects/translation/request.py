@@ -66,8 +66,8 @@ def _fit_to_target(prompt: Prompt, params: CallParams, target: TranslationTarget
         prompt.history, joins_texts=target.dialect not in target.profile.cache_marks_in
     )
     prompt.max_tokens = params.output_cap
-    if params.output_cap is not None and target.ceiling_is_known:
-        prompt.max_tokens = min(params.output_cap, target.output_ceiling)
+    if params.output_cap is not None and target.highest_cap is not None:
+        prompt.max_tokens = min(params.output_cap, target.highest_cap)
     last = prompt.history[-1] if prompt.history else None
     if prompt.allows_prefill and isinstance(last, Message) and last.role == "assistant":
         losses.refuse("prefill", "a last message of the assistant's as a ")
