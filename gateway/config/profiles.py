@@ -42,6 +42,7 @@ class ProfileSection(Section, kw_only=True):
     system_role: Literal["developer", "system"] | None = None
     late_system: bool | None = None
     user_after_result: bool | None = None
+    phases: bool | None = None
     images: bool | None = None
     documents_in: list[_Dialect] | None = None
     cache_marks_in: list[_Dialect] | None = None

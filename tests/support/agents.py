@@ -69,7 +69,8 @@ def heard(seen):
                 elif block["type"] == "tool_use":
                     got.items.append(("call", block["id"]))
                 elif block["type"] == "tool_result":
-                    result(block["tool_use_id"], "Error: " * block.get("is_error", False) + block["content"])
+                    said = block["content"]
+                    result(block["tool_use_id"], f"Error: {said}" if block.get("is_error") else said)
                 elif block["type"] == "thinking":
                     got.signatures.append(block["signature"])
             got.items += [("call", call["id"]) for call in item.get("tool_calls", ())]

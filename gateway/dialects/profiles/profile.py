@@ -69,6 +69,8 @@ class Profile(Struct, frozen=True, kw_only=True):
     """Whether a system message may follow other messages, outside Messages. If not, the user says it."""
     user_after_result: bool = True
     """Whether the user may speak straight after a tool's result, in chat. If not, a reply is put between."""
+    phases: bool = False
+    """Whether each text of the assistant's should have a `phase`, in Responses."""
     images: bool = True
     documents_in: tuple[str, ...] = ("chat", "responses", "messages")
     """The dialects in which it takes files."""

@@ -114,6 +114,8 @@ RULES = (
          source=f"{_PYDANTIC_AI}/openai.py"),
     Rule("gpt", since=(5, 2), efforts=("none", *_LOW_TO_XHIGH),
          source="assumed"),
+    Rule("gpt", since=(5, 3), phases=True,
+         source=f"{_PYDANTIC_AI}/openai.py"),
     Rule("gpt", since=(5, 4), reasons_with_chat_tools=False,
          source="https://github.com/livekit/agents/pull/7169, https://github.com/bolna-ai/bolna/pull/1019"),
     Rule("gpt", since=(5, 5), reasons_by_default=True,

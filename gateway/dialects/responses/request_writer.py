@@ -82,8 +82,9 @@ class ResponsesRequestWriter(RequestWriter):
             elif isinstance(part, Text):
                 said = [{"type": "output_text", "text": part.text, "annotations": []}]
                 item = {"type": "message", "role": "assistant", "content": said}
-                if part.phase:
-                    item["phase"] = part.phase
+                phase = part.phase or self._likely_phase(message)
+                if phase:
+                    item["phase"] = phase
                 items.append(self._with_extra(item, message, part))
             elif isinstance(part, Reasoning | Opaque) and message.dialect == self.dialect:
                 items.append(part.source)
@@ -91,6 +92,12 @@ class ResponsesRequestWriter(RequestWriter):
         while items and items[-1].get("type") == "reasoning":
             items.pop()
         return items
+
+    def _likely_phase(self, message: Message) -> str:
+        """A client of another dialect has none. Without it, a model may take a preamble for an answer."""
+        if not self._profile.phases or self._prompt.from_session:
+            return ""
+        return "commentary" if message.calls else "final_answer"
 
     def _tool(self, function: Function) -> Json:
         function = self._fitted_function(function)

@@ -63,7 +63,7 @@ def translate_request(
 def _fit_to_target(prompt: Prompt, params: CallParams, target: TranslationTarget, losses: Losses) -> None:
     """Makes the changes and the checks that every target needs."""
     prompt.history = regrouped(
-        prompt.history, joins_texts=target.dialect not in target.profile.cache_marks_in
+        prompt.history, losses, joins_texts=target.dialect not in target.profile.cache_marks_in
     )
     prompt.max_tokens = params.output_cap
     if params.output_cap is not None and target.highest_cap is not None:

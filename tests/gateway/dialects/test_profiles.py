@@ -5,6 +5,7 @@ import json
 import pytest
 
 from gateway.config import ConfigError, load
+from gateway.dialects.common.reasoning_envelope import Signature, wrap
 from gateway.dialects.profiles.names import parse_model_name
 from gateway.dialects.profiles.profile import EFFORTS
 from gateway.dialects.profiles.table import RULES, built_in_profile
@@ -234,6 +235,23 @@ async def test_a_chat_template_gets_one_system_message_and_a_line_for_a_file(tar
 async def test_mistral_gets_a_reply_between_a_result_and_the_user(target):
     sent, _ = await (await target("mistral-large", "chat"))("responses", input=[USER, *used("c"), USER])
     assert [each["role"] for each in sent["messages"][2:]] == ["tool", "assistant", "user"]
+
+
+async def test_a_past_text_gets_its_likely_phase(target):
+    call = {"id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    said = {"role": "assistant", "content": "So."}
+    result = {"role": "tool", "tool_call_id": "c", "content": "5"}
+    send = await target(ASTRA, "responses")
+    sent, _ = await send(messages=[USER, said | {"tool_calls": [call]}, result, said, USER])
+    assert [item["phase"] for item in sent["input"] if "phase" in item] == ["commentary", "final_answer"]
+
+
+async def test_another_vendors_reasoning_does_not_go_to_openai(target):
+    thought = {"type": "thinking", "thinking": "Hmm.", "signature": wrap(Signature("reasoning_content"), 4)}
+    said = {"role": "assistant", "content": [thought, {"type": "text", "text": "So."}]}
+    send = await target("gpt-5.5", "chat", preset="openai")
+    sent, dropped = await send("messages", messages=[USER, said, USER])
+    assert (sent["messages"][1], dropped) == ({"role": "assistant", "content": "So."}, ["reasoning"])
 
 
 async def test_system_text_leads_the_input_of_responses(target):
