@@ -108,10 +108,12 @@ def check_responses(name, body):
 
 
 def _as_the_sdk_has_it(item):
-    """Codex sends messages between its agents, and `content: null` with its reasoning."""
+    """Takes out what Codex was seen to send, and the SDK has no type for."""
     if item.get("type") == "agent_message":
         return {"role": "user", "content": ""}
-    return _without(item, "content") if item.get("type") == "reasoning" and not item.get("content") else item
+    if item.get("type") == "reasoning" and not item.get("content"):
+        item = _without(item, "content")
+    return _without(item, "status", "internal_chat_message_metadata_passthrough")
 
 
 def _without(body, *fields):
