@@ -59,7 +59,8 @@ def _tier_of(step: Step, call: ProxiedCall, target: Target, meter: UsageMeter) -
 def _pricing_of(step: Step, call: ProxiedCall, target: Target) -> tuple[Pricing | None, str]:
     """Returns a step's prices, and the model that they are taken from if its own are unknown."""
     own = target.pricing
-    if not step.model or step.model == target.model:
+    is_covered = step.is_a_part and own is not None and own.section is not None
+    if is_covered or not step.model or step.model == target.model:
         return own, target.priced_as
     other = call.router.pricing_at(step.model[:MAX_MODEL_NAME], target.account.name)
     if other is None:

@@ -7,6 +7,7 @@ import msgspec
 from gateway.dialects.common.bill import MAX_STEPS, Step
 from gateway.dialects.common.meter import NOTHING, Kind, Unmetered, UsageMeter, decode, text_size
 from gateway.dialects.common.openai.usage import Counts, counts_in
+from middleware.usage import NO_USAGE
 
 _USUAL_REASONS = ("stop", "tool_calls")
 
@@ -123,7 +124,8 @@ class ChatMeter(UsageMeter):
             self._counts_output = counts.completion_tokens is not None
             if reply.usage_breakdown or reply.x_groq:
                 steps = _steps_in(reply.usage_breakdown or _field(reply.x_groq, "usage_breakdown"))
-                if steps:
+                # In a stream, each entry may only repeat the total.
+                if sum((step.usage for step in steps), NO_USAGE) == self.usage:
                     self.bill = counts.bill(steps)
 
 
@@ -142,7 +144,7 @@ def _steps_in(breakdown: Any) -> list[Step]:
         counts = counts_in(_field(entry, "usage"))
         part = Unmetered()
         if counts is not None and counts.read_into(part) and part.usage is not None:
-            steps.append(Step(part.usage, str(entry.get("model") or "")))
+            steps.append(Step(part.usage, str(entry.get("model") or ""), is_a_part=True))
     return steps
 
 

@@ -25,6 +25,8 @@ class Step(Struct, frozen=True):
     """None for the tier in which the call was served."""
     declined: bool = False
     """Whether another model took over. It then ran in the tier that was asked for."""
+    is_a_part: bool = False
+    """Whether the model that was asked for is made of this one, so that a price given for that covers it."""
     extras: Mapping[str, int] = {}
     """The counts that a `Usage` doesn't have, each under the name of its rate."""
 

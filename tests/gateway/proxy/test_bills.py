@@ -146,10 +146,14 @@ async def test_usage_is_found_outside_its_usual_place(gateway, provider, place):
     assert (got["usd"], got["estimated_usd"]) == (0.003, 0)
 
 
-async def test_a_compound_models_parts_are_priced_apart(listed, provider):
+async def test_a_compound_models_parts_are_priced_apart_if_they_add_up(start, provider):
+    gateway = await start(models={"m": model(), FABLE: model(price=None)})
     parts = [{"model": name, "usage": chat_tokens(1000, 0)} for name in (OPUS, HAIKU)]
     fields = {"usage": chat_tokens(2000, 0), "usage_breakdown": {"models": parts}}
-    assert await charged(listed, provider, "chat", fields, model=FABLE) == 0.0041
+    assert await charged(gateway, provider, "chat", fields, model=FABLE) == 0.0041
+    assert await charged(gateway, provider, "chat", fields) == 0.004
+    repeated = fields | {"usage": chat_tokens(1000, 0)}
+    assert await charged(gateway, provider, "chat", repeated, model=FABLE) == 0.008
 
 
 @pytest.mark.parametrize("dialect", [*wire.DIALECTS, "embeddings"])
