@@ -83,7 +83,7 @@ def http_error(
         status = 400
         body = too_long_body(said, client)
         headers["content-type"] = "application/json"
-    retryable = _is_retryable(status, headers, body)
+    retryable = not _blames_the_account(said) and _is_retryable(status, headers, body)
     _drop_headers_with_secrets(account, headers)
     return UpstreamError(
         f"{subject} answered HTTP {status}.",

@@ -84,7 +84,7 @@ ABOUT_THE_ACCOUNT = (
     Wording(r"You have reached your (?:specified )?(?:workspace )?API usage limits", "Anthropic", "observed"),
     Wording(r"Your credit balance", "Anthropic", "observed"),
     Wording(r"(?:This|Your) (?:organization|workspace|account) has been disabled", "Anthropic", "assumed"),
-    Wording(r"You exceeded your current quota|Billing hard limit", "OpenAI", "assumed"),
+    Wording(r"Billing hard limit", "OpenAI", "assumed"),
     Wording(r"API key (?:not valid|expired)", "Gemini", "observed"),
     Wording(r"User location is not supported|Gemini API free tier is not available", "Gemini", "assumed"),
     Wording(r"This API method requires billing", "Google Cloud", "assumed"),

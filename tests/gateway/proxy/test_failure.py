@@ -148,6 +148,7 @@ async def test_a_refused_credential_or_a_redirect_is_not_the_callers(
     [
         *((status, "No.", "server_error") for status in (302, 401, 402, 408)),
         (400, "Your credit balance is too low", "server_error"),
+        (429, "You exceeded your current quota", "rate_limited"),
         *((status, "No.", "rejected") for status in (400, 403, 404)),
     ],
 )
@@ -194,6 +195,7 @@ async def test_retries_obey_the_hint_and_are_one_call(start, provider, clock):
         reply(status=400),
         reply(status=500, headers={"x-should-retry": "false"}),
         reply({"error": {"code": "insufficient_quota"}}, 429),
+        reply({"error": {"code": "project_spend_limit_exceeded"}}, 429),
         reply(status=503, headers={"retry-after": "Wed, 21 Oct 2099 07:28:00 GMT"}),
         stream(wire.events("chat")[0], DROP),
     ],
