@@ -13,7 +13,7 @@ from gateway.config import load
 from gateway.runtime.gateway import Gateway
 from tests.replay.clients import heard_by, validating
 from tests.replay.exchanges import json_object
-from tests.replay.readings import Said, counts_in, events_in, recorded_reply, said_in
+from tests.replay.readings import Said, counts_in, events_in, recorded_reply, said_in, texts_in
 from tests.replay.report import Report
 from tests.support import wire
 from tests.support.gateway import NO_RETRY, PRICE, PROVIDER_KEY, Client, config_for, new_session, until
@@ -31,8 +31,10 @@ TARGETS = (
 _SECONDS_FOR_A_CALL = 60
 _HAS_OTHER_RATES = re.compile(
     r'"(cost|iterations|\w+_requests|audio_tokens|\w+_(1h|12h)_\w+|cache_write_\w*12h\w*)": (\[\{|[0.]*[1-9])'
-    r'|"(service_tier|speed|inference_geo)": "(flex|priority|fast|batch|us)"|"web_search_call"'
+    r'|"(service_tier|speed|inference_geo)": "(flex|priority|fast|batch|us)"'
+    r'|"(web_search|file_search|image_generation)_call"'
 ).search
+"""A reply with any of these isn't priced by its four counts alone, so only its counts are checked."""
 
 
 async def replay(exchanges):
@@ -158,27 +160,19 @@ class Player:
         _compare("the reply", response.body, expected)
 
     async def _meter(self, exchange):
-        """Checks the record of the call that was just made."""
+        """Checks the record of the call that was just passed through."""
         await until(lambda: self._records)
         record = self._records[-1]
+        counts = _recorded_counts(exchange)
         if exchange.status >= 400:
             _compare("the cost of an error", record.usd, 0)
+        if counts is None:
             return
-        recorded = recorded_reply(exchange)
-        counts = counts_in(exchange.dialect, recorded)
-        if counts is None or recorded.get("error"):
-            return
-        metered = (
-            record.input_tokens,
-            record.output_tokens,
-            record.cache_read_tokens,
-            record.cache_write_tokens,
-        )
-        _compare("the usage", wire.Counts(*metered), counts)
+        _compare("the usage", _counts_of(record), counts)
         _compare("the estimated cost", record.estimated_usd, 0)
         usd = counts.fresh * PRICE["input"] + counts.output * PRICE["output"]
         usd += counts.read * PRICE["cache_read"] + counts.written * PRICE["cache_write"]
-        plain = not _HAS_OTHER_RATES(json.dumps(recorded))
+        plain = not _HAS_OTHER_RATES(json.dumps(recorded_reply(exchange)))
         if plain and not math.isclose(record.usd, usd / 1e6, abs_tol=2e-9):
             raise Wrong(f"the cost is {record.usd}, not {usd / 1e6}")
 
@@ -192,6 +186,10 @@ class Player:
         if message:
             raise Wrong(f"the provider would refuse it: {message}")
         _compare("the status", response.status, 200)
+        arrived = "\n".join(texts_in(seen.json))
+        for text in texts_in(json.loads(exchange.request)):
+            if text.strip() not in arrived:
+                raise Wrong(f"a text of the prompt did not arrive: {text[:80]!r}")
 
     async def _translate_reply(self, exchange, dialect, streams):
         self._prepare(_as_recorded(exchange))
@@ -206,7 +204,19 @@ class Player:
         if said.ending != "error":
             _compare("the text", heard.text, said.text)
             _compare("the tool calls", heard.calls, said.calls)
-            await self._meter(exchange)
+        if counts := _recorded_counts(exchange):
+            _compare("the usage", _counts_of(self._records[-1]), counts)
+
+
+def _recorded_counts(exchange):
+    recorded = recorded_reply(exchange)
+    return None if exchange.status >= 400 or recorded.get("error") else counts_in(exchange.dialect, recorded)
+
+
+def _counts_of(record):
+    return wire.Counts(
+        record.input_tokens, record.output_tokens, record.cache_read_tokens, record.cache_write_tokens
+    )
 
 
 def _as_recorded(exchange):

@@ -1,4 +1,4 @@
-"""What a reply says and what it used, read without the gateway's code so that each checks the other."""
+"""What an exchange says and used, read without the gateway's code so that each checks the other."""
 
 import json
 import re
@@ -12,6 +12,7 @@ _ENDINGS = {
     "cut off": ("length", "max_tokens", "max_output_tokens", "model_context_window_exceeded", "pause_turn"),
     "refused": ("content_filter", "refusal"),
 }
+_TEXT_HOLDERS = ("message", "text", "input_text", "output_text", "tool_result", "function_call_output")
 
 
 @dataclass
@@ -69,6 +70,18 @@ def counts_in(dialect, reply):
     # Gemini counts its thinking only in the total.
     output = max(usage.get(f"{made}_tokens") or 0, (usage.get("total_tokens") or 0) - prompt)
     return Counts(prompt - (read or 0) - written, output, read or 0, written)
+
+
+def texts_in(value):
+    """The texts of a request's system prompt, messages and tool results, in any dialect."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list):
+        for each in value:
+            yield from texts_in(each)
+    elif isinstance(value, dict) and value.get("type", "message") in _TEXT_HOLDERS:
+        for name in ("system", "instructions", "messages", "input", "content", "output", "text"):
+            yield from texts_in(value.get(name))
 
 
 def usage_in(reply):

@@ -50,6 +50,22 @@ async def test_a_changed_text_and_a_broken_rule_fail(monkeypatch):
     assert "messages to chat, whole: the text: got 'Bye there" in report.failures[1]
 
 
+@pytest.mark.slow
+async def test_a_lost_prompt_fails(monkeypatch):
+    exchange = Exchange(**line("chat"))
+    send = player.Player._send
+
+    async def send_another_prompt(self, exchange, body):
+        if isinstance(body, dict):
+            body["messages"][0]["content"] = "Bye"
+        return await send(self, exchange, body)
+
+    monkeypatch.setattr(player.Player, "_send", send_another_prompt)
+    report = await player.replay([exchange])
+    assert report.counts["requests translated"] == {"failed": 3}
+    assert "a text of the prompt did not arrive: 'Hi'" in report.failures[0]
+
+
 def test_only_what_a_target_cannot_do_may_be_refused():
     report = Report()
     for name in ("web_search_20250305", "document"):
