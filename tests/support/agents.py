@@ -73,7 +73,7 @@ def heard(seen):
                     result(block["tool_use_id"], f"Error: {said}" if block.get("is_error") else said)
                 elif block["type"] == "thinking":
                     got.signatures.append(block["signature"])
-            got.items += [("call", call["id"]) for call in item.get("tool_calls", ())]
+            got.items += [("call", call["id"]) for call in item.get("tool_calls") or ()]
     return got
 
 

@@ -109,7 +109,8 @@ def with_plain_top(schema: Json) -> Json:
     forms: dict[str, dict[bytes, Any]] = {}
     required = list(schema.get("required") or ())
     for keyword in _CHOICES:
-        branches = [_resolved(branch, schema) for branch in schema.get(keyword) or ()]
+        resolved = [_resolved(branch, schema) for branch in schema.get(keyword) or ()]
+        branches = list({id(branch): branch for branch in resolved}.values())  # Many may name one definition.
         for branch in branches:
             for name, member in (branch.get("properties") or {}).items():
                 forms.setdefault(name, {})[encode(member)] = member

@@ -13,14 +13,14 @@ from gateway.dialects.profiles.profile import Profile
 
 _MAX_OPTIONAL = 24
 _MAX_UNIONS = 16
-_MAX_SCHEMAS = 5_000
-"""How many inner schemas are looked at in one, with each `$ref` followed."""
+_MAX_STEPS = 50_000
+"""How many inner schemas and members are counted in a request, since each `$ref` is followed."""
 _ANNOTATIONS = ("title", "description", "default", "$defs", "definitions")
 _SHAPES = ("type", "anyOf", "$ref", "enum", "const")
 _TAKEN = (*_ANNOTATIONS, *_SHAPES, "properties", "required", "additionalProperties", "items")
 _IGNORED = ("$schema", "$id", "$comment", "discriminator")
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "uri", "ipv4", "ipv6", "uuid")
-_UNTAKEN_IN_A_PATTERN = re.compile(r"\\[0-9bBpPk]|\(\?[=!<]|\{\d*,?\d{3,},?\d*\}")
+_UNTAKEN_IN_A_PATTERN = re.compile(r"\\[0-9bBpPk]|\(\?[=!<]|[{,]\d{3}")
 
 
 class StrictSchema(NamedTuple):
@@ -41,6 +41,7 @@ class StrictSchemas:
         self._tools_left = profile.max_strict_tools
         self._optional_left = _MAX_OPTIONAL
         self._unions_left = _MAX_UNIONS
+        self._steps_left = _MAX_STEPS
 
     def for_tool(self, schema: Json) -> StrictSchema | None:
         """Returns None if the tool can't be strict."""
@@ -53,12 +54,14 @@ class StrictSchemas:
         """Returns None if the model can't be held to the schema."""
         if not self._are_taken:
             return None
-        fitter = _Fitter()
+        fitter = _Fitter(self._steps_left)
         try:
             fitted = fitter.fit(schema)
             fitter.count(fitted, fitted, ())
         except _Unfit:
             return None
+        finally:
+            self._steps_left = fitter.steps_left
         if fitter.optional > self._optional_left or fitter.unions > self._unions_left:
             return None
         self._optional_left -= fitter.optional
@@ -67,11 +70,11 @@ class StrictSchemas:
 
 
 class _Fitter:
-    def __init__(self) -> None:
+    def __init__(self, steps_left: int) -> None:
         self.is_looser = False
         self.optional = 0
         self.unions = 0
-        self._seen = 0
+        self.steps_left = steps_left
 
     def fit(self, given: Json) -> Json:
         schema = {name: value for name, value in given.items() if name not in _IGNORED}
@@ -89,9 +92,9 @@ class _Fitter:
 
     def count(self, schema: Any, root: Json, within: tuple[str, ...]) -> None:
         """Counts optional members and unions. `within` are the references that led here."""
-        self._seen += 1
-        if not isinstance(schema, dict) or self._seen > _MAX_SCHEMAS:
+        if not isinstance(schema, dict) or self.steps_left <= 0:
             raise _Unfit
+        self.steps_left -= 1 + len(schema.get("required") or ())
         reference = schema.get("$ref")
         if reference is not None:
             if reference in within:

@@ -199,6 +199,14 @@ async def test_any_schema_is_accepted(target, name, dialect):
             await send("responses", tools=[tool("f", schema, strict)], text=output(schema))
 
 
+async def test_references_that_multiply_are_not_followed_for_ever(target):
+    inner = [{"$ref": f"#/$defs/d{n}"} for n in range(41)]
+    definitions = {f"d{n}": closed(a=inner[n + 1], b=inner[n + 1]) for n in range(40)} | {"d40": closed()}
+    tools = [tool(f"f{n}", closed(a=inner[0]) | {"$defs": definitions}, True) for n in range(20)]
+    send = await target(OPUS)
+    assert (await send("responses", tools=tools))[1] == ["tools.strict"]
+
+
 async def test_a_choice_at_the_top_keeps_every_member(target):
     sent, _ = await (await target(OPUS))("responses", tools=[tool("f", ODD_SCHEMAS[1])])
     schema = sent["tools"][0]["input_schema"]
