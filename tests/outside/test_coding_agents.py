@@ -1,34 +1,19 @@
 """Codex and Claude Code, unchanged, against a scripted provider."""
 
 import json
-import os
-import shutil
-import subprocess
-import sys
 
 import pytest
 
+from tests.outside.agent_programs import run_isolated
 from tests.support import wire
-from tests.support.isolation import ISOLATED
-from tests.support.outside import TOOLS, installed, require
 
 pytestmark = [pytest.mark.coding_agents, pytest.mark.timeout(600)]
 
-PACKAGES = ("@openai/codex@0.177.3", "@anthropic-ai/claude-code@2.1.358")
 AGENTS = ("claude", "codex", "codex as OpenAI")
 
 
 def run(agent, budget, home):
-    programs = TOOLS / "agents/node_modules/.bin"
-    installed(programs / "codex", "npm", "install", "--prefix", TOOLS / "agents", *PACKAGES)
-    isolates = shutil.which("unshare") and subprocess.run([*ISOLATED, "true"]).returncode == 0
-    require(isolates, "unshare, and the right to make a network namespace")
-    command = [*ISOLATED, sys.executable, "-m", "tests.outside.agent_run", agent, budget, programs, home]
-    ran = subprocess.run(
-        command, cwd=TOOLS.parent, env={"PATH": os.environ["PATH"]}, capture_output=True, timeout=150
-    )
-    assert ran.returncode == 0, ran.stderr.decode()
-    return json.loads(ran.stdout)
+    return json.loads(run_isolated("tests.outside.agent_run", agent, budget, home=home, seconds=150))
 
 
 @pytest.mark.parametrize("agent", AGENTS)
