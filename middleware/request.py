@@ -4,7 +4,7 @@ A `Request` is its body and the span of each top-level field's value. Fields are
 edit leaves every other byte alone, so signatures, unknown fields and the provider's prompt cache survive.
 
 A body is always one valid JSON object in UTF-8 whose top-level names are distinct, and is small enough in
-structure to decode on the event loop. There are two ways to find the spans, and they must agree:
+structure to decode in bounded memory. There are two ways to find the spans, and they must agree:
 `_locate_fields` takes every valid body, and `_skim` is faster and may decline.
 
 This module runs for every call. Spans are plain `(start, end)` tuples and the loops are inline, for speed.
@@ -22,7 +22,7 @@ from middleware.errors import invalid
 
 MAX_FIELDS = 1_000
 MAX_STRUCTURE = 500_000
-"""Objects, arrays and members together. Decoding more would hold up the other calls on the loop."""
+"""Objects, arrays and members together. Decoding more would take too much time and memory."""
 MAX_STRINGS = 1_000_000
 MAX_VALUES = 4_000_000
 _MAX_LONE_SURROGATES = 1_000
@@ -159,14 +159,24 @@ class Request:
 
     def without(self, *names: str) -> "Request":
         """Return a copy that lacks these top-level fields. A name that is absent is ignored."""
-        members = []
-        start = 0
-        for name, (_, end) in self._spans.items():
+        view = memoryview(self.body)
+        pieces: list[bytes | memoryview] = [b"{"]
+        spans: _Spans = {}
+        length = 1
+        previous_end = 0
+        for name, (start, end) in self._spans.items():
             if name not in names:
-                member = self.body[start:end].lstrip()
-                members.append(member[1:])  # without the `{` or `,` that leads it
-            start = end
-        return Request(b"{%b}" % b",".join(members))
+                lead = self.body[previous_end:start].lstrip()[1:]  # without the `{` or `,` before the name
+                if spans:
+                    lead = b"," + lead
+                pieces += (lead, view[start:end])
+                length += len(lead) + end - start
+                spans[name] = (length - (end - start), length)
+            previous_end = end
+        edited = object.__new__(Request)
+        edited.body = b"".join([*pieces, b"}"])
+        edited._spans = spans
+        return edited
 
     def pieces_with(self, name: str, value: Any) -> tuple[memoryview, bytes, memoryview]:
         """Return the body in three pieces, with an existing field set to `value`, to send without a copy."""

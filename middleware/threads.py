@@ -12,6 +12,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from middleware.fair_slots import FairSlots
+
 _IDLE_SECONDS = 60
 
 _Job = tuple[asyncio.Future[Any], Callable[[], Any]]
@@ -58,6 +60,34 @@ class Threads:
             else:
                 with self._lock:
                     self._unfinished_jobs -= 1
+
+
+class TeamThreads:
+    """A pool of `total` threads that teams take turns at, and of which one team may have `per_team`."""
+
+    def __init__(self, total: int, per_team: int | None) -> None:
+        self.slots = FairSlots(total, per_team)
+        self._threads = Threads(total)
+
+    async def run(self, team: str, work: Callable[[], Any]) -> Any:
+        """Return the outcome of `work`. If the caller is cancelled, its team has the thread until it ends."""
+        await self.slots.acquire(team)
+        try:
+            outcome = self._threads.run(work)
+        except BaseException:  # the system has refused a thread
+            self.slots.release(team)
+            raise
+        outcome.add_done_callback(lambda _: self.slots.release(team))
+        return await left_running(outcome)
+
+
+async def left_running(outcome: asyncio.Future[Any]) -> Any:
+    """Wait for a job's outcome. If the caller is cancelled, the job runs on and its error is dropped."""
+    outcome.add_done_callback(lambda done: done.exception())
+    try:
+        return await asyncio.shield(outcome)
+    finally:
+        del outcome  # an error's traceback would make a cycle of it, and keep the job's arguments
 
 
 def _run_job(future: asyncio.Future[Any], work: Callable[[], Any]) -> None:

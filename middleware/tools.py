@@ -3,8 +3,8 @@
 One `Tool` serves every turn and every caller, so it holds nothing about any one call.
 """
 
-import asyncio
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, runtime_checkable
 
@@ -12,6 +12,7 @@ import msgspec
 
 from middleware.errors import UpstreamError
 from middleware.events import Pending
+from middleware.fair_slots import FairSlots
 from middleware.layer import Next
 from middleware.reply import Answer
 from middleware.units import parse_positive_count, parse_positive_duration
@@ -51,6 +52,17 @@ class Pause(Exception):
         self.reason = reason
 
 
+class SlowCheck(ABC):
+    """A tool's `check` that is written in Python, and can be pickled to check large arguments elsewhere."""
+
+    cost_per_byte = 16
+    """As `offload` counts."""
+
+    @abstractmethod
+    def __call__(self, arguments: dict[str, Any]) -> None:
+        """Raises `ValueError` for arguments that don't fit."""
+
+
 class Tool:
     """Something that a model can call. To make one of a Python function, use `middleware.agents.tool`.
 
@@ -63,7 +75,7 @@ class Tool:
         idempotent: Whether a call may safely run twice.
         cacheable: Whether a cache may answer a call.
         timeout: How long one run may take.
-        concurrency: How many calls may run at once. The others wait.
+        concurrency: How many calls may run at once. The others wait, and teams take turns.
         max_output: How many characters of a result the model is shown.
     """
 
@@ -92,7 +104,7 @@ class Tool:
         self.idempotent = idempotent
         self.cacheable = cacheable
         self.timeout = parse_positive_duration(timeout)
-        self.slots = asyncio.Semaphore(parse_positive_count(concurrency))
+        self.slots = FairSlots(parse_positive_count(concurrency))
         self.max_output = parse_positive_count(max_output)
         self.listing: Mapping[str, Any] = listing or {}
         """What the tool's MCP server lists for it, if it comes from one."""

@@ -30,7 +30,8 @@ class BodyFormat(Protocol):
     ) -> tuple[Request, int | None]:
         """Returns the request as JSON, and its input tokens if reading gave those. Raises `Refusal`.
 
-        The JSON must hold all that decides the reply, since the cache tells calls apart by it.
+        The JSON must hold all that decides the reply, since the cache tells calls apart by it. A large body
+        is read in another process, by a pickled copy of this object.
         """
 
     def write(self, request: Request, new_model: str | None, headers: CIMultiDict[str]) -> Pieces:

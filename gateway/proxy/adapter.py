@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from multidict import CIMultiDict
 
-from gateway.dialects import sse
+from gateway.dialects import CallParams, Dialect, sse
 from gateway.dialects.common.meter import UsageMeter
 from gateway.dialects.messages.thinking import without_unsigned_thinking
 from gateway.dialects.registry import ACCOUNT_HEADERS, BETA_HEADERS, HEADER_PREFIXES
@@ -20,7 +20,8 @@ from gateway.endpoints.base import Pieces
 from gateway.providers.targets import Target
 from gateway.proxy.call import ProxiedCall
 from gateway.transport.errors import StreamError
-from middleware import Reply, Sink, Tap, UpstreamError, Usage
+from middleware import Reply, Request, Sink, Tap, UpstreamError, Usage
+from middleware.offload import DECODED, offload
 
 _UNTRANSLATED_HEADERS = (*HEADER_PREFIXES, "content-", "etag")
 """The prefixes of the headers that belong to one dialect, or describe a body that is replaced."""
@@ -77,7 +78,7 @@ class Adapter:
         if self._dropped:
             headers["x-gateway-dropped"] = ", ".join(self._dropped)
 
-    def finish(self, reply: Reply, usage: Callable[[], Usage]) -> Reply:
+    async def finish(self, reply: Reply, usage: Callable[[], Usage]) -> Reply:
         """Returns the caller's reply, once the provider's is over."""
         return reply
 
@@ -85,19 +86,22 @@ class Adapter:
         """Puts a provider's error in the caller's dialect."""
 
 
+class _Translated(NamedTuple):
+    """A call as its provider gets it, with what reads the reply."""
+
+    translation: Translation
+    request: Request
+    meter: UsageMeter
+    headers: CIMultiDict[str]
+
+
 class _TranslatingAdapter(Adapter):
     """Passes a call on in another dialect, and its reply back in the caller's."""
 
-    def __init__(self, call: ProxiedCall, target: Target, destination: TranslationTarget) -> None:
-        """Raises `Untranslatable`."""
-        input_tokens = call.estimate().input_tokens if call.stream else 0
-        translation = Translation(call.request.body, call.params, call.dialect, destination, input_tokens)
+    def __init__(self, call: ProxiedCall, target: Target, translated: _Translated) -> None:
+        translation, request, meter, headers = translated
         dialect = translation.provider_dialect
         account = target.account
-        request, meter = dialect.prepare(translation.take_request(), call.params)
-        headers = _translatable_headers(call.headers)
-        headers.update(dialect.default_headers)
-        request = dialect.finish_request(request, target.profile, headers)
         lines = account.client_lines(headers, None)
         head = account.head("POST", dialect.path, "", dialect.name, lines, len(request.body))
         betas = [name for name in BETA_HEADERS if name in call.headers]
@@ -123,18 +127,18 @@ class _TranslatingAdapter(Adapter):
             headers[self._call.endpoint.dialect.request_id_header] = request_id
         super().label(headers)
 
-    def finish(self, reply: Reply, usage: Callable[[], Usage]) -> Reply:
+    async def finish(self, reply: Reply, usage: Callable[[], Usage]) -> Reply:
         """A provider may have streamed unasked, or not streamed when asked."""
-        translation = self._translation
+        whole = reply.body if reply.body or not self._tap.provider_streamed else None
+        cost = DECODED * len(reply.body)
         try:
-            if reply.body or not self._tap.provider_streamed:
-                translation.read_whole(reply.body)
-            events = translation.finish(usage())
-            reply.body = b"" if translation.streams else translation.whole()
+            reply.body, events, ending = await offload(
+                self._call.team, cost, _rest_of_reply, self._translation, whole, usage()
+            )
         except Unreadable as cause:
             raise _unreadable(self._target.account.name, cause) from None
-        if translation.streams:
-            self._tap.end_stream(reply, events)
+        if self._translation.streams:
+            self._tap.end_stream(reply, events, ending)
         return reply
 
     def reword(self, error: UpstreamError) -> None:
@@ -202,11 +206,11 @@ class _TranslatingTap(Tap):
     def end(self) -> None:
         """The caller's stream ends in `end_stream`."""
 
-    def end_stream(self, head: Reply, last_content: Sequence[bytes]) -> None:
+    def end_stream(self, head: Reply, last_content: Sequence[bytes], ending: Sequence[bytes]) -> None:
         self._head = head
         self._send(last_content)
         self.inner.closing()
-        self._send(self._translation.ending())
+        self._send(ending)
         self.inner.end()
 
     def _send(self, events: Sequence[bytes]) -> None:
@@ -220,36 +224,71 @@ class _TranslatingTap(Tap):
             self.inner.write(event)
 
 
-def adapter_for(target: Target, call: ProxiedCall, has_envelopes: bool) -> Adapter:
+async def adapter_for(target: Target, call: ProxiedCall, has_envelopes: bool) -> Adapter:
     """Uses the first of the target's dialects that can say the call, or raises `Untranslatable`.
 
     `has_envelopes` says whether the request may have reasoning from a translated call.
     """
     if not target.translations:
-        return _direct_adapter(target, call, has_envelopes)
+        return await _direct_adapter(target, call, has_envelopes)
     *preferred, last = target.translations
     for destination in preferred:
         with suppress(Untranslatable):
-            return _TranslatingAdapter(call, target, destination)
-    return _TranslatingAdapter(call, target, last)
+            return await _translating_adapter(call, target, destination)
+    return await _translating_adapter(call, target, last)
 
 
-def _direct_adapter(target: Target, call: ProxiedCall, has_envelopes: bool) -> Adapter:
+async def _translating_adapter(call: ProxiedCall, target: Target, destination: TranslationTarget) -> Adapter:
+    body = call.request.body
+    input_tokens = call.estimate().input_tokens if call.stream else 0
+    headers = _translatable_headers(call.headers)
+    arguments = (body, call.params, call.dialect, destination, input_tokens, headers)
+    translated = await offload(call.team, DECODED * len(body), _translate, *arguments)
+    return _TranslatingAdapter(call, target, translated)
+
+
+def _translate(
+    body: bytes,
+    params: CallParams,
+    client_dialect: str,
+    destination: TranslationTarget,
+    input_tokens: int,
+    headers: CIMultiDict[str],
+) -> _Translated:
+    translation = Translation(body, params, client_dialect, destination, input_tokens)
+    dialect = translation.provider_dialect
+    request, meter = dialect.prepare(translation.take_request(), params)
+    headers.update(dialect.default_headers)
+    request = dialect.finish_request(request, destination.profile, headers)
+    return _Translated(translation, request, meter, headers)
+
+
+def _rest_of_reply(
+    translation: Translation, whole: bytes | None, usage: Usage
+) -> tuple[bytes, list[bytes], list[bytes]]:
+    """Returns the caller's body or, for a stream, its last content and the events that end it."""
+    if whole is not None:
+        translation.read_whole(whole)
+    events = translation.finish(usage)
+    if translation.streams:
+        return b"", events, translation.ending()
+    return translation.whole(), [], []
+
+
+async def _direct_adapter(target: Target, call: ProxiedCall, has_envelopes: bool) -> Adapter:
     assert call.targets is not None
     request = call.request
     dropped = []
     holders = call.holders or {}
     foreign_ids = {item_id for item_id, accounts in holders.items() if target.account not in accounts}
-    if has_envelopes or foreign_ids:
-        cleared = call.endpoint.dialect.without_foreign_reasoning(request, foreign_ids)
+    has_foreign = has_envelopes or bool(foreign_ids)
+    signed_only = target.profile.signed_thinking
+    if has_foreign or signed_only:
+        arguments = (call.endpoint.dialect, request, foreign_ids if has_foreign else None, signed_only)
+        cleared = await offload(call.team, len(request.body), _without_unfit_reasoning, *arguments)
         if cleared is not None:
             request = cleared
             dropped.append("reasoning")
-    if target.profile.signed_thinking:
-        cleared = without_unsigned_thinking(request)
-        if cleared is not None:
-            request = cleared
-            dropped = ["reasoning"]
     several_targets = len(call.targets.all) > 1
     if several_targets:
         # A key of another account is refused with these, which would open its circuit for every team.
@@ -266,6 +305,18 @@ def _direct_adapter(target: Target, call: ProxiedCall, has_envelopes: bool) -> A
         tier=call.params.tier,
         dropped=dropped,
     )
+
+
+def _without_unfit_reasoning(
+    dialect: Dialect, request: Request, foreign_ids: set[str] | None, signed_only: bool
+) -> Request | None:
+    """Returns None if nothing has to go. `foreign_ids` is None if no reasoning can be another's."""
+    cleared = None
+    if foreign_ids is not None:
+        cleared = dialect.without_foreign_reasoning(request, foreign_ids)
+    if signed_only:
+        return without_unsigned_thinking(cleared or request) or cleared
+    return cleared
 
 
 def _translatable_headers(headers: CIMultiDict[str]) -> CIMultiDict[str]:

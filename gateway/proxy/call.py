@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 from urllib.parse import quote
 
-from gateway.dialects import CONVERSATION_DIALECTS, MUTABLE_STATE_FIELDS, CallParams
+from gateway.dialects import CONVERSATION_DIALECTS, MUTABLE_STATE_FIELDS, CallParams, Dialect
 from gateway.dialects.common.meter import UsageMeter
 from gateway.endpoints.base import Endpoint, Pieces
 from gateway.providers.accounts import ProviderAccount
@@ -21,6 +21,7 @@ from middleware import ModelCall, Request, UpstreamError
 from middleware.context import Estimate
 from middleware.context.model_call import ProviderSwitch
 from middleware.guardrails.text_locator import TextLocator
+from middleware.offload import SMALL, offload
 from middleware.usage import NO_USAGE
 
 _NO_PARAMS = CallParams("", False, None)
@@ -73,11 +74,7 @@ class ProxiedCall(ModelCall, kw_only=True):
     def follow_edits(self) -> None:
         """Finds the targets and the price, if the model or the request has changed since the last time."""
         if self.request is not self._request_read:
-            old_model = self.params.model
-            self.read(self.request)
-            # A new name in the body counts, unless a layer has also set `model`.
-            if self.params.model != old_model and self.model == old_model:
-                self.model = self.params.model
+            self._read_edited(self.request, None)
         if self.model != self._model_routed:
             targets = self.router.targets(self.model, self.dialect)
             if targets.fallbacks and self.may_use is not None:
@@ -88,6 +85,16 @@ class ProxiedCall(ModelCall, kw_only=True):
                 self.provider = targets.first.account.name
             self._model_routed = self.model
             self._estimate = None
+
+    async def replace_body(self, body: bytes) -> None:
+        self._read_edited(*await offload(self.team, len(body), self.endpoint.dialect.estimator.read, body))
+
+    def _read_edited(self, request: Request, input_tokens: int | None) -> None:
+        old_model = self.params.model
+        self.read(request, input_tokens)
+        # A new name in the body counts, unless a layer has also set `model`.
+        if self.params.model != old_model and self.model == old_model:
+            self.model = self.params.model
 
     def estimate(self) -> Estimate:
         if self._estimate is None:
@@ -120,24 +127,22 @@ class ProxiedCall(ModelCall, kw_only=True):
             targets.sort(key=lambda target: bool(target.translations) or target.account not in makers)
         return targets
 
-    def _affinity_hash(self) -> bytes:
-        """Returns the same bytes for every call of a conversation, so that its prompt cache keeps hitting."""
-        if not self._cached_affinity_hash:
-            key = self._affinity_key()
-            if key:
-                self._cached_affinity_hash = hashlib.sha256(ascii(key).encode()).digest()
-            else:
-                self._cached_affinity_hash = random.randbytes(8)
-        return self._cached_affinity_hash
+    async def find_affinity(self) -> None:
+        """Await it before `untried`, which would otherwise read a large request on the spot."""
+        assert self.targets is not None
+        size = len(self.request.body)
+        if size <= SMALL or self.session or self._cached_affinity_hash:
+            return
+        if any(len(group) > 1 for group in self.targets.groups):
+            dialect = self.endpoint.dialect
+            self._cached_affinity_hash = await offload(
+                self.team, size, _affinity_of, dialect, self.request, ""
+            )
 
-    def _affinity_key(self) -> object:
-        """Returns what identifies the call's conversation, or something false if nothing does."""
-        if self.session:
-            return self.session
-        cache_key = self.request.raw("prompt_cache_key")
-        if cache_key not in _NO_CACHE_KEY:
-            return cache_key
-        return self.endpoint.dialect.affinity_key(self.request)
+    def _affinity_hash(self) -> bytes:
+        if not self._cached_affinity_hash:
+            self._cached_affinity_hash = _affinity_of(self.endpoint.dialect, self.request, self.session)
+        return self._cached_affinity_hash
 
     def switch_to(self, target: Target, tier: str) -> None:
         """Makes `target` the call's provider for one attempt, which is charged at that target's price."""
@@ -217,3 +222,13 @@ class ProxiedCall(ModelCall, kw_only=True):
         if not self.targets.direct:  # a translated reply names nothing at the provider
             return False
         return self.endpoint.dialect.reply_has_owner(self.request, len(self.targets.all) > 1)
+
+
+def _affinity_of(dialect: Dialect, request: Request, session: str) -> bytes:
+    """Returns the same bytes for every call of a conversation, so that its prompt cache keeps hitting."""
+    key: object = session or request.raw("prompt_cache_key")
+    if key in _NO_CACHE_KEY:
+        key = dialect.affinity_key(request)
+    if not key:
+        return random.randbytes(8)
+    return hashlib.sha256(ascii(key).encode()).digest()

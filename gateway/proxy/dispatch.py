@@ -79,6 +79,7 @@ class Dispatcher:
         call.last_failure = None
         if last_failure is None:
             call.tried = ()  # a first attempt or a retry, for which every target is open again
+        await call.find_affinity()
         refusals: list[Refusal] = []
         # Full quotas and impossible translations, which rule out the provider's other accounts too.
         ruled_out: list[object] = []
@@ -126,7 +127,7 @@ class Dispatcher:
         if target.quotas:
             quota = await self._reserve_quota(call, target)
         try:
-            return adapter_for(target, call, has_envelopes), quota
+            return await adapter_for(target, call, has_envelopes), quota
         except BaseException:
             if quota is not None:
                 self._store.withdraw(quota)
@@ -179,7 +180,7 @@ class Dispatcher:
         try:
             head, body = adapter.request()
             reply = await attempt.run(head, body)
-            reply = adapter.finish(reply, lambda: attempt.total_usage("ok"))
+            reply = await adapter.finish(reply, lambda: attempt.total_usage("ok"))
             permit.succeeded()
             return reply
         except BaseException as error:

@@ -13,6 +13,7 @@ from middleware.agents import Agent
 from middleware.agents.runner import Runner, RunRequest
 from middleware.errors import Failure, invalid
 from middleware.events import TurnResult
+from middleware.offload import DECODED, offload
 from middleware.store.sessions import require_user
 
 
@@ -22,7 +23,7 @@ async def answer_as_a_model(runner: Runner, agent: Agent, call: ProxiedCall, inc
     dialect = call.endpoint.dialect
     if not isinstance(dialect, ConversationDialect) or not call.endpoint.translates:
         raise invalid("An agent answers only chat completions, Responses and Messages.")
-    history = read_history(call.request, dialect)
+    history = await offload(call.team, DECODED * len(call.request.body), read_history, call.request, dialect)
     text_sink = None
     if call.stream:
         text_sink = TextSink(sink, dialect.text_stream(call.request, call.request_id))

@@ -21,7 +21,7 @@ from gateway.http.router import Role, Route
 from gateway.routes.incoming import Incoming
 from gateway.telemetry.record import RequestRecord
 from gateway.telemetry.recorder import including_calls, tool_outcome
-from gateway.tools.schemas import checker_of
+from gateway.tools.schemas import SchemaCheck
 from middleware import Reply, ToolCall
 from middleware.agents.layers.tool_gate import ToolGate
 from middleware.agents.layers.tool_run import describe_failure, text_to_show
@@ -30,6 +30,7 @@ from middleware.context import ToolCallState, is_mcp_content
 from middleware.errors import Failure, Refusal
 from middleware.governance.approval_record import approval_key_of
 from middleware.messages import ToolUse
+from middleware.offload import offload
 from middleware.tools import Pause, Tool, ToolError, ToolSource, text_of_result
 
 _NOT_FOR_THE_SDK = (b"authorization", b"x-api-key", b"content-length", b"content-encoding")
@@ -190,7 +191,7 @@ class McpEndpoint:
             await self._runner.recall_approvals(call)
         result = _as_mcp_result(call, tool, await self._chain(call))
         if call.run.altered:
-            _require_its_schema(tool, result)
+            await _require_its_schema(call.team, tool, result)
         return result
 
 
@@ -215,15 +216,16 @@ def _as_mcp_result(call: ToolCall, tool: Tool, returned: Any) -> types.CallToolR
     )
 
 
-def _require_its_schema(tool: Tool, result: types.CallToolResult) -> None:
+async def _require_its_schema(team: str, tool: Tool, result: types.CallToolResult) -> None:
     """A client raises on a result that doesn't fit, and its model would never read it."""
     schema = tool.listing.get("outputSchema")
     if schema is None:
         return
     try:
         # As a member, since it need not be an object; with an id, so that its own `$ref`s hold.
-        check = checker_of({"properties": {"result": {"$id": "urn:output"} | schema}})
-        check({"result": result.structured_content})
+        check = SchemaCheck({"properties": {"result": {"$id": "urn:output"} | schema}})
+        checked = {"result": result.structured_content}
+        await offload(team, check.cost_per_byte * len(text_of_result(checked)), check, checked)
     except ValueError:
         text = "\n".join(block.text for block in result.content if block.type == "text")
         raise ToolError(

@@ -29,7 +29,9 @@ from middleware.context import ModelCall
 from middleware.errors import Refusal, invalid
 from middleware.layer import Next
 from middleware.layers import Metrics
+from middleware.offload import SMALL, offload
 from middleware.reply import Answer, Reply
+from middleware.request import Request
 from middleware.store.base import Owners, StoreError
 
 _BATCH_PATTERNS = ("/v1/batches{rest:path}", "/v1/messages/batches{rest:path}")
@@ -99,6 +101,7 @@ class ModelCallRoutes:
         await self._read(incoming, call)
         if call.targets is None:
             raise invalid("An agent's tokens can't be counted beforehand.")
+        await call.find_affinity()
         targets = [target for target in call.untried() if target.name == call.model]
         if not targets:  # no provider of this model has such a route
             body = b'{"input_tokens":%d}' % call.estimate().input_tokens
@@ -113,7 +116,12 @@ class ModelCallRoutes:
     async def _read(self, incoming: Incoming, call: ProxiedCall) -> None:
         """Fills the call from the body. It gets no targets if it names an agent."""
         body = await read_body(incoming.http, self._max_body)
-        request, input_tokens = call.endpoint.body.read(body, incoming.http.headers, incoming.params)
+        size = len(body)
+        if size <= SMALL:  # as `offload` would, which is too slow for every request
+            request, input_tokens = call.endpoint.body.read(body, incoming.http.headers, incoming.params)
+        else:
+            arguments = (body, incoming.http.headers.copy(), dict(incoming.params))
+            request, input_tokens = await offload(call.team, size, call.endpoint.body.read, *arguments)
         call.read(request, input_tokens)
         authentication = incoming.auth.authentication
         if authentication.expires:  # the body may have been long in coming
@@ -132,9 +140,11 @@ class ModelCallRoutes:
             raise
         if access.model_lists:
             access.require(call.model)
-            for model in other_models(call.request):
+            for model in await offload(call.team, size, _other_models, request):
                 access.require(model)
-        refs = call.endpoint.dialect.resource_refs(call.request)
+        if not call.endpoint.dialect.has_resource_refs:
+            return
+        refs = await offload(call.team, size, call.endpoint.dialect.resource_refs, request)
         if refs is None:
             return
         for model in refs.models:
@@ -154,6 +164,10 @@ class ModelCallRoutes:
         """The metrics layer never sees a call that is refused before its chain."""
         if self._metrics is not None:
             self._metrics.count(call, call.team, call.model, refusal)
+
+
+def _other_models(request: Request) -> list[str]:
+    return list(dict.fromkeys(other_models(request)))
 
 
 async def _refuse_batches(incoming: Incoming) -> None:

@@ -23,7 +23,7 @@ from gateway.config import schema
 from gateway.config.values import is_url
 from gateway.tools.mcp_content import as_sent, name_for_models, result_text
 from gateway.tools.options import tool_options
-from gateway.tools.schemas import as_object_schema, checker_of
+from gateway.tools.schemas import SchemaCheck, as_object_schema
 from middleware import ToolCall, UpstreamError
 from middleware.messages import plain
 from middleware.tools import Tool, ToolError, Unanswered
@@ -191,7 +191,7 @@ class McpServer:
             description=plain(listing.description or ""),
             parameters=parameters,
             run=partial(self._call, listing.name),
-            check=checker_of(parameters),
+            check=SchemaCheck(parameters),
             listing=as_sent(listing),
             **tool_options(self.section, listing.name),
         )

@@ -4,9 +4,11 @@ jsonschema takes a tenth of a second to import, so it is imported only when a sc
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
+
+from middleware.tools import SlowCheck
 
 
 def as_object_schema(parameters: Mapping[str, Any]) -> dict[str, Any]:
@@ -14,27 +16,28 @@ def as_object_schema(parameters: Mapping[str, Any]) -> dict[str, Any]:
     return {"type": "object", "properties": {}, **parameters}
 
 
-def checker_of(schema: Mapping[str, Any]) -> Callable[[dict[str, Any]], None]:
-    """Returns a function that raises `ValueError` for arguments that don't fit `schema`.
+class SchemaCheck(SlowCheck):
+    """Checks arguments against `schema`. Making one raises `ValueError` unless that is one of an object."""
 
-    It raises `ValueError` itself if the schema is not a valid one of an object.
-    """
-    import jsonschema
-    from referencing.exceptions import Unresolvable
+    def __init__(self, schema: Mapping[str, Any]) -> None:
+        self._schema = schema
+        self._validator = _validator_for(schema)
 
-    validator = _validator_for(schema)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SchemaCheck, (dict(self._schema),)
 
-    def check(arguments: dict[str, Any]) -> None:
+    def __call__(self, arguments: dict[str, Any]) -> None:
+        import jsonschema
+        from referencing.exceptions import Unresolvable
+
         try:
-            error = jsonschema.exceptions.best_match(validator.iter_errors(arguments))
+            error = jsonschema.exceptions.best_match(self._validator.iter_errors(arguments))
         except re.error:
             raise ValueError("The schema has a pattern of names that can't be checked.") from None
         except Unresolvable:
             raise ValueError("The schema refers to a part that it doesn't have.") from None
         if error is not None:
             raise ValueError(f"At {error.json_path}: {error.message}")
-
-    return check
 
 
 def _validator_for(schema: Mapping[str, Any]) -> Any:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Self
 from gateway.config import Loaded, imports, schema
 from gateway.tools.http import HttpTools
 from gateway.tools.options import tool_options
-from gateway.tools.schemas import as_object_schema, checker_of
+from gateway.tools.schemas import SchemaCheck, as_object_schema
 from middleware.agents import Agent, tool
 from middleware.agents.delegation import agent_tool
 from middleware.patterns import matches_any
@@ -145,7 +145,7 @@ class Toolbox:
             return tool(function, name=name, description=section.description, **options)
         assert section.http is not None
         parameters = section.parameters or {}
-        check = checker_of(parameters)
+        check = SchemaCheck(parameters)
         return Tool(
             name=name,
             description=section.description or "",

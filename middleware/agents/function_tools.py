@@ -14,10 +14,13 @@ import docstring_parser
 import msgspec
 
 from middleware.context import ToolCall
-from middleware.threads import Threads
+from middleware.fair_slots import FairSlots
+from middleware.threads import TeamThreads
 from middleware.tools import DEFAULT_CONCURRENCY, Tool
+from middleware.units import parse_positive_count
 
-_DEFAULT_THREADS = 64
+_DEFAULT_THREADS = 256
+_DEFAULT_THREADS_PER_TEAM = 64
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 _NO_DEFAULT = inspect.Parameter.empty
 
@@ -75,14 +78,17 @@ def tool(
     _describe_properties(arguments.schema["properties"], docstring)
 
     is_async = inspect.iscoroutinefunction(definition)
+    per_team = None if is_async or "concurrency" in options else _DEFAULT_THREADS_PER_TEAM
     options.setdefault("concurrency", DEFAULT_CONCURRENCY if is_async else _DEFAULT_THREADS)
-    threads = Threads(options["concurrency"])
+    concurrency = parse_positive_count(options["concurrency"])
+    # A thread outlasts a call that has timed out, so threads are counted apart from the tool's slots.
+    threads = TeamThreads(concurrency, per_team)
 
     async def run(call: ToolCall) -> Any:
         keywords = arguments.convert(call.arguments) | dict.fromkeys(signature.from_context, call)
         if is_async:
             return _exhaust_generator(await function(**keywords))
-        result = await threads.run(lambda: _exhaust_generator(function(**keywords)))
+        result = await threads.run(call.team, lambda: _exhaust_generator(function(**keywords)))
         if inspect.isawaitable(result):  # as from a sync decorator around an async function
             return await result
         return result
@@ -90,7 +96,9 @@ def tool(
     if description is None:
         description = (docstring.description or "").strip()
     own_name = getattr(function, "__name__", None) or definition.__name__
-    return Tool(name or own_name, description, arguments.schema, run, arguments.convert, **options)
+    made = Tool(name or own_name, description, arguments.schema, run, arguments.convert, **options)
+    made.slots = FairSlots(concurrency, per_team)
+    return made
 
 
 def _definition_of(function: Any) -> Any:

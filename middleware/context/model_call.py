@@ -13,6 +13,7 @@ from multidict import CIMultiDict
 
 from middleware.context.base import Context
 from middleware.context.turn import Turn
+from middleware.offload import offload
 from middleware.request import EMPTY_REQUEST, Request
 from middleware.usage import BYTES_PER_TOKEN, NANO, NO_USAGE, Price, Usage
 
@@ -167,6 +168,10 @@ class ModelCall(Context, kw_only=True):
     def text_locator(self) -> Any:
         """Returns the guardrails' `TextLocator` for this dialect, or None to have every string checked."""
         return None
+
+    async def replace_body(self, body: bytes) -> None:
+        """Makes `body` the call's request. A large one is read without holding up other calls."""
+        self.request = await offload(self.team, len(body), Request, body)
 
     def follow_edits(self) -> None:
         """Derives `price` and other fields again, after layers may have changed `model` or `request`."""

@@ -4,7 +4,8 @@ A `Guardrail` is a layer that applies one check: `Secrets`, `PersonalData`, `Pat
 own that is given a `Subject` and returns a `Verdict`.
 
 Inside the package, `verdict` has the terms, `review` applies a check, and `model_calls` and `tool_calls` say
-where. `text_locator` and `json_text` find and rewrite the texts in a body, and `stream_guards` in a stream.
+where. `body_scan`, `text_locator` and `json_text` find and rewrite the texts in a body, and `stream_guards`
+in a stream.
 """
 
 from middleware.guardrails.guardrail import Guardrail

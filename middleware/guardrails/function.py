@@ -9,9 +9,10 @@ from typing import Any
 from middleware.context import Context
 from middleware.guardrails.verdict import Check, CheckFailed, Finding, Subject, Verdict, finding_of
 from middleware.layer import name_of
-from middleware.threads import Threads
+from middleware.threads import TeamThreads
 
-_MAX_THREADS = 64
+_MAX_THREADS = 256
+_MAX_THREADS_PER_TEAM = 64
 _MAX_CONCURRENT_SUBJECTS = 16
 """How many of one call's subjects an async function is given at a time."""
 
@@ -29,7 +30,7 @@ class Function(Check):
         self.name = name_of(function.func if isinstance(function, partial) else function)
         self._function = function
         self._is_async = _is_async(function)
-        self._threads = Threads(_MAX_THREADS)
+        self._threads = TeamThreads(_MAX_THREADS, _MAX_THREADS_PER_TEAM)
 
     async def inspect(
         self, ctx: Context, subjects: Sequence[Subject], redact: bool, seconds: float
@@ -37,7 +38,7 @@ class Function(Check):
         if self._is_async:
             verdicts = await self._call_concurrently(ctx, subjects)
         else:  # in a thread, or no timeout could end the wait for it
-            verdicts = await self._threads.run(partial(self._call_in_order, ctx, subjects))
+            verdicts = await self._threads.run(ctx.team, partial(self._call_in_order, ctx, subjects))
         findings = []
         for index, verdict in enumerate(verdicts):
             if verdict is None:

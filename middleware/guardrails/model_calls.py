@@ -6,8 +6,7 @@ its tool calls as they run. So of a hosted call, this checks only the rest of th
 A cache inside the guardrail stores a reply only once that has passed unchanged.
 """
 
-import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,20 +15,19 @@ from msgspec.structs import replace
 from middleware.context import ModelCall, Turn
 from middleware.context.turn import HeldCall
 from middleware.errors import invalid
+from middleware.guardrails.body_scan import Selection, rewritten_body, scan, selected_texts
 from middleware.guardrails.json_text import RepeatedName
 from middleware.guardrails.review import Reviewer, Ruling
-from middleware.guardrails.scanner import OFF_THE_LOOP_ABOVE, Scanner
+from middleware.guardrails.scanner import Scanner
 from middleware.guardrails.stream_guards import BufferGuard, ObserveGuard, OnHold, StreamGuard, WindowGuard
-from middleware.guardrails.text_locator import TextLocator, Walk, texts_in, to_bytes, with_edits
-from middleware.guardrails.verdict import Check, CheckFailed, Subject, edited
+from middleware.guardrails.text_locator import TextLocator
+from middleware.guardrails.verdict import CheckFailed, Subject, edited
 from middleware.layer import Next
 from middleware.messages import Message, Text, ToolResult
+from middleware.offload import DECODED, offload
 from middleware.reply import Answer, Reply
-from middleware.request import Request
 
 _DEFAULT_LOCATOR = TextLocator()
-
-_SubjectFilter = Callable[[Subject], bool]
 
 
 class StreamOptions(NamedTuple):
@@ -100,24 +98,19 @@ def _stream_guard(
 
 async def _check_request(reviewer: Reviewer, ctx: ModelCall, point: str, locator: TextLocator) -> None:
     """Check the request, and replace it if it is rewritten."""
-    was_checked = None if ctx.turn is None else _checked_on_entry(ctx.turn)
-
-    def covers(subject: Subject) -> bool:
+    selection = Selection(locator.request, point, reviewer.points, reviewer.roles)
+    if reviewer.action == "redact":
         # A provider signs its reasoning, and refuses it changed. It wrote that text, so it learns nothing.
-        if subject.kind == "reasoning" and reviewer.action == "redact":
-            return False
-        if not reviewer.covers(point, subject):
-            return False
-        return was_checked is None or not was_checked(subject)
+        selection = selection._replace(exempt_kinds={"reasoning"})
+    if ctx.turn is not None:
+        selection = _without_what_entered(selection, ctx.turn)
 
     def on_hold(ruling: Ruling, subjects: Sequence[Subject]) -> None:
         raise reviewer.block_unapproved(ctx, point, ruling)
 
-    body = await _check_body(
-        reviewer, ctx, point, ctx.request.body, walk=locator.request, covers=covers, on_hold=on_hold
-    )
+    body = await _check_body(reviewer, ctx, ctx.request.body, selection, on_hold)
     if body is not None:
-        ctx.request = Request(body)
+        await ctx.replace_body(body)
 
 
 async def _check_result(
@@ -134,41 +127,23 @@ async def _check_result(
         if ruling.edits:
             return Answer(edited(result.text, ruling.edits[0]))
     elif isinstance(result, Reply) and result.body:
-        covers = partial(reviewer.covers, point)
-        body = await _check_body(
-            reviewer, ctx, point, result.body, walk=locator.reply, covers=covers, on_hold=on_hold
-        )
+        selection = Selection(locator.reply, point, reviewer.points, reviewer.roles)
+        body = await _check_body(reviewer, ctx, result.body, selection, on_hold)
         if body is not None:
             return replace(result, body=body)
     return result
 
 
 async def _check_body(
-    reviewer: Reviewer,
-    ctx: ModelCall,
-    point: str,
-    body: bytes,
-    *,
-    walk: Walk,
-    covers: _SubjectFilter,
-    on_hold: OnHold,
+    reviewer: Reviewer, ctx: ModelCall, body: bytes, selection: Selection, on_hold: OnHold
 ) -> bytes | None:
-    """Check the covered texts of a request's or a reply's body. Returns a new body if it is rewritten."""
+    """Check the selected texts of a request's or a reply's body. Returns a new body if it is rewritten."""
+    point = selection.point
+    check = reviewer.check
     try:
-        if len(body) > OFF_THE_LOOP_ABOVE:
-            found = await asyncio.to_thread(_subjects_in, body, walk, reviewer.check)
-        else:
-            found = _subjects_in(body, walk, reviewer.check)
-        covered_indexes = [index for index, subject in enumerate(found) if covers(subject)]
-        subjects = [found[index] for index in covered_indexes]
-        ruling = await reviewer.review(ctx, point, subjects)
-        if ruling.held:
-            on_hold(ruling, subjects)
-        if not ruling.edits:
-            return None
-        edits = {covered_indexes[index]: text_edits for index, text_edits in ruling.edits.items()}
-        document = await asyncio.to_thread(with_edits, body.decode(errors="replace"), walk, edits)
-        return to_bytes(document)
+        if isinstance(check, Scanner) and check.is_built_in:
+            return await _scan_body(reviewer, check, ctx, body, selection, on_hold)
+        return await _review_body(reviewer, ctx, body, selection, on_hold)
     except CheckFailed as failure:
         raise reviewer.block(ctx, point, str(failure)) from None
     except (ValueError, RecursionError) as error:
@@ -178,11 +153,33 @@ async def _check_body(
         raise reviewer.block(ctx, point, f"it {cause}, and can't be checked") from None
 
 
-def _subjects_in(body: bytes, walk: Walk, check: Check) -> list[Subject]:
-    """The texts of a body, or none if the check can clear it without parsing it."""
-    if check.clears(body):
-        return []
-    return texts_in(body.decode(errors="replace"), walk).subjects
+async def _scan_body(
+    reviewer: Reviewer, scanner: Scanner, ctx: ModelCall, body: bytes, selection: Selection, on_hold: OnHold
+) -> bytes | None:
+    cost = DECODED * len(body)
+    found = await offload(ctx.team, cost, scan, body, selection, scanner, reviewer.action, reviewer.timeout)
+    findings = found.findings
+    if found.failure is not None:
+        findings = reviewer.handle_failure(ctx, selection.point, found.failure)
+    ruling = reviewer.decide(ctx, selection.point, findings)
+    if ruling.held:
+        on_hold(ruling, found.subjects)
+    return found.rewritten
+
+
+async def _review_body(
+    reviewer: Reviewer, ctx: ModelCall, body: bytes, selection: Selection, on_hold: OnHold
+) -> bytes | None:
+    """For a check that must run in this process: only finding the texts and rewriting them can leave it."""
+    cost = DECODED * len(body)
+    subjects, indexes = await offload(ctx.team, cost, selected_texts, body, selection)
+    ruling = await reviewer.review(ctx, selection.point, subjects)
+    if ruling.held:
+        on_hold(ruling, subjects)
+    if not ruling.edits:
+        return None
+    edits = {indexes[index]: text_edits for index, text_edits in ruling.edits.items()}
+    return await offload(ctx.team, cost, rewritten_body, body, selection.walk, edits)
 
 
 def _hold_reply(
@@ -209,20 +206,18 @@ def _hold_reply(
         turn.run.held_calls += (held_call,)
 
 
-def _checked_on_entry(turn: Turn) -> _SubjectFilter:
-    """Return a test for whether a text of the turn's request was checked when it entered the turn."""
+def _without_what_entered(selection: Selection, turn: Turn) -> Selection:
+    """Exempt the texts of a turn's request that were checked when they entered the turn."""
     owner = turn
     if turn.run.recap and turn.parent is not None:
         owner = turn.parent
     # A turn with no session begins with the history that its client brought, which nothing has checked.
     history_length = 0 if owner.can_pause else owner.run.transcript.turn_start
     if history_length:
-        entered = _texts_of(turn.run.transcript.messages[history_length:])
-        return lambda subject: subject.text in entered
+        return selection._replace(exempt_texts=_texts_of(turn.run.transcript.messages[history_length:]))
     if turn.run.recap:
-        return lambda subject: subject.role == "user"  # that message retells the checked transcript
-    shown = _texts_of(turn.run.view)
-    return lambda subject: subject.text in shown or subject.role == "assistant"
+        return selection._replace(exempt_roles={"user"})  # that message retells the checked transcript
+    return selection._replace(exempt_texts=_texts_of(turn.run.view), exempt_roles={"assistant"})
 
 
 def _texts_of(messages: Sequence[Message]) -> set[str]:

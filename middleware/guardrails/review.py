@@ -13,9 +13,11 @@ from middleware.clock import Clock, deadline_after
 from middleware.context import Context
 from middleware.errors import Refusal
 from middleware.guardrails.json_text import is_json
+from middleware.guardrails.scanner import Scanner
 from middleware.guardrails.secrets import Secrets
 from middleware.guardrails.verdict import Check, CheckFailed, Edit, Finding, Subject, edited
 from middleware.messages import ToolUse, plain
+from middleware.offload import NotDone
 
 NO_PAUSE = "only a hosted agent's own turn, in a session, can pause for it"
 _MAX_REASON = 500
@@ -69,13 +71,7 @@ class Reviewer:
 
     def covers(self, point: str, subject: Subject) -> bool:
         """Whether a subject that is found at this point is to be checked."""
-        if point == "output":
-            return True
-        if point == "input":
-            if subject.kind == "tool_result" and "tool_result" in self.points:
-                return True
-            return subject.role in self.roles
-        return subject.kind == point
+        return covers(self.points, self.roles, point, subject)
 
     async def review(self, ctx: Context, point: str, subjects: Sequence[Subject]) -> Ruling:
         """Run the check and act on its findings. Raises `Blocked`."""
@@ -88,12 +84,18 @@ class Reviewer:
             return []
         for subject in subjects:
             subject.point = point
+        redact = self.action == "redact"
         try:
-            async with deadline_after(self.clock, self.timeout):
-                findings = await self.check.inspect(ctx, subjects, self.action == "redact", self.timeout)
-            for finding in findings:
-                if finding.action == "rewrite":
-                    _require_valid_arguments(subjects[finding.subject_index], finding.edits)
+            if isinstance(self.check, Scanner) and self.check.is_built_in:
+                # It keeps its own time, from when its turn comes. Or a team could queue up enough work
+                # to get past a guardrail that fails open.
+                findings = await self.check.inspect(ctx, subjects, redact, self.timeout)
+            else:
+                async with deadline_after(self.clock, self.timeout):
+                    findings = await self.check.inspect(ctx, subjects, redact, self.timeout)
+            require_valid_arguments(subjects, findings)
+        except NotDone:
+            raise
         except Exception as error:
             return self.handle_failure(ctx, point, error)
         return findings
@@ -165,17 +167,31 @@ class Reviewer:
         return sentence.rstrip(".: ") + "."  # the reason may be empty, or have a full stop of its own
 
 
+def covers(points: frozenset[str], roles: frozenset[str], point: str, subject: Subject) -> bool:
+    """Whether a guardrail with these `points` and `roles` checks a subject that is found at `point`."""
+    if point == "output":
+        return True
+    if point == "input":
+        if subject.kind == "tool_result" and "tool_result" in points:
+            return True
+        return subject.role in roles
+    return subject.kind == point
+
+
 def _safe_to_show(reason: str) -> str:
     """The reason, cut short and without secrets, since a user's check may quote what it found."""
     text = plain(str(reason))[:_MAX_REASON_SCANNED]
     return _SECRETS.redacted(text)[:_MAX_REASON]
 
 
-def _require_valid_arguments(subject: Subject, edits: Sequence[Edit]) -> None:
-    """Raise `CheckFailed` if the edits turn a tool call's JSON object into anything else."""
-    was_an_object = subject.kind == "tool_call" and is_json(subject.text) and subject.arguments is not None
-    if not was_an_object:
-        return
-    new_text = edited(subject.text, edits)
-    if not new_text.strip() or ToolUse("", "", plain(new_text)).parsed() is None:
-        raise CheckFailed("it rewrote a call's arguments into something other than a JSON object")
+def require_valid_arguments(subjects: Sequence[Subject], findings: Iterable[Finding]) -> None:
+    """Raise `CheckFailed` if a rewrite turns a tool call's JSON object into anything else."""
+    for finding in findings:
+        subject = subjects[finding.subject_index]
+        if finding.action != "rewrite" or subject.kind != "tool_call":
+            continue
+        if not is_json(subject.text) or subject.arguments is None:
+            continue
+        new_text = edited(subject.text, finding.edits)
+        if not new_text.strip() or ToolUse("", "", plain(new_text)).parsed() is None:
+            raise CheckFailed("it rewrote a call's arguments into something other than a JSON object")

@@ -6,7 +6,6 @@ false alarm, but never misses. Only then is each pattern run on each text, and i
 RE2 is given UTF-8, so a `Kind` works in bytes. A `Match` that leaves this module counts characters.
 """
 
-import asyncio
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,11 +17,8 @@ import re2
 from middleware.context import Context
 from middleware.guardrails.json_text import Unescaped, is_json, strings_in, within_leaves
 from middleware.guardrails.verdict import REDACTED, Check, Edit, Finding, Subject, edited
+from middleware.offload import DECODED, in_a_thread, offload
 
-OFF_THE_LOOP_ABOVE = 256 * 1024
-"""The size of text above which even one pass over it is made in a thread."""
-_SUSPECT_OFF_THE_LOOP_ABOVE = 8 * 1024
-"""The same after an alarm. Each match begins a new search, so many can cost far more than one pass."""
 NOT_A_MATCH = 0
 """What a `Kind.confirm` returns to reject a match."""
 
@@ -80,13 +76,18 @@ class Scanner(Check):
     async def inspect(
         self, ctx: Context, subjects: Sequence[Subject], redact: bool, seconds: float
     ) -> list[Finding]:
-        deadline = time.monotonic() + seconds
         size = sum([len(subject.text) for subject in subjects])  # a list is faster than a generator
-        if size <= OFF_THE_LOOP_ABOVE and not self._suspects_any(subjects):
-            return []
-        if size <= _SUSPECT_OFF_THE_LOOP_ABOVE:
-            return self.findings(subjects, redact, deadline)
-        return await asyncio.to_thread(self.findings, subjects, redact, deadline)
+        if not self.is_built_in:
+            return await in_a_thread(ctx.team, self._findings_within, subjects, redact, seconds)
+        return await offload(ctx.team, DECODED * size, self._findings_within, subjects, redact, seconds)
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether it can be sent to another process, which a user's subclass may not survive."""
+        return type(self).__module__.startswith("middleware.guardrails.")
+
+    def _findings_within(self, subjects: Sequence[Subject], redact: bool, seconds: float) -> list[Finding]:
+        return self.findings(subjects, redact, time.monotonic() + seconds)
 
     def findings(self, subjects: Sequence[Subject], redact: bool, deadline: float) -> list[Finding]:
         """Do what `inspect` does, in this thread."""

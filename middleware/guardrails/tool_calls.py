@@ -17,6 +17,7 @@ from middleware.guardrails.review import Reviewer
 from middleware.guardrails.text_locator import Texts, texts_in, with_edits
 from middleware.guardrails.verdict import Edit, Subject, edited
 from middleware.messages import plain
+from middleware.offload import DECODED, offload
 from middleware.tools import text_of_result
 
 # The members of an MCP result that hold no text, and those whose whole JSON is one text.
@@ -64,7 +65,7 @@ async def check_result(
         document = text_of_result(result)
         is_content = is_mcp_content(call, result)
         if is_content:
-            subjects = texts_in(document, partial(_walk_content, call.tool)).subjects
+            subjects = await offload(call.team, DECODED * len(document), _content_texts, document, call.tool)
         else:
             subjects = [Subject(document, role="tool", kind="tool_result", tool=call.tool)]
         if not all(reviewer.covers(point, subject) for subject in subjects):
@@ -74,9 +75,9 @@ async def check_result(
         if edits:
             call.run.altered = True
             if is_content:
-                result = _rewritten_content(reviewer, call, document, edits)
+                result = await _rewritten_content(reviewer, call, document, edits)
             else:
-                result = _rewritten_result(result, texts[0])
+                result = await _rewritten_result(call, result, texts[0])
         all_reasons = join_reasons(all_reasons, reason)
     return result, all_reasons
 
@@ -119,21 +120,33 @@ def _replacements(subjects: list[Subject], texts: list[str]) -> dict[int, list[E
     return edits
 
 
-def _rewritten_result(result: Any, text: str) -> Any:
+async def _rewritten_result(call: ToolCall, result: Any, text: str) -> Any:
     """A result that was structured stays so, if its new text is still JSON."""
-    if isinstance(result, dict | list) and is_json(text):
-        return parse(text)
+    if isinstance(result, dict | list):
+        return await offload(call.team, DECODED * len(text), _parsed_if_json, text)
     return text
 
 
-def _rewritten_content(
+def _parsed_if_json(text: str) -> Any:
+    return parse(text) if is_json(text) else text
+
+
+async def _rewritten_content(
     reviewer: Reviewer, call: ToolCall, document: str, edits: dict[int, list[Edit]]
 ) -> Any:
     """An MCP result with its texts edited, and the rest of its form kept."""
     try:
-        return parse(with_edits(document, partial(_walk_content, call.tool), edits))
+        return await offload(call.team, DECODED * len(document), _edited_content, document, call.tool, edits)
     except ValueError:
         raise reviewer.block(call, "tool_result", "its rewrite of structured content is not JSON") from None
+
+
+def _content_texts(document: str, tool: str) -> list[Subject]:
+    return texts_in(document, partial(_walk_content, tool)).subjects
+
+
+def _edited_content(document: str, tool: str, edits: dict[int, list[Edit]]) -> Any:
+    return parse(with_edits(document, partial(_walk_content, tool), edits))
 
 
 def _walk_content(tool: str, texts: Texts, node: Any) -> None:

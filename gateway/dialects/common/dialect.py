@@ -6,6 +6,7 @@ and keeps nothing about any of them.
 
 from abc import ABC, abstractmethod
 from collections.abc import Container, Mapping, Sequence
+from functools import cached_property
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -108,6 +109,11 @@ class Dialect(ABC):
             raise invalid("The field `n` must be at least 1.")
         tier = request.get(self.tier_field, "", str) if self.tier_field in names else ""
         return CallParams(model, stream, cap, choices, tier)
+
+    @cached_property
+    def has_resource_refs(self) -> bool:
+        """Whether `resource_refs` can find anything, and so is worth a pass over a large request."""
+        return type(self).resource_refs is not Dialect.resource_refs
 
     def resource_refs(self, request: Request) -> ResourceRefs | None:
         """Returns the other models and the provider's objects that a request names, if it can name any."""

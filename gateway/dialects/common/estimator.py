@@ -61,6 +61,7 @@ class Estimator:
     """Estimates the prompts of one dialect. Any number of calls and threads may share one.
 
     `field` holds the prompt, and `shape` returns the type to decode it as, such as `list[PromptPart]`.
+    It must be a module's own function and no lambda, since a large body is read in another process.
     """
 
     def __init__(self, field: str, shape: Callable[[Defer], Any]) -> None:
@@ -70,13 +71,18 @@ class Estimator:
         # using, and gives it back empty. The borrowing is written out in each method, for speed.
         self._idle: list[_Tally] = []
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Estimator, (self._field, self._shape)
+
     def read(self, body: bytes) -> tuple[Request, int | None]:
-        """Returns the request and, where that saves a second pass over a large body, its estimate."""
-        if len(body) > _WORTH_SKIMMING:
-            skimmed = self.skim(body)
-            if skimmed is not None:
-                return skimmed
-        return Request(body), None
+        """Returns the request and, for a large body, its estimate."""
+        if len(body) <= _WORTH_SKIMMING:
+            return Request(body), None
+        skimmed = self.skim(body)
+        if skimmed is not None:
+            return skimmed
+        request = Request(body)
+        return request, self.estimate(request)
 
     def skim(self, body: bytes) -> tuple[Request, int] | None:
         """Validates and estimates in one pass. Returns None for a body that is out of the ordinary."""

@@ -14,6 +14,8 @@ from middleware.request import decode_field
 
 ABSENT: Any = None
 """The default of a field whose type is a marker for a decoder's hook."""
+_MAX_NESTED = 64 * 2**10
+"""The size of an object of options. These are read on the event loop."""
 _POLICED = frozenset(
     (
         *("model", "stream", "stream_options", "include_usage", "n", "service_tier", "speed", "background"),
@@ -39,6 +41,8 @@ def nested(request: Request, name: str) -> Request:
         return Request()
     if not raw.startswith(b"{"):
         raise invalid(f"The field `{name}` must be an object.")
+    if len(raw) > _MAX_NESTED:
+        raise invalid(f"The field `{name}` is larger than {_MAX_NESTED:,} bytes.")
     inner = Request(raw)
     refuse_lookalikes(inner)
     return inner

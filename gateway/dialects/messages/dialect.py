@@ -9,7 +9,7 @@ from typing import Any
 from gateway.dialects.common import sse
 from gateway.dialects.common.conversation import ConversationDialect
 from gateway.dialects.common.dialect import CallParams, Dialect, ResourceRefs
-from gateway.dialects.common.estimator import Estimator, PromptPart
+from gateway.dialects.common.estimator import Defer, Estimator, PromptPart
 from gateway.dialects.common.fields import ListReader, Names, ToolRefs, id_in
 from gateway.dialects.common.meter import UsageMeter
 from gateway.dialects.messages.meter import MessagesMeter
@@ -38,6 +38,10 @@ _LAST_SECOND = 2**37
 """Any later time is written as this one, whose year still has four digits."""
 
 
+def _prompt_shape(defer: Defer) -> Any:
+    return list[PromptPart]
+
+
 class Messages(ConversationDialect):
     """Anthropic's Messages, as the gateway passes, meters and translates it."""
 
@@ -61,7 +65,7 @@ class Messages(ConversationDialect):
     client_header = "anthropic-version"
     error_statuses = MappingProxyType({kind: status for status, kind in _ERROR_TYPES.items()})
 
-    estimator = Estimator(history_field, lambda _: list[PromptPart])
+    estimator = Estimator(history_field, _prompt_shape)
     text_locator = MessagesTextLocator()
     request_reader = MessagesRequestReader
     request_writer = MessagesRequestWriter

@@ -1,13 +1,14 @@
 """The Responses dialect. Its provider keeps replies, so a request can name objects that have an owner."""
 
 import time
+from typing import Any
 
 import msgspec
 
 from gateway.dialects.common import sse
 from gateway.dialects.common.conversation import ConversationDialect
 from gateway.dialects.common.dialect import CallParams, ResourceRefs
-from gateway.dialects.common.estimator import Estimator, PromptPart
+from gateway.dialects.common.estimator import Defer, Estimator, PromptPart
 from gateway.dialects.common.fields import ABSENT, ListReader, Names, ObjectId, ToolRefs, id_in
 from gateway.dialects.common.meter import UsageMeter
 from gateway.dialects.common.openai.dialect import OpenAIDialect
@@ -28,6 +29,10 @@ class _InputItem(msgspec.Struct, gc=False):
     container_id: ObjectId = ABSENT
 
 
+def _prompt_shape(defer: Defer) -> Any:
+    return str | list[PromptPart]
+
+
 class Responses(OpenAIDialect, ConversationDialect):
     """OpenAI's Responses, as the gateway passes, meters and translates it."""
 
@@ -41,7 +46,7 @@ class Responses(OpenAIDialect, ConversationDialect):
     stored_history_fields = ("previous_response_id", "conversation")
     mutable_state_fields = ("conversation",)
 
-    estimator = Estimator(history_field, lambda _: str | list[PromptPart])
+    estimator = Estimator(history_field, _prompt_shape)
     text_locator = ResponsesTextLocator()
     request_reader = ResponsesRequestReader
     request_writer = ResponsesRequestWriter

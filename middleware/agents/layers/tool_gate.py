@@ -115,12 +115,12 @@ class ToolGate:
 
     async def _check_call(self, call: ToolCall, guardrails: Sequence[Guardrail]) -> str:
         """Applies the schema, the guardrails and the policy. Returns why approval is needed, if it is."""
-        require_valid(call)
+        await require_valid(call)
         arguments = call.arguments
         can_pause = _can_wait(call)
         guardrails_reason = await check_call(guardrails, call, can_pause)
         if call.arguments is not arguments:  # a guardrail has rewritten them
-            require_valid(call)
+            await require_valid(call)
         policy_reason = self._check_policy(call, can_pause)
         return join_reasons(policy_reason, guardrails_reason)
 

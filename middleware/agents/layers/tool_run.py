@@ -11,7 +11,8 @@ from typing import Any
 from middleware.context import ToolCall, ToolHost
 from middleware.errors import DeadlineMissed, Failure, UpstreamError
 from middleware.messages import plain
-from middleware.tools import NotRun, Pause, Tool, Unanswered
+from middleware.offload import offload
+from middleware.tools import NotRun, Pause, SlowCheck, Tool, Unanswered, text_of_result
 from middleware.transcript import Started
 
 UNKNOWN_OUTCOME = (
@@ -24,13 +25,17 @@ _MAX_ERROR_CHARACTERS = 2_000
 log = logging.getLogger("scallion.agents")
 
 
-def require_valid(call: ToolCall) -> Tool:
+async def require_valid(call: ToolCall) -> Tool:
     """Returns the call's tool. Raises `NotRun` if there is none, or the arguments don't fit it."""
     tool = call.run.tools.get(call.tool)
     if tool is None:
         raise no_such_tool(call)
     try:
-        tool.check(call.arguments)
+        if isinstance(tool.check, SlowCheck):
+            cost = tool.check.cost_per_byte * len(text_of_result(call.arguments))
+            await offload(call.team, cost, tool.check, call.arguments)
+        else:
+            tool.check(call.arguments)
     except (ValueError, RecursionError) as error:
         cause = str(error)[:_MAX_ERROR_CHARACTERS]
         raise NotRun(f"Not run: the arguments don't fit the schema. {cause}") from None
@@ -39,9 +44,11 @@ def require_valid(call: ToolCall) -> Tool:
 
 async def run_tool(call: ToolCall) -> Any:
     """Runs the call's tool within its concurrency and its timeout, and returns what it returned."""
-    tool = require_valid(call)
+    tool = await require_valid(call)
     call.idempotent = tool.idempotent  # a layer may have named another tool
-    async with tool.slots:
+    team = call.team
+    await tool.slots.acquire(team)
+    try:
         if not tool.idempotent:
             call.run.may_have_acted = True
         if call.turn is not None:
@@ -50,6 +57,8 @@ async def run_tool(call: ToolCall) -> Any:
                 transcript.add(Started(call.id))
             await transcript.flush()
         return await _run_with_timeout(tool, call)
+    finally:
+        tool.slots.release(team)
 
 
 async def _run_with_timeout(tool: Tool, call: ToolCall) -> Any:

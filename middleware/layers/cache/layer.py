@@ -19,6 +19,7 @@ from middleware.layers.cache.entry import Entry, pack, unpack
 from middleware.layers.cache.flight import Flight, RecordingBudget, copy_of
 from middleware.layers.cache.key import UNRESTRICTED, CacheControl, CacheKeys, cache_control_of
 from middleware.layers.timeout import TIMED_OUT
+from middleware.offload import LARGE, in_a_thread
 from middleware.patterns import matches_any
 from middleware.reply import Reply
 from middleware.store.cache import Entries, MemoryCache
@@ -88,7 +89,11 @@ class Cache(Layer):
         self._recording_budget = RecordingBudget(self._entries.size)
 
     async def __call__(self, ctx: Any, next: Next) -> Any:
-        key, control = self._key_and_control(ctx)
+        if isinstance(ctx, ModelCall) and len(ctx.request.body) > LARGE:
+            ctx.follow_edits()  # here, so that the thread has only to hash
+            key, control = await in_a_thread(ctx.team, self._key_and_control, ctx)
+        else:
+            key, control = self._key_and_control(ctx)
         if key is None:
             return await next(ctx)
         if not control.read:

@@ -6,7 +6,7 @@ import msgspec
 
 from gateway.dialects.common.bill import Step
 from gateway.dialects.common.dialect import CallParams
-from gateway.dialects.common.estimator import Estimator
+from gateway.dialects.common.estimator import Defer, Estimator
 from gateway.dialects.common.meter import Kind, Malformed, UsageMeter, decode
 from gateway.dialects.common.openai.dialect import OpenAIDialect
 from gateway.dialects.common.openai.usage import Counts
@@ -27,12 +27,16 @@ class EveryString(DialectTextLocator):
         every_string(texts, _text_fields(body), "assistant")
 
 
+def _no_shape(defer: Defer) -> Any:
+    return msgspec.Raw
+
+
 class PlainDialect(OpenAIDialect):
     """It is never streamed, and has no output tokens. A subclass gives its `name`."""
 
     has_output = False
     text_locator: TextLocator = EveryString()
-    estimator = Estimator("", lambda _: msgspec.Raw)  # All of the body counts as text.
+    estimator = Estimator("", _no_shape)  # All of the body counts as text.
 
     def params(self, request: Request) -> CallParams:
         return CallParams(super().params(request).model, stream=False, output_cap=0)
