@@ -1,6 +1,7 @@
 """The sections of a `price`. `gateway.providers.rates` says what a rate that is left out comes to."""
 
 import re
+from collections.abc import Iterator
 from datetime import date, time
 from typing import Annotated
 
@@ -41,6 +42,12 @@ class RatesSection(Section, kw_only=True):
     audio_output: Dollars | None = None
     image_input: Dollars | None = None
     image_output: Dollars | None = None
+    video_input: Dollars | None = None
+    video_output: Dollars | None = None
+    audio_cache_read: Dollars | None = None
+    image_cache_read: Dollars | None = None
+    reasoning: Dollars | None = None
+    citation: Dollars | None = None
     web_search: Dollars | None = None
     file_search: Dollars | None = None
     request: Dollars | None = None
@@ -69,3 +76,11 @@ class PriceSection(TieredSection, kw_only=True):
     """A model's price. Of the entries of `schedule` that apply, the last is in force."""
 
     schedule: list[ScheduledSection] = field(default_factory=list)
+
+
+def all_rates(price: PriceSection) -> Iterator[RatesSection]:
+    """Yields each set of rates in a price: for every date, tier and length of prompt."""
+    for dated in (price, *price.schedule):
+        for tier in (dated, *dated.tiers.values()):
+            yield tier
+            yield from tier.above.values()

@@ -30,6 +30,12 @@ _CATALOGUE_NAMES = {
     "audio_output": "output_audio_mtok",
     "image_input": "input_image_mtok",
     "image_output": "output_image_mtok",
+    "video_input": "input_video_mtok",
+    "video_output": "output_video_mtok",
+    "audio_cache_read": "cache_audio_read_mtok",
+    "image_cache_read": "cache_image_read_mtok",
+    "reasoning": "output_reasoning_mtok",
+    "citation": "output_citation_mtok",
     "web_search": "web_searches_kcount",
     "file_search": "storage_searches_kcount",
     "request": "requests_kcount",
@@ -43,6 +49,10 @@ _MORE_ADDRESSES = {
 _OTHER_IDS = {"bedrock": "aws", "gemini": "google", "azureopenai": "azure", "xai": "x-ai"}
 """The catalogue's ids for what a config calls a provider or its preset."""
 _BEDROCK_ID = re.compile(r"(arn:aws.*/)?([a-z-]+\.)+[a-z]")
+_MAKERS_PREFIX = re.compile(r"^(publishers/\w+/)?models/|^(anthropic|openai|google|x-?ai|deepseek)/")
+"""What Google and the routers put before the name that a model's maker gives it."""
+_OPTION_SUFFIX = re.compile(r"\[\w+\]$|:(nitro|floor|online|exacto)$")
+"""Claude Code's `[1m]`, and OpenRouter's ways of routing one model."""
 _TIER_FIELDS = ("service_tier", "speed")
 
 
@@ -68,6 +78,10 @@ class Listing:
         """Whether its rates depend on the date or the hour."""
         variants = self.model.price_variants or ()
         return isinstance(self.model.prices, list) or any(variant.constraint for variant in variants)
+
+    def has_rate(self, name: str) -> bool:
+        """Whether it has this rate at any time or in any tier."""
+        return any(vars(prices).get(_CATALOGUE_NAMES[name]) is not None for prices in _all_prices(self.model))
 
     def tiers(self) -> list[str]:
         """Returns the service tiers and speeds that have rates of their own."""
@@ -127,7 +141,15 @@ class Catalogue:
         """Each provider's models that have a price, once they have been asked for."""
 
     def find(self, model: str, seller: Seller) -> Listing | None:
-        """Returns the entry of a model that is priced by its tokens."""
+        """Returns the entry of a model that is priced by its tokens, however the name is spelled."""
+        without_option = _OPTION_SUFFIX.sub("", model.lower())
+        for name in dict.fromkeys([model, without_option, _MAKERS_PREFIX.sub("", without_option)]):
+            listing = self._find(name, seller)
+            if listing is not None:
+                return listing
+        return None
+
+    def _find(self, model: str, seller: Seller) -> Listing | None:
         providers = self._likely_providers(model, seller)
         for provider in providers:
             found = provider.find_model(model)
@@ -240,11 +262,15 @@ def _checked(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _all_amounts(model: "ModelInfo") -> Iterator[Decimal]:
-    for prices in [*_standard_prices(model), *(variant.prices for variant in model.price_variants or ())]:
+    for prices in _all_prices(model):
         for rate in vars(prices).values():
             if rate is not None:
                 yield getattr(rate, "base", rate)
                 yield from (step.price for step in getattr(rate, "tiers", ()))
+
+
+def _all_prices(model: "ModelInfo") -> list["ModelPrice"]:
+    return [*_standard_prices(model), *(variant.prices for variant in model.price_variants or ())]
 
 
 def _standard_prices(model: "ModelInfo") -> list["ModelPrice"]:
@@ -270,8 +296,14 @@ def _amount_at(rate: Any, prompt_tokens: int) -> Decimal:
 
 
 def _rank(family: Family, entry: "ModelInfo", wanted: str) -> tuple[Any, ...]:
-    """The newest wins. Of equals: the one for the same kind of Bedrock endpoint, and then the dearest."""
-    return family.version, _is_global(entry.id) == _is_global(wanted), -len(family.words), _input_rate(entry)
+    """Another snapshot of the same model wins, or else the newest model.
+
+    Of equals: the one for the same kind of Bedrock endpoint, one with no date, and then the dearest.
+    """
+    is_same_model = plain_name(entry.id) == plain_name(wanted)
+    is_same_endpoint = _is_global(entry.id) == _is_global(wanted)
+    is_undated = entry.id.endswith(plain_name(entry.id))
+    return is_same_model, family.version, is_same_endpoint, -len(family.words), is_undated, _input_rate(entry)
 
 
 def _is_global(model: str) -> bool:

@@ -10,7 +10,7 @@ from decimal import Decimal
 from typing import Any
 
 from gateway.config import schema
-from gateway.config.prices import PriceSection
+from gateway.config.prices import PriceSection, all_rates
 from gateway.providers.catalogue import Catalogue, Listing, Seller
 from gateway.providers.families import family_of
 from gateway.providers.rates import FOLLOWS, RateCard, Rates
@@ -21,8 +21,11 @@ from middleware.usage import NANO
 _MINUTE = 60 * SECOND
 _MAX_CACHED_TIERS = 16
 _MAX_WARNINGS = 200
-_COUNTED_APART = ("image_input", "image_output", "file_search", "request")
-"""The rates that a `Usage` has no count for."""
+_RATES_OF_A_PRICE = (
+    *("input", "output", "cache_read", "cache_write", "cache_write_1h"),
+    *("audio_input", "audio_output", "web_search"),
+)
+"""The rates that a `Usage` has a count for. `extra_cost` charges the others."""
 
 log = logging.getLogger("scallion")
 
@@ -43,6 +46,8 @@ class Pricing:
         if section is None and listing is not None:
             self.context_window = listing.model.context_window
             self.priced_as = listing.model.id if basis == "nearest" else ""
+        self.needs_detail = bool(self.priced_as) or _prices_reasoning(section, listing)
+        """Whether a call's cost is more than its `Usage` at one `price`, even if its reply has no bill."""
         self._clock = clock
         self._changes = bool(section and section.schedule) or bool(listing and listing.changes)
         self._minute = 0
@@ -73,7 +78,10 @@ class Pricing:
         dollars = Decimal(0)
         for name in counts.keys() & rates.keys():
             if name in FOLLOWS:  # these tokens have paid the usual rate already
-                paid = rates[FOLLOWS[name]].amount if FOLLOWS[name] in rates else 0
+                usual = FOLLOWS[name]
+                if name.endswith("_cache_read") and "cache_read" in rates:
+                    usual = "cache_read"
+                paid = rates[usual].amount if usual in rates else 0
                 dollars += counts[name] * (rates[name].amount - paid) / 1_000_000
             else:
                 dollars += counts[name] * rates[name].amount / 1_000
@@ -158,6 +166,13 @@ class _PriceWithAFee(Price):
         return input_cost + self._fee, output_cost
 
 
+def _prices_reasoning(section: PriceSection | None, listing: Listing | None) -> bool:
+    """Whether reasoning has a rate of its own, at any time, in any tier or for any prompt."""
+    if listing is not None and listing.has_rate("reasoning"):
+        return True
+    return section is not None and any(rates.reasoning is not None for rates in all_rates(section))
+
+
 def _is_of_another_family(model: str, nearest: Listing | None, alias: str) -> bool:
     """Whether the name is plainly a new model's of another family than the alias, and no deployment's."""
     words = family_of(model).words
@@ -175,4 +190,4 @@ def _to_price(card: RateCard, tier: str) -> Price | None:
 
 
 def _amounts(rates: Rates) -> dict[str, Any]:
-    return {"output": 0} | {name: rate.amount for name, rate in rates.items() if name not in _COUNTED_APART}
+    return {"output": 0} | {name: rate.amount for name, rate in rates.items() if name in _RATES_OF_A_PRICE}

@@ -21,8 +21,14 @@ FOLLOWS = {
     "cache_write_1h": "input",
     "audio_input": "input",
     "image_input": "input",
+    "video_input": "input",
+    "audio_cache_read": "input",
+    "image_cache_read": "input",
     "audio_output": "output",
     "image_output": "output",
+    "video_output": "output",
+    "reasoning": "output",
+    "citation": "output",
 }
 """For each lesser rate, the one that it keeps its proportion to."""
 

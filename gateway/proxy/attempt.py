@@ -85,7 +85,8 @@ class Attempt(Exchange):
         if meter.tier:
             call.price = self._target.price(meter.tier)
         reported = meter.usage
-        if meter.bill is not None or self._target.priced_as:
+        pricing = self._target.pricing
+        if meter.bill is not None or (pricing is not None and pricing.needs_detail):
             unreported = self._unreported_usage(outcome)
             if unreported is not None:
                 charge_in_detail(call, self._target, meter, unreported)

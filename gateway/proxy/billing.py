@@ -1,7 +1,7 @@
 """Charges an attempt that one price for one `Usage` doesn't cover.
 
-Its reply lists steps, a surcharge or its own cost, or else its model's price is an estimate. The tokens are
-counted in full whatever is billed, as the provider's rate limits count them.
+Its reply lists steps, a surcharge or its own cost, or else its model's price is an estimate or sets reasoning
+apart. The tokens are counted in full whatever is billed, as the provider's rate limits count them.
 """
 
 import math
@@ -33,6 +33,13 @@ def charge_in_detail(call: ProxiedCall, target: Target, meter: UsageMeter, unrep
             call.priced_as = priced_as
             if meter.usage is not None:  # which shows that the name is a model's, and not just any text
                 _warn(call, step.model or target.model, priced_as)
+    if meter.reasoning_tokens and bill.steps and target.pricing is not None:
+        reasoning = {"reasoning": min(meter.reasoning_tokens, reported.output_tokens)}
+        tier = _tier_of(Step(reported), call, target, meter)
+        cost = round(target.pricing.extra_cost(reasoning, tier, reported.prompt_tokens) * bill.surcharge)
+        call.cost += cost
+        if target.priced_as:
+            call.estimated_cost += cost
     if call.price is not None:
         rest = max(call.price.cost(reported + unreported) - call.price.cost(reported), 0)
         call.cost += rest

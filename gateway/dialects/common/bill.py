@@ -48,6 +48,10 @@ def reported_cost(counts: Mapping[str, Any]) -> tuple[int | None, bool]:
     ticks = _nano(counts.get("cost_in_usd_ticks"), TICKS_PER_DOLLAR)
     if ticks is not None:
         return ticks, True
+    itemized = counts.get("cost")
+    if type(itemized) is dict:
+        usual_currency = "USD" if "input_tokens_cost" in itemized else None  # the shape is Perplexity's
+        return _nano(itemized.get("total_cost")), itemized.get("currency", usual_currency) == "USD"
     cost = _nano(counts.get("cost"))
     details = counts.get("cost_details")
     if cost is not None and counts.get("is_byok") is True:

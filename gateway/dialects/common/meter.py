@@ -52,6 +52,8 @@ class UsageMeter(ABC):
     usage: Usage | None = None
     final = False
     """Whether `usage` includes all of the output."""
+    reasoning_tokens = 0
+    """The part of the output in `usage` that is reasoning, for the few prices that set it apart."""
     text_bytes = 0
     """The size of the output so far, for the estimate that stands in for final usage."""
     finished = False

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from gateway.dialects.common.bill import MAX_STEPS
-from gateway.dialects.common.meter import NOTHING, Kind, UsageMeter, decode, text_size
+from gateway.dialects.common.meter import NOTHING, Kind, UsageMeter, count_in, decode, text_size
 from gateway.dialects.messages.billing import itemize, usage_in
 from gateway.dialects.profiles.usage import GEO_SURCHARGES
 
@@ -135,6 +135,8 @@ class MessagesMeter(UsageMeter):
             usage, self.bill = itemize(counts, self._handovers, self._refusal)
         if usage.prompt_tokens or usage.output_tokens:
             self.usage = usage
+            if "output_tokens_details" in counts:
+                self.reasoning_tokens = count_in(counts["output_tokens_details"], "thinking_tokens")
             speed = counts.get("speed")
             if speed == "fast" or speed == "standard":
                 self.tier = speed

@@ -38,6 +38,11 @@ SERVER_TOOL_FIELDS = MappingProxyType(
 # | OpenAI     | `tool_usage` has the billable searches, and image tokens.   | The openai SDK, `ToolUsage`.  |
 # | OpenRouter | `cost` is the charge. With `is_byok` it is only the fee,    | openrouter.ai/docs/use-cases/ |
 # |            | and `cost_details.upstream_inference_cost` is the rest.     | usage-accounting; observed.   |
+# | OpenAI     | `cached_tokens_details` splits the cached tokens by medium. | genai-prices, for Realtime.   |
+# | OpenRouter | The details of both sides may have `video_tokens`.          | Assumed.                      |
+# | Perplexity | `reasoning_tokens`, `citation_tokens` and                   | genai-prices' reader of it.   |
+# |            | `num_search_queries` are beside the output.                 |                               |
+# | Perplexity | `cost.total_cost` is the charge.                            | Assumed.                      |
 # | xAI        | `cost_in_usd_ticks` is the charge.                          | As its clients read it.       |
 
 TICKS_PER_DOLLAR = 10**10

@@ -142,11 +142,27 @@ async def test_a_standby_that_a_wildcard_leaves_unpriced_is_logged(start, provid
         ("https://bedrock-runtime.us-east-1.amazonaws.com/v1", "us.anthropic.claude-opus-9-v1:0", "4.4"),
         ("https://api.anthropic.com/v1", "claude-haiku-6-20270101", "0.1"),
         ("https://api.openai.com/v1", "gpt-6.4-nova", "8"),
+        ("https://api.openai.com/v1", "gpt-4o-2027-01-01", "2.5"),
+        ("https://api.openai.com/v1", "gpt-5.2-pro-2027-01-01", "21"),
     ],
 )
 def test_the_rates_follow_the_host_and_the_family(rates, url, name, usd):
     found = rates(name, base_url=url, models={"*": model(price=None)}, unpriced="nearest")
     assert found["standard", "any", "input"][0] == usd
+
+
+@pytest.mark.parametrize(
+    ("url", "name", "usd"),
+    [
+        ("https://generativelanguage.googleapis.com/v1beta/openai", "models/gemini-2.0-flash", "0.1"),
+        ("https://us-east5-aiplatform.googleapis.com/v1", "google/gemini-2.0-flash", "0.1"),
+        ("https://router.example/v1", "anthropic/claude-3-haiku", "0.25"),
+        ("https://api.anthropic.com/v1", "claude-opus-5-5[1m]", "4"),
+        ("https://openrouter.ai/api/v1", "openai/gpt-4o:online", "2.5"),
+    ],
+)
+def test_a_known_model_is_priced_however_its_host_spells_it(rates, url, name, usd):
+    assert rates(name, base_url=url, models={"*": model(price=None)})["standard", "any", "input"][0] == usd
 
 
 def test_a_new_model_under_an_alias_of_another_family_goes_by_its_own(rates):

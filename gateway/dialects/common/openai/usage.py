@@ -26,6 +26,8 @@ class _Details(msgspec.Struct, gc=False):
     audio_tokens: int | None = 0
     reasoning_tokens: int | None = 0
     image_tokens: Any = None
+    video_tokens: Any = None
+    cached_tokens_details: Any = None
 
 
 _MaybeDetails = _Details | tuple[()] | None
@@ -53,6 +55,9 @@ class Counts(msgspec.Struct, gc=False):
     cache_creation_input_tokens: Any = None
     server_tool_use_details: Any = None
     server_tool_use: Any = None
+    reasoning_tokens: Any = None
+    citation_tokens: Any = None
+    num_search_queries: Any = None
     cost: Any = None
     cost_details: Any = None
     is_byok: Any = None
@@ -82,13 +87,22 @@ class Counts(msgspec.Struct, gc=False):
             web_searches = max(count_in(each, "web_search_requests") for each in tools) or web_searches
 
         outward = self.completion_tokens_details or self.output_tokens_details
-        if uncounted > 0:
+        reasoning = (outward and outward.reasoning_tokens) or 0
+        citations = 0
+        if self.citation_tokens is not None or self.num_search_queries is not None:
+            # Perplexity counts these beside the output. Others' `reasoning_tokens` here is a part of it.
+            reasoning = self._first(["reasoning_tokens"])
+            citations = self._first(["citation_tokens"])
+            web_searches = self._first(["num_search_queries"])
+            output += reasoning + citations
+        elif uncounted > 0:
             # What only the total has is thinking, unless it is just what a server left out as cached.
             is_reasoning = outward and uncounted == outward.reasoning_tokens
             if uncounted == read + written and not is_reasoning:
                 fresh += uncounted
             else:
                 output += uncounted
+                reasoning = max(reasoning, uncounted)
 
         long_written = 0
         if read:
@@ -99,15 +113,20 @@ class Counts(msgspec.Struct, gc=False):
             fresh -= written
             if inward and inward.cache_write_tokens_details:
                 long_written = _share(inward.cache_write_tokens_details.ttl_12h_tokens, written)
-        audio_input = _share(inward.audio_tokens, fresh) if inward and inward.audio_tokens else 0
+        audio_input = _fresh(inward, "audio_tokens", fresh) if inward and inward.audio_tokens else 0
         audio_output = _share(outward.audio_tokens, output) if outward and outward.audio_tokens else 0
         usage = Usage(fresh, output, read, written, long_written, audio_input, audio_output, web_searches)
         meter.usage = usage
+        meter.reasoning_tokens = reasoning if reasoning > 0 else 0
         meter.bill = None
-        has_images = (inward and inward.image_tokens) or (outward and outward.image_tokens)
-        if has_images or self.cost is not None or self.cost_in_usd_ticks is not None:
-            images = {"image_input": _images(inward, fresh), "image_output": _images(outward, output)}
-            meter.bill = self.bill([Step(usage, extras=images if has_images else {})])
+        has_extras = (
+            citations
+            or (inward and (inward.image_tokens or inward.video_tokens or inward.cached_tokens_details))
+            or (outward and (outward.image_tokens or outward.video_tokens))
+        )
+        if has_extras or self.cost is not None or self.cost_in_usd_ticks is not None:
+            extras = _extras(usage, inward, outward, citations) if has_extras else {}
+            meter.bill = self.bill([Step(usage, extras=extras)])
         return True
 
     def bill(self, steps: Sequence[Step]) -> Bill:
@@ -140,8 +159,25 @@ def usage_object(usage: Usage, reasoning_tokens: int, *, prompt: str, output: st
     }
 
 
-def _images(details: _MaybeDetails, whole: int) -> int:
-    return _share(count_in(asdict(details), "image_tokens"), whole) if details else 0
+def _extras(usage: Usage, inward: _MaybeDetails, outward: _MaybeDetails, citations: int) -> dict[str, int]:
+    """Returns the counts that may have rates of their own, each under its rate's name."""
+    cached = inward.cached_tokens_details if inward else None
+    return {
+        "image_input": _fresh(inward, "image_tokens", usage.input_tokens),
+        "video_input": _fresh(inward, "video_tokens", usage.input_tokens),
+        "image_output": _fresh(outward, "image_tokens", usage.output_tokens),
+        "video_output": _fresh(outward, "video_tokens", usage.output_tokens),
+        "audio_cache_read": _share(count_in(cached, "audio_tokens"), usage.cache_read_tokens),
+        "image_cache_read": _share(count_in(cached, "image_tokens"), usage.cache_read_tokens),
+        "citation": citations,
+    }
+
+
+def _fresh(details: _MaybeDetails, name: str, whole: int) -> int:
+    """Returns the tokens of one medium, less those that were read from the cache."""
+    if not details:
+        return 0
+    return _share(count_in(asdict(details), name) - count_in(details.cached_tokens_details, name), whole)
 
 
 def _share(count: int | None, whole: int) -> int:
