@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from gateway.cli.command import CONFIG, Argument, Command, CommandError
 from gateway.cli.output import print_table, printable
 from gateway.config import ConfigError, load
+from gateway.config.errors import suggest
 
 if TYPE_CHECKING:
     from gateway.providers.prices import Pricing
@@ -30,10 +31,15 @@ def _price(arguments: argparse.Namespace) -> None:
     loaded = load(arguments.config)
     finder = build_price_finder(loaded, SYSTEM_CLOCK)
     loaded.errors.raise_any()
-    name: str = arguments.model
+    name: str = arguments.model.strip()
+    if "*" in name:
+        raise ConfigError(f"`{printable(name)}` is a pattern; name one of the models that it matches")
     entry = entry_for(name, loaded.config.models)
     if entry is None:
-        raise ConfigError(f"{arguments.config}: `{printable(name)}` matches no entry of `models`")
+        hint = suggest(name, loaded.config.models)
+        if entry_for(name.lower(), loaded.config.models):
+            hint = f"; did you mean `{printable(name.lower())}`?"
+        raise ConfigError(f"{arguments.config}: `{printable(name)}` matches no entry of `models`{hint}")
     section = loaded.config.models[entry]
     prices = target_prices(name, section, finder)
     print("Dollars for a million tokens, or for a thousand searches or requests.")

@@ -3,13 +3,11 @@
 Nothing is fetched. The search in genai-prices is not used, since it remembers every name.
 """
 
-import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from decimal import Decimal
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gateway.dialects.profiles import usage as rules
@@ -19,7 +17,6 @@ from gateway.providers.rates import FEES, Rate, Rates
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo, ModelPrice, Provider
 
-_MAX_FILE_MIB = 32
 _CATALOGUE_NAMES = {
     "input": "input_mtok",
     "output": "output_mtok",
@@ -121,21 +118,18 @@ class Listing:
 
 
 class Catalogue:
-    """Making the first one takes a third of a second. `newer` is what `read_catalogue` returned."""
+    """The `bundled` providers' prices, under the `newer` ones of a file. Either may be empty."""
 
-    def __init__(self, newer: Sequence["Provider"] = ()) -> None:
-        from genai_prices.data_snapshot import get_snapshot
-
-        self._providers = {provider.id: provider for provider in get_snapshot().providers}
+    def __init__(self, bundled: Sequence["Provider"] = (), newer: Sequence["Provider"] = ()) -> None:
+        self._providers = {provider.id: provider for provider in bundled}
         self._from_the_file = {id(model) for provider in newer for model in provider.models}
         for provider in newer:
-            bundled = self._providers.get(provider.id, replace(provider, models=[]))
+            older = self._providers.get(provider.id, replace(provider, models=[]))
             self._providers[provider.id] = replace(
                 provider,
-                models=[*provider.models, *bundled.models],
-                model_match=provider.model_match or bundled.model_match,
-                fallback_model_providers=provider.fallback_model_providers
-                or bundled.fallback_model_providers,
+                models=[*provider.models, *older.models],
+                model_match=provider.model_match or older.model_match,
+                fallback_model_providers=provider.fallback_model_providers or older.fallback_model_providers,
             )
         self._families: dict[str, list[tuple[Family, ModelInfo]]] = {}
         """Each provider's models that have a price, once they have been asked for."""
@@ -191,16 +185,18 @@ class Catalogue:
 
     def _known_as(self, seller: Seller) -> list["Provider"]:
         """Goes by the seller's address. If that is unknown: by its name in the config, and its preset."""
-        ids = [_id_of(seller.name), _id_of(seller.preset)]
-        return self._at(seller.url) or [self._providers[each] for each in ids if each in self._providers]
+        return self._at(seller.url) or self._with_ids([_id_of(seller.name), _id_of(seller.preset)])
+
+    def _with_ids(self, ids: Sequence[str]) -> list["Provider"]:
+        return [self._providers[each] for each in dict.fromkeys(ids) if each in self._providers]
 
     def _at(self, url: str) -> list["Provider"]:
         found = [provider for provider in self._providers.values() if re.match(provider.api_pattern, url)]
-        more = [self._providers[name] for name, pattern in _MORE_ADDRESSES.items() if re.match(pattern, url)]
-        return found or more
+        more = [name for name, pattern in _MORE_ADDRESSES.items() if re.match(pattern, url)]
+        return found or self._with_ids(more)
 
     def _makers_of(self, model: str) -> list["Provider"]:
-        makers = [self._providers["aws"]] if _BEDROCK_ID.match(model.lower()) else []
+        makers = self._with_ids(["aws"]) if _BEDROCK_ID.match(model.lower()) else []
         for provider in self._providers.values():
             if provider.model_match and provider.model_match.is_match(model):
                 makers.append(provider)
@@ -210,11 +206,11 @@ class Catalogue:
         """Returns whose entries may apply, the likeliest first. Each is followed by those that it resells."""
         likely = self._at(seller.url)
         if not likely:
-            likely = [*self._known_as(seller), *self._makers_of(model), self._providers["openai"]]
+            likely = [*self._known_as(seller), *self._makers_of(model), *self._with_ids(["openai"])]
         ids = []
         for provider in likely:
             ids += [provider.id, *(provider.fallback_model_providers or ())]
-        return [self._providers[each] for each in dict.fromkeys(ids) if each in self._providers]
+        return self._with_ids(ids)
 
     def _families_of(self, provider: "Provider") -> list[tuple[Family, "ModelInfo"]]:
         if provider.id not in self._families:
@@ -230,43 +226,16 @@ class Catalogue:
         return Listing(model=entry, source=f"{edition} ({provider.id}: {entry.id})", url=seller.url)
 
 
-def read_catalogue(path: Path) -> list["Provider"]:
-    """Reads a file in the JSON that genai-prices publishes. Raises `OSError` or `ValueError`."""
-    from genai_prices.types import _providers_from_raw
+def bundled_providers() -> list["Provider"]:
+    """The first call takes a third of a second, so it must not be on a call's path."""
+    from genai_prices.data_snapshot import get_snapshot
 
-    max_size = _MAX_FILE_MIB * 2**20
-    with path.open("rb") as file:
-        data = file.read(max_size + 1)
-    if len(data) > max_size:
-        raise ValueError(f"it is larger than {_MAX_FILE_MIB}MiB")
-    # No message quotes the file, which may be another that was named by mistake.
-    try:
-        raw = json.loads(data, object_hook=_checked)
-        providers = _providers_from_raw(raw["providers"] if isinstance(raw, dict) else raw)
-    except (ValueError, KeyError, TypeError, RecursionError, re.error):
-        raise ValueError("it is not a catalogue in the JSON of genai-prices") from None
-    for provider in providers:
-        for model in provider.models:
-            if not all(amount.is_finite() and amount >= 0 for amount in _all_amounts(model)):
-                raise ValueError("it has a rate that is negative or not finite")
-    return providers
+    return get_snapshot().providers
 
 
-def _checked(fields: dict[str, Any]) -> dict[str, Any]:
-    """Finds a bad pattern now and not in a call, and leaves out the readers of usage, which we don't use."""
-    for name in ("regex", "api_pattern"):
-        if name in fields:
-            re.compile(fields[name])
-    fields.pop("extractors", None)
-    return fields
-
-
-def _all_amounts(model: "ModelInfo") -> Iterator[Decimal]:
-    for prices in _all_prices(model):
-        for rate in vars(prices).values():
-            if rate is not None:
-                yield getattr(rate, "base", rate)
-                yield from (step.price for step in getattr(rate, "tiers", ()))
+def prices_any_model(providers: Sequence["Provider"]) -> bool:
+    """Whether any of the providers' models is priced by its tokens."""
+    return any(_input_rate(model) is not None for provider in providers for model in provider.models)
 
 
 def _all_prices(model: "ModelInfo") -> list["ModelPrice"]:

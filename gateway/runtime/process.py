@@ -63,7 +63,7 @@ async def serve(
         _tune_memory()
         background = [asyncio.create_task(signals.handle_reloads(lambda: _reload(gateway)))]
         if watch_config:
-            watcher = watch_config_file(gateway.current.loaded, on_change=signals.reload.set)
+            watcher = watch_config_file(lambda: gateway.current.loaded, on_change=signals.reload.set)
             background.append(asyncio.create_task(watcher))
         if on_ready is not None:
             on_ready()

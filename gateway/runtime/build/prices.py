@@ -9,25 +9,52 @@ from datetime import UTC, datetime
 
 from gateway.auth.permissions import Access
 from gateway.config import Loaded
+from gateway.config.fields import given_values
 from gateway.config.listings import all_listings
+from gateway.config.prices import PriceSection, all_rates
 from gateway.config.schema import Config, Model, Target
-from gateway.providers.catalogue import Catalogue, read_catalogue
+from gateway.providers.catalogue import Catalogue, bundled_providers, prices_any_model
 from gateway.providers.families import family_of
 from gateway.providers.model_router import ModelRouter
 from gateway.providers.prices import PriceFinder, Pricing
+from gateway.providers.rates import NAMES
 from middleware.clock import Clock
 from middleware.limits.rules import USD, Limit, LimitIndex
 from middleware.patterns import matches
 
 _MAX_EXAMPLES = 3
+_OWN_SERVERS = ("vllm", "ollama")
+"""The presets of servers that bring no other model into a call, and charge no fees."""
 
 
 def build_price_finder(loaded: Loaded, clock: Clock) -> PriceFinder:
+    config = loaded.config
     newer = []
-    if loaded.config.catalogue is not None:
+    if config.catalogue is not None:
+        from gateway.providers.catalogue_file import read_catalogue
+
         with loaded.errors.caught(("catalogue",)):
-            newer = read_catalogue(loaded.folder / loaded.config.catalogue)
-    return PriceFinder(loaded.config, Catalogue(newer), clock)
+            if config.catalogue.parts[:1] in (("http:",), ("https:",)):
+                raise ValueError("the gateway fetches no prices; download the file, and name its path")
+            newer = read_catalogue(loaded.folder / config.catalogue)
+            if not prices_any_model(newer):
+                raise ValueError("no model in it has `input_mtok` among its `prices`")
+    bundled = bundled_providers() if _catalogue_matters(config) else []
+    return PriceFinder(config, Catalogue(bundled, newer), clock)
+
+
+def _catalogue_matters(config: Config) -> bool:
+    """Even a configured price takes ratios and tiers from it, unless it is for a free server of one's own."""
+    for section in config.models.values():
+        for target in section.targets:
+            is_own = config.providers[target.provider].preset in _OWN_SERVERS
+            if not is_own or not _is_free(target.price or section.price):
+                return True
+    return False
+
+
+def _is_free(price: PriceSection | None) -> bool:
+    return price is not None and not any(any(given_values(each, NAMES).values()) for each in all_rates(price))
 
 
 def target_prices(name: str, section: Model, finder: PriceFinder) -> list[Pricing | None]:
@@ -74,9 +101,12 @@ def _warn_of_gaps(loaded: Loaded, name: str, router: ModelRouter) -> None:
 
 def _warn_of_a_gap(loaded: Loaded, entry: str, index: int, name: str, pricing: Pricing | None) -> None:
     errors = loaded.errors
-    target = loaded.config.models[entry].targets[index]
+    targets = loaded.config.models[entry].targets
+    target = targets[index]
     if pricing is None:
         result = "so it is booked at $0, and no call under a budget in dollars can go there"
+        if len(targets) > 1 and target.weight:
+            result = "so it is booked at $0, and a budget in dollars refuses the model rather than skip it"
         if name == target.model and "*" in entry:
             result += " unless the name that its caller uses has one"
     elif pricing.priced_as:

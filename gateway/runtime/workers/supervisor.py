@@ -143,7 +143,7 @@ class Supervisor:
         jobs = [self._keep_running(worker) for worker in self._workers]
         jobs.append(self._monitor_workers())
         jobs.append(self._signals.handle_reloads(self._reload))
-        jobs.append(watch_config_file(self._loaded, on_change=self._signals.reload.set))
+        jobs.append(watch_config_file(lambda: self._loaded, on_change=self._signals.reload.set))
         return jobs
 
     async def _spawn(self) -> WorkerProcess:

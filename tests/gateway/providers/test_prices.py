@@ -1,6 +1,9 @@
 """Where a model's price comes from, and what happens when it has none."""
 
+import asyncio
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -10,7 +13,7 @@ from gateway.config.starter import starter_config
 from gateway.runtime.gateway import Gateway
 from tests.support import wire
 from tests.support.bills import BUDGET, charged, chat_tokens, tokens
-from tests.support.gateway import OTHER_KEY, model
+from tests.support.gateway import OTHER_KEY, model, served
 from tests.support.provider import reply
 
 OPUS = "claude-opus-5-5"
@@ -108,6 +111,7 @@ async def test_an_unpriced_first_choice_is_named_and_refused_rather_than_passed_
         models={"m": {"targets": [target("prod-eu"), target("gpt-4o", weight=0)]}}, team=BUDGET
     )
     assert "models.m.targets[0]: `prod-eu` at `p` has no known price" in warnings_of(gateway)
+    assert "refuses the model rather than skip it" in warnings_of(gateway)
     assert (await gateway.call()).code == "model_not_priced"
     await gateway.call(key=OTHER_KEY)
     assert [seen.json["model"] for seen in provider.seen] == ["prod-eu"]
@@ -221,20 +225,80 @@ async def test_a_newer_catalogue_is_laid_over_the_bundled_one(start, provider, t
     assert await charged(gateway, provider, "chat", usage, model=OPUS) == 0.004
 
 
+async def test_a_catalogue_may_have_steps_dates_tiers_and_units(start, provider, tmp_path):
+    stepped = {"input_mtok": {"base": 1, "tiers": [{"start": 2000, "price": 3}]}, "output_mtok": 1}
+    text = catalogue_of(
+        prices=[
+            {"prices": {"input_mtok": 9}},
+            {"constraint": {"start_date": "2020-01-01"}, "prices": stepped},
+        ],
+        price_variants=[{"when": {"service_tier": "flex"}, "prices": {"input_mtok": 0.5}}],
+    )
+    (tmp_path / "prices.json").write_text(json.dumps({"units": {}, "providers": json.loads(text)}))
+    gateway = await start(models={"*": model(price=None)}, catalogue="prices.json")
+    for prompt, tier, usd in ((1000, None, 0.001), (3000, None, 0.009), (1000, "flex", 0.0005)):
+        fields = {"usage": chat_tokens(prompt, 0), "service_tier": tier}
+        assert await charged(gateway, provider, "chat", fields, model="claude-opus-9") == usd
+
+
 @pytest.mark.parametrize(
-    "text",
+    ("text", "cause"),
     [
-        None,
-        "PRIVATE",
-        '{"PRIVATE": 1}',
-        catalogue_of(prices={"input_mtok": -1}),
-        catalogue_of(prices={"input_mtok": "PRIVATE"}),
-        catalogue_of(match={"regex": "("}),
+        (None, "No such file"),
+        ("PRIVATE", "not JSON, from line 1, column 1"),
+        ('{"PRIVATE": 1}', "not a catalogue"),
+        ("[]", "no model in it has `input_mtok`"),
+        (catalogue_of(prices={"input": 1}), "no model in it has `input_mtok`"),
+        (catalogue_of(prices={"input_mtok": -1}), "negative"),
+        (catalogue_of(prices={"input_mtok": float("nan")}), "not a plain number"),
+        (catalogue_of(prices={"input_mtok": "PRIVATE"}), "not a plain number"),
+        (catalogue_of(match={"regex": "("}), "no regular expression"),
+        (catalogue_of(match={"PRIVATE": "a"}), "`[0].models[0].match` is wrong"),
+        ('[{"id": "PRIVATE"}]', "`[0].name` is missing"),
     ],
 )
-async def test_a_bad_catalogue_is_an_error_of_the_config(start, tmp_path, text):
+async def test_a_bad_catalogue_is_an_error_of_the_config(start, tmp_path, text, cause):
     if text is not None:
         (tmp_path / "prices.json").write_text(text)
     with pytest.raises(ConfigError, match="catalogue: can't be used") as raised:
         await start(catalogue="prices.json")
-    assert "PRIVATE" not in str(raised.value).partition("can't be used")[2]
+    said = str(raised.value).partition("can't be used")[2]
+    assert cause in said
+    assert "PRIVATE" not in said
+
+
+async def test_an_address_is_not_taken_for_a_catalogue(start):
+    with pytest.raises(ConfigError, match="download the file"):
+        await start(catalogue="https://prices.example/v1/prices")
+
+
+@pytest.mark.slow
+async def test_a_replaced_catalogue_is_loaded_unless_it_is_bad(write_config, provider, tmp_path):
+    prices = tmp_path / "prices.json"
+    prices.write_text(catalogue_of(prices={"input_mtok": 7}))
+    path = write_config(models={"m": model("claude-opus-9", None)}, catalogue="prices.json")
+    async with served("serve", "--config", path) as gateway:
+        for text, said in ((catalogue_of(prices={"input_mtok": 5}), b"is reloaded"), ("[", b"is refused")):
+            assert (await gateway.call()).status == 200
+            prices.write_text(text)
+            await asyncio.wait_for(gateway.process.stderr.readuntil(said), 20)
+            assert await charged(gateway, provider, "chat", {"usage": chat_tokens(1000, 0)}) == 0.005
+
+
+@pytest.mark.slow
+def test_free_servers_of_ones_own_need_no_catalogue(write_config):
+    script = (
+        "import sys; from gateway.cli import main; print(main(sys.argv[1:]), 'genai_prices' in sys.modules)"
+    )
+    free = {"input": 0, "output": 0}
+    path = write_config(models={"m": model(price=free), "*": model(price=free)}, provider={"preset": "vllm"})
+    ran = subprocess.run([sys.executable, "-c", script, "check", "-c", path], capture_output=True, env={})
+    assert ran.stdout.split()[-2:] == [b"0", b"False"]
+
+
+def test_the_command_explains_a_mistyped_name(write_config, capsys):
+    path = str(write_config(models={"claude-*": model(price=None), "house-model": model()}))
+    assert main(["price", f" {OPUS} ", "--config", path]) == 0
+    for name, said in (("claude-*", "is a pattern"), (OPUS.title(), OPUS), ("house-modle", "house-model")):
+        assert main(["price", name, "--config", path]) == 2
+        assert said in capsys.readouterr().err
