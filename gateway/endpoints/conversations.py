@@ -1,4 +1,4 @@
-"""The endpoints of the conversation dialects. Only a dialect's own path can be translated."""
+"""The endpoints of the conversation dialects. Those that only count tokens are not translated."""
 
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -23,7 +23,11 @@ MAIN_ENDPOINTS: Mapping[str, Endpoint] = MappingProxyType(
 """By the dialect's name. A dialect gets its endpoint by being in the registry of dialects."""
 
 RESPONSES_COMPACT = Endpoint(
-    path="/responses/compact", dialect=RESPONSES, body=JsonBody(RESPONSES.estimator), meter=RESPONSES.prepare
+    path="/responses/compact",
+    dialect=RESPONSES,
+    body=JsonBody(RESPONSES.estimator),
+    meter=RESPONSES.prepare,
+    translates=True,
 )
 RESPONSES_INPUT_TOKENS = Endpoint(
     path="/responses/input_tokens", dialect=RESPONSES, body=JsonBody(RESPONSES.estimator), meter=None

@@ -17,8 +17,10 @@ from gateway.dialects.registry import ACCOUNT_HEADERS, BETA_HEADERS, HEADER_PREF
 from gateway.dialects.translation import Translation, TranslationTarget, Unreadable, Untranslatable
 from gateway.dialects.translation.errors import translated_error
 from gateway.endpoints.base import Pieces
+from gateway.endpoints.conversations import RESPONSES_COMPACT
 from gateway.providers.targets import Target
 from gateway.proxy.call import ProxiedCall
+from gateway.proxy.refused_reasoning import request_for
 from gateway.transport.errors import StreamError
 from middleware import Reply, Request, Sink, Tap, UpstreamError, Usage
 from middleware.offload import DECODED, offload
@@ -239,11 +241,15 @@ async def adapter_for(target: Target, call: ProxiedCall, has_envelopes: bool) ->
 
 
 async def _translating_adapter(call: ProxiedCall, target: Target, destination: TranslationTarget) -> Adapter:
-    body = call.request.body
+    request = await request_for(call, target)
+    body = request.body
+    compacts = call.endpoint is RESPONSES_COMPACT
     input_tokens = call.estimate().input_tokens if call.stream else 0
     headers = _translatable_headers(call.headers)
-    arguments = (body, call.params, call.dialect, destination, input_tokens, headers)
+    arguments = (body, call.params, call.dialect, destination, input_tokens, headers, compacts)
     translated = await offload(call.team, DECODED * len(body), _translate, *arguments)
+    if request is not call.request:
+        translated.translation.dropped.append("reasoning")
     return _TranslatingAdapter(call, target, translated)
 
 
@@ -254,8 +260,9 @@ def _translate(
     destination: TranslationTarget,
     input_tokens: int,
     headers: CIMultiDict[str],
+    compacts: bool,
 ) -> _Translated:
-    translation = Translation(body, params, client_dialect, destination, input_tokens)
+    translation = Translation(body, params, client_dialect, destination, input_tokens, compacts=compacts)
     dialect = translation.provider_dialect
     request, meter = dialect.prepare(translation.take_request(), params)
     headers.update(dialect.default_headers)
@@ -277,8 +284,8 @@ def _rest_of_reply(
 
 async def _direct_adapter(target: Target, call: ProxiedCall, has_envelopes: bool) -> Adapter:
     assert call.targets is not None
-    request = call.request
-    dropped = []
+    request = await request_for(call, target)
+    dropped = [] if request is call.request else ["reasoning"]
     holders = call.holders or {}
     foreign_ids = {item_id for item_id, accounts in holders.items() if target.account not in accounts}
     has_foreign = has_envelopes or bool(foreign_ids)

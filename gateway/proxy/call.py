@@ -49,6 +49,8 @@ class ProxiedCall(ModelCall, kw_only=True):
     """For the id of each item that the request repeats, in order: the accounts that made it."""
     tried: tuple[Target, ...] = ()
     """The targets that this round of failover has come to. A retry begins a new round."""
+    reasoning_refused_by: tuple[Target, ...] = ()
+    """The targets that have refused the reasoning in its history, and now get it without any."""
     last_failure: UpstreamError | None = None
     """Is set while the call is failing over to its next target."""
     params: CallParams = _NO_PARAMS

@@ -21,7 +21,7 @@ async def answer_as_a_model(runner: Runner, agent: Agent, call: ProxiedCall, inc
     """Runs one turn on the history in `call`, and writes its output in the call's dialect."""
     sink = incoming.sink
     dialect = call.endpoint.dialect
-    if not isinstance(dialect, ConversationDialect) or not call.endpoint.translates:
+    if not isinstance(dialect, ConversationDialect) or call.endpoint.path != dialect.path:
         raise invalid("An agent answers only chat completions, Responses and Messages.")
     history = await offload(call.team, DECODED * len(call.request.body), read_history, call.request, dialect)
     text_sink = None

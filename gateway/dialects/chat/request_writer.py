@@ -22,6 +22,9 @@ from gateway.dialects.profiles.profile import Profile
 from middleware import Request
 from middleware.messages import Document, Image, Message, Reasoning, Text, ToolUse
 
+_HINTS = tuple(name for name in HINTS if name != "metadata")
+"""OpenAI refuses `metadata` in a chat call that is not stored."""
+
 
 class ChatRequestWriter(RequestWriter):
     """Each message becomes one chat message, except that each result is its own."""
@@ -60,7 +63,8 @@ class ChatRequestWriter(RequestWriter):
             "stop": self._stops(self._profile.max_stops),
             "reasoning_effort": effort or None,
             **self._take_sampling(effort),
-            **self._take_openai_hints((*HINTS, "verbosity")),
+            **self._take_openai_hints(_HINTS),
+            **self._take_verbosity(),
         }
         if tools:
             fields["tools"] = tools
@@ -127,6 +131,8 @@ class ChatRequestWriter(RequestWriter):
                 call = {"id": self._call_id(part.id), "type": "function", "function": function}
                 item.setdefault("tool_calls", []).append(self._with_extra(call, message, part))
                 item["content"] = item["content"] or None
+        if self._profile.needs_reasoning and message.role == "assistant":
+            item["reasoning_content"] = item.get("reasoning_content") or " "
         return [item]
 
     def _content(self, parts: list[Text | Attachment]) -> str | list[Json]:

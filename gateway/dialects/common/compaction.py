@@ -23,6 +23,14 @@ def asks_for_compaction(body: Json) -> bool:
     return isinstance(last, dict) and last.get("type") == "compaction_trigger"
 
 
+def with_trigger(body: Json) -> Json:
+    """Returns a request to `/responses/compact` as one to `/responses` that asks for the same."""
+    items = body["input"]
+    if isinstance(items, str):
+        items = [{"role": "user", "content": items}]
+    return body | {"input": [*items, {"type": "compaction_trigger"}]}
+
+
 def summary_in(encrypted_content: Any) -> str | None:
     """Returns the summary in a `compaction` item that the gateway made, as a model is told it."""
     if not isinstance(encrypted_content, str) or not encrypted_content.startswith(SUMMARY_MARK):

@@ -127,6 +127,9 @@ class RequestWriter(ABC):
             return self._take_hints("temperature") or self._take_hints("top_p")
         return self._take_hints(*_SAMPLING)
 
+    def _take_verbosity(self) -> Json:
+        return self._take_hints("verbosity") if self._profile.verbosity else {}
+
     def _stops(self, limit: int | None) -> list[str] | None:
         """Returns the stop sequences that can be sent, and leaves the others in `cut_at`."""
         prompt = self._prompt
@@ -214,7 +217,10 @@ class RequestWriter(ABC):
     def _fitted_function(self, function: Function) -> Function:
         """Fits a tool to chat or Responses."""
         function = self._with_plain_top(function)
-        function = replace(function, parameters=self._fitted_schema(function.parameters, "tools"))
+        schema = self._fitted_schema(function.parameters, "tools")
+        if self._profile.needs_properties and "properties" not in schema and "$ref" not in schema:
+            schema = schema | {"properties": {}}
+        function = replace(function, parameters=schema)
         if function.strict and not self._can_be_strict(function.parameters):
             return self._not_strict(function)
         return function
@@ -318,7 +324,7 @@ def _encoding_name(dialect: str, profile: Profile) -> str:
         return dialect
     marks = dialect in profile.cache_marks_in
     rules = (profile.call_ids, profile.openai_schemas, profile.images, profile.reasoning_fields, marks)
-    return f"{dialect} {rules}"
+    return f"{dialect} {rules} {profile.needs_properties} {profile.needs_reasoning}"
 
 
 def digest(text: str) -> str:

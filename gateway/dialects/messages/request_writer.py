@@ -30,6 +30,13 @@ from middleware.messages import Document, Image, Message, Opaque, Part, Reasonin
 
 _DATA_URL = re.compile(r"data:([^;,]+)(?:;[^;,]+)*?;base64,")
 _IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
+_IMAGE_TYPES_BY_START = (
+    ("/9j/", "image/jpeg"),
+    ("iVBORw0KGg", "image/png"),
+    ("R0lGOD", "image/gif"),
+    ("UklGR", "image/webp"),
+)
+"""How each format begins, in base64."""
 _MAX_TEMPERATURE = 1
 _is_opaque_id = re.compile(r"(?!\+)[^@\s]{1,256}").fullmatch
 """Anthropic refuses an email address, and asks that no name or phone number be sent."""
@@ -123,7 +130,7 @@ class MessagesRequestWriter(RequestWriter):
         if isinstance(part, Document):
             return is_pdf(part) and super()._takes(part)
         inline = _DATA_URL.match(part.url)
-        return (inline is None or _image_type(inline[1]) in _IMAGE_TYPES) and super()._takes(part)
+        return (inline is None or _image_type(inline) in _IMAGE_TYPES) and super()._takes(part)
 
     def _items(self, message: Message) -> list[Json]:
         if message.role == "tool":
@@ -235,6 +242,7 @@ def _result(attached: AttachedResult) -> Json:
         block["content"] = [*said, *map(_attachment, attachments)]
     if result.is_error:
         block["is_error"] = True
+        block["content"] = block["content"] or "(The call failed.)"  # An empty error is refused.
     return block
 
 
@@ -247,9 +255,13 @@ def _attachment(part: Attachment) -> Json:
         return {"type": "document", "source": source, **titled}
     inline = _DATA_URL.match(part.url)
     if inline:
-        source = {"type": "base64", "media_type": _image_type(inline[1]), "data": part.url[inline.end() :]}
+        source = {"type": "base64", "media_type": _image_type(inline), "data": part.url[inline.end() :]}
     return {"type": "image", "source": source}
 
 
-def _image_type(given: str) -> str:
-    return given.lower().replace("image/jpg", "image/jpeg")
+def _image_type(inline: re.Match[str]) -> str:
+    """Claude refuses an image under another format's type, which OpenAI lets its clients get away with."""
+    for start, media_type in _IMAGE_TYPES_BY_START:
+        if inline.string.startswith(start, inline.end()):
+            return media_type
+    return inline[1].lower().replace("image/jpg", "image/jpeg")

@@ -43,6 +43,10 @@ class Profile(Struct, frozen=True, kw_only=True):
     """Whether it refuses a thinking block that has no signature."""
     reasoning_fields: tuple[str, ...] | None = None
     """The fields of a chat message in which it takes reasoning back. None if it takes any."""
+    needs_reasoning: bool = False
+    """Whether each chat message of the assistant's must have `reasoning_content`. If so, a space will do."""
+    verbosity: bool = True
+    """Whether it takes that setting."""
     sampling: Literal["always", "without_reasoning", "one_without_reasoning", "never"] = "always"
     """When it takes `temperature` and `top_p`. With `one_without_reasoning`, it never takes both."""
     max_stops: int | None = None
@@ -58,6 +62,8 @@ class Profile(Struct, frozen=True, kw_only=True):
     """In Messages. The tools beyond these are sent without `strict`."""
     openai_schemas: bool = True
     """Whether schemas must keep OpenAI's rules for patterns, arrays and `strict`, outside Messages."""
+    needs_properties: bool = False
+    """Whether a tool's schema must have `properties`, though it has no members, outside Messages."""
     call_ids: CallIds = "short"
     """`short` is at most 40 characters in chat, and 64 in Responses."""
     call_fields: dict[str, Any] | None = None
@@ -99,6 +105,8 @@ def common_profile(profiles: Sequence[Profile]) -> Profile:
         first,
         call_ids=max((profile.call_ids for profile in profiles), key=_CALL_IDS.index),
         openai_schemas=any(profile.openai_schemas for profile in profiles),
+        needs_properties=any(profile.needs_properties for profile in profiles),
+        needs_reasoning=all(profile.needs_reasoning for profile in profiles),
         reasoning_fields=first.reasoning_fields
         if len({each.reasoning_fields for each in profiles}) == 1
         else None,

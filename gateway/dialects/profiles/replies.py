@@ -79,6 +79,26 @@ TOO_LONG = (
     Wording(r"exceed(?:s|ed)? (?:\S+ ){0,4}context (?:length|window|size)", "others", "assumed"),
 )
 
+REFUSED_REASONING = (
+    # Anywhere in an error.
+    Wording(r"Invalid `?(?:signature|data)`? in `?(?:redacted_)?thinking`? block", "Anthropic", "observed"),
+    Wording(r"thinking\.signature: Field required", "Anthropic", "assumed"),
+    Wording(r"thinking`? blocks in the latest assistant message cannot be modified", "Anthropic", "observed"),
+    Wording(r"invalid_encrypted_content", "OpenAI", "github.com/openai/codex/issues/8145"),
+    Wording(
+        r"encrypted content.{0,200}could not be verified", "OpenAI", "github.com/openai/codex/issues/8145"
+    ),
+    Wording(r"of type 'reasoning' was provided without its required following item", "OpenAI", "observed"),
+    Wording(r"Item with id 'rs_\w+' not found", "OpenAI", "assumed"),
+    Wording(r"Could not decrypt the provided encrypted_content", "xAI", "assumed"),
+    Wording(r"Corrupted thought signature|Thought signature is not valid", "Gemini", "assumed"),
+)
+
+CHANGED_PREFIX = (
+    # What is added to such an error when the reasoning is the provider's own.
+    Wording(r"bound to a different conversation|prefix_mismatch", "Anthropic", "observed"),
+)
+
 ABOUT_THE_ACCOUNT = (
     # At the start of a message, where no text of the caller's can be quoted.
     Wording(r"You have reached your (?:specified )?(?:workspace )?API usage limits", "Anthropic", "observed"),
@@ -119,6 +139,8 @@ def _any_of(wordings: tuple[Wording, ...]) -> re.Pattern[str]:
 
 
 says_too_long = _any_of(TOO_LONG).search
+refuses_reasoning = _any_of(REFUSED_REASONING).search
+says_the_prefix_changed = _any_of(CHANGED_PREFIX).search
 speaks_of_the_account = _any_of(ABOUT_THE_ACCOUNT).match
 is_account_code = _any_of(ACCOUNT_CODES).fullmatch
 _ENDINGS = MappingProxyType({reason: ending for ending, reasons, _ in _REASONS for reason in reasons.split()})

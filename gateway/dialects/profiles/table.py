@@ -16,6 +16,7 @@ _LOW_TO_HIGH = ("low", "medium", "high")
 _LOW_TO_XHIGH = (*_LOW_TO_HIGH, "xhigh")
 _LOW_TO_MAX = (*_LOW_TO_XHIGH, "max")
 _OPEN_FAMILIES = "gpt-oss gemma deepseek qwen llama glm kimi minimax mistral"
+_ONLY_OPENAIS = ("metadata", "prompt_cache_retention", "safety_identifier", "verbosity")
 LOCAL_SERVERS = "vllm ollama llama.cpp"
 
 VENDORS_BY_DOMAIN = (
@@ -26,6 +27,10 @@ VENDORS_BY_DOMAIN = (
     ("openrouter.ai", "openrouter"),
     ("mistral.ai", "mistral"),
     ("groq.com", "groq"),
+    ("deepseek.com", "deepseek"),
+    ("moonshot.ai", "moonshot"),
+    ("moonshot.cn", "moonshot"),
+    ("kimi.com", "moonshot"),
 )
 """For a provider that has no preset. Otherwise the preset's name is the vendor's."""
 
@@ -136,6 +141,14 @@ RULES = (
          source="assumed"),
     Rule("gpt", "chat", since=(5, 0), efforts=(), reasons_by_default=True,
          source=f"{_PYDANTIC_AI}/openai.py"),
+    Rule("gpt o", verbosity=False,
+         source="its error: 'verbosity' does not support 'low' with this model"),
+    Rule("gpt", since=(5, 0), verbosity=True,
+         source="openai's CompletionCreateParams"),
+    Rule("gpt", "chat codex", verbosity=False,
+         source="assumed: some of them take only `medium`"),
+    Rule("o", drop=("parallel_tool_calls",),
+         source="assumed: some of them refuse it"),
     Rule("gpt", max_output_tokens=16_384,
          source="assumed"),
     Rule("gpt", since=(4, 1), max_output_tokens=32_768,
@@ -158,6 +171,10 @@ RULES = (
          source="its error: Tool call id ... must be a-z, A-Z, 0-9, with a length of 9"),
     Rule("mistral", user_after_result=False,
          source="assumed"),
+    Rule("llama", efforts=(),
+         source="assumed: it doesn't reason, and some servers refuse an effort for it"),
+    Rule("grok", max_stops=0,
+         source="assumed: those that reason refuse `stop`, and cutting the text works for all"),
     Rule("gemini", efforts=("none", "minimal", *_LOW_TO_HIGH),
          source="assumed"),
 
@@ -166,16 +183,28 @@ RULES = (
          source="openai's CompletionCreateParams"),
     Rule(vendor="openai azure", openai_schemas=True,
          source="its error for a pattern: is not a 'regex'; otherwise assumed"),
+    Rule(vendor="openai azure", needs_properties=True,
+         source="its error for a tool: object schema missing properties"),
     Rule(vendor="openai azure", call_ids="short",
          source="its error: string too long. Expected a string with maximum length 40"),
     Rule(vendor="openai azure mistral", reasoning_fields=(),
          source="openai's ChatCompletionAssistantMessageParam; assumed for Mistral"),
     Rule(vendor="groq", reasoning_fields=("reasoning",), documents_in=(),
          source="assumed"),
+    Rule(vendor="groq", drop=("prompt_cache_key", *_ONLY_OPENAIS),
+         source="its error: property 'prompt_cache_key' is unsupported; assumed for the others"),
+    Rule("qwen", vendor="groq", efforts=("none",),
+         source="observed: it is sent only `none` and `default`"),
+    Rule(vendor="mistral", drop=("user", "service_tier", *_ONLY_OPENAIS),
+         source="its error for `user`: Extra inputs are not permitted; assumed for the others"),
+    Rule("mistral", vendor="mistral", efforts=(),
+         source="assumed: only some of them take an effort"),
+    Rule(vendor="deepseek moonshot", needs_reasoning=True,
+         source="https://github.com/NousResearch/hermes-agent/pull/15478"),
     Rule(vendor="azure", documents_in=("responses", "messages"),
          source=f"{_PYDANTIC_AI}/openai.py"),
     Rule(vendor="gemini", documents_in=(),
-         drop=("metadata", "prompt_cache_key", "prompt_cache_retention", "safety_identifier", "verbosity"),
+         drop=("prompt_cache_key", *_ONLY_OPENAIS),
          call_fields={"extra_content": {"google": {"thought_signature": "skip_thought_signature_validator"}}},
          source="assumed"),
     Rule(vendor="openrouter", documents_in=("chat", "responses", "messages"), reasons_with_chat_tools=True,

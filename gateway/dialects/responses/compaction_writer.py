@@ -1,9 +1,9 @@
-"""Writes the reply to a `compaction_trigger`: the model's text, as the one `compaction` item."""
+"""Writes the reply to a request for compaction: the model's text, as the one `compaction` item."""
 
 from gateway.dialects.common.compaction import SUMMARY_MARK
 from gateway.dialects.common.json_values import PARAGRAPH, Json
 from gateway.dialects.common.reply import Unreadable
-from gateway.dialects.common.reply_writer import OutputBlock
+from gateway.dialects.common.reply_writer import Fields, OutputBlock
 from gateway.dialects.responses.reply_writer import ResponsesReplyWriter
 
 
@@ -41,3 +41,22 @@ class CompactionWriter(ResponsesReplyWriter):
     def _compaction(self) -> Json:
         content = SUMMARY_MARK + self._summary()
         return {"type": "compaction", "id": f"cmp_{self._id}", "encrypted_content": content}
+
+
+class CompactedHistoryWriter(CompactionWriter):
+    """Answers `/responses/compact`, whose output takes the place of the client's whole input."""
+
+    def _read_request(self, asked: Fields) -> None:
+        super()._read_request(asked)
+        # A summary doesn't repeat the instructions, and they still hold after it.
+        self._kept = [item for item in asked.get("input") if item.get("role") in ("system", "developer")]
+
+    def whole(self) -> Json:
+        response = super().whole()
+        return {
+            "id": response["id"],
+            "object": "response.compaction",
+            "created_at": response["created_at"],
+            "output": [*self._kept, *response["output"]],
+            "usage": response["usage"],
+        }

@@ -119,7 +119,7 @@ class ResponsesRequestWriter(RequestWriter):
         return reasoning
 
     def _text_settings(self) -> Json:
-        text = self._take_hints("verbosity")
+        text = self._take_verbosity()
         if self._prompt.output_format:
             text["format"] = self._output_format()
         return text

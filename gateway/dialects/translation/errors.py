@@ -72,6 +72,9 @@ def translated_error(body: bytes, status: int, client: Dialect, request_id: str)
     """Returns the body of a provider's HTTP error in the client's dialect."""
     error = error_in(body)
     said = error.get("message") or body[:_MAX_MESSAGE].decode(errors="replace").strip()
+    metadata = error.get("metadata")
+    if isinstance(metadata, dict) and metadata.get("raw"):  # OpenRouter's own words name no cause.
+        said = f"{said}: {metadata['raw']}"
     message = str(said)[:_MAX_MESSAGE] or f"The provider answered HTTP {status}."
     failure = Failure(message, code=code_of(error), status=status)
     if is_too_long(error, status):

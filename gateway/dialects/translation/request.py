@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from gateway.dialects.common.compaction import with_trigger
 from gateway.dialects.common.dialect import CallParams
 from gateway.dialects.common.json_values import SHAPE_ERRORS, Json, decode, encode, without_nulls
 from gateway.dialects.common.losses import Losses
@@ -31,14 +32,14 @@ class TranslatedRequest(NamedTuple):
 
 
 def translate_request(
-    body: bytes, params: CallParams, dialect: str, target: TranslationTarget
+    body: bytes, params: CallParams, dialect: str, target: TranslationTarget, *, compacts: bool = False
 ) -> TranslatedRequest:
     """Raises `Untranslatable`."""
     client = CONVERSATION_DIALECTS[dialect]
     provider = CONVERSATION_DIALECTS[target.dialect]
     losses = TranslationLosses(target)
     try:
-        asked = decode(body)
+        asked = with_trigger(decode(body)) if compacts else decode(body)
         prompt = client.request_reader(losses, destination=provider.request_writer).read(asked)
         _fit_to_target(prompt, params, target, losses)
         _ask_in_words(prompt, target.profile, losses)

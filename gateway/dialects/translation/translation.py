@@ -11,7 +11,7 @@ from gateway.dialects.common.json_values import SHAPE_ERRORS, encode
 from gateway.dialects.common.reply import MAX_STREAM, Misshapen, ModelReply, TooLarge
 from gateway.dialects.common.request_writer import TranslationTarget
 from gateway.dialects.registry import CONVERSATION_DIALECTS, RESPONSES
-from gateway.dialects.responses.compaction_writer import CompactionWriter
+from gateway.dialects.responses.compaction_writer import CompactedHistoryWriter, CompactionWriter
 from gateway.dialects.translation.request import translate_request
 from gateway.dialects.translation.stop_sequences import StopCutter
 from middleware import Request, Usage
@@ -28,12 +28,22 @@ class Translation:
     """
 
     def __init__(
-        self, body: bytes, params: CallParams, dialect: str, target: TranslationTarget, input_tokens: int = 0
+        self,
+        body: bytes,
+        params: CallParams,
+        dialect: str,
+        target: TranslationTarget,
+        input_tokens: int = 0,
+        *,
+        compacts: bool = False,
     ) -> None:
-        """`input_tokens` is the estimate of the prompt, which stands until the provider has counted it."""
+        """`input_tokens` is the estimate of the prompt, which stands until the provider has counted it.
+
+        `compacts` says that the request is one to `/responses/compact`.
+        """
         client = CONVERSATION_DIALECTS[dialect]
         provider = CONVERSATION_DIALECTS[target.dialect]
-        translated = translate_request(body, params, dialect, target)
+        translated = translate_request(body, params, dialect, target, compacts=compacts)
         self._request = translated.request
         self.provider_dialect = provider
         self.streams = params.stream
@@ -44,8 +54,9 @@ class Translation:
         self._reply.usage = Usage(input_tokens)
         self._reader = provider.reply_reader(self._reply)
         self._cutter = StopCutter(self._reply, translated.cut_at) if translated.cut_at else None
-        compacts = client is RESPONSES and asks_for_compaction(translated.asked)
-        writer = CompactionWriter if compacts else client.reply_writer
+        writer = client.reply_writer
+        if client is RESPONSES and asks_for_compaction(translated.asked):
+            writer = CompactedHistoryWriter if compacts else CompactionWriter
         self._writer = writer(
             self._reply if self._cutter is None else self._cutter.reply,
             reply_id=secrets.token_hex(12),

@@ -305,3 +305,18 @@ async def test_any_model_compacts_a_responses_history(start, provider, streams):
         await gateway.call("responses", model=name, input=[items[0].to_dict(), user()])
         sent = json.dumps(provider.seen[-1].json)
         assert ("It was noon." in sent, "SCALLION" in sent) == (True, False)
+
+
+@pytest.mark.parametrize("spoken", ["chat", "messages"])
+async def test_any_model_serves_the_route_for_compaction(start, provider, spoken):
+    gateway = await start(provider={"dialects": [spoken]})
+    provider.otherwise = strictly(answer())
+    rule = {"role": "developer", "content": "Be brief."}
+    async with gateway.openai() as sdk:
+        got = await sdk.responses.compact(model="m", input=[rule, user(), call(), output("noon")])
+    assert (got.object, got.usage.output_tokens) == ("response.compaction", wire.USUAL.output)
+    compacted = [item.to_dict(warnings=False) for item in got.output]
+    assert (await gateway.call("responses", input=[*compacted, user()])).status == 200
+    asked, after = (seen.body.decode() for seen in provider.seen)
+    assert ("noon" in asked, "replaced by a summary" in asked) == (True, True)
+    assert ("Be brief." in after, wire.TEXT in after, "noon" in after) == (True, True, False)

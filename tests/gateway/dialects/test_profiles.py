@@ -5,10 +5,13 @@ import json
 import pytest
 
 from gateway.config import ConfigError, load
+from gateway.dialects import CallParams
 from gateway.dialects.common.reasoning_envelope import Signature, wrap
 from gateway.dialects.profiles.names import parse_model_name
 from gateway.dialects.profiles.profile import EFFORTS
-from gateway.dialects.profiles.table import RULES, built_in_profile
+from gateway.dialects.profiles.table import RULES, VENDORS_BY_DOMAIN, built_in_profile
+from gateway.dialects.translation import TranslationTarget
+from gateway.dialects.translation.request import translate_request
 from tests.support.agents import hosting, says, turn
 from tests.support.gateway import NO_RETRY, model
 from tests.support.provider import answer, reply
@@ -351,3 +354,62 @@ async def test_a_hosted_step_is_fitted_to_each_target(start, provider):
         for seen in provider.seen
     ]
     assert fitted == [(2, True, True), (0, False, False)]
+
+
+@pytest.mark.parametrize(("name", "sent"), [("gpt-4.1", None), ("gpt-5.5", "low")])
+async def test_verbosity_goes_only_where_it_is_taken_and_metadata_not_to_chat(target, name, sent):
+    send = await target(name, "chat")
+    body, dropped = await send("responses", text={"verbosity": "low"}, metadata={"a": "b"})
+    assert (body.get("verbosity"), "text.verbosity" in dropped) == (sent, not sent)
+    assert "metadata" in dropped
+
+
+async def test_a_tool_without_members_gets_properties_at_openai(target):
+    send = await target("gpt-4.1", "chat", preset="openai", api_key="made-up-key")
+    body, _ = await send("messages", tools=[{"name": "now", "input_schema": {"type": "object"}}])
+    assert body["tools"][0]["function"]["parameters"] == {"type": "object", "properties": {}}
+
+
+async def test_another_models_turn_gets_reasoning_where_it_is_needed(target):
+    send = await target("kimi-k2.5", "chat", template=True, profile={"needs_reasoning": True})
+    body, _ = await send("responses", input=[USER, *used("c")])
+    assert [message.get("reasoning_content") for message in body["messages"]] == [None, " ", None]
+
+
+@pytest.mark.parametrize(
+    ("host", "name", "refused"),
+    [
+        ("api.mistral.ai", "devstral-latest", {"user", "reasoning_effort", "verbosity"}),
+        ("api.groq.com", "llama-3.3-70b", {"prompt_cache_key", "reasoning_effort", "verbosity"}),
+        ("api.groq.com", "qwen/qwen3-32b", {"prompt_cache_key", "reasoning_effort", "verbosity"}),
+    ],
+)
+def test_a_vendor_gets_none_of_the_hints_that_it_refuses(host, name, refused):
+    hints = {
+        "user": "u",
+        "prompt_cache_key": "k",
+        "reasoning": {"effort": "high"},
+        "text": {"verbosity": "low"},
+    }
+    rules = built_in_profile(parse_model_name(name), dict(VENDORS_BY_DOMAIN)[host.removeprefix("api.")])
+    body = json.dumps({"input": "Hi", **hints}).encode()
+    to = TranslationTarget("chat", name, 100, drop=rules.drop, profile=rules)
+    sent = translate_request(body, CallParams("m", False, None), "responses", to).request
+    assert {"user", "prompt_cache_key", "reasoning_effort", "verbosity"} - sent.names == refused
+
+
+@pytest.mark.parametrize("label", ["image/png", "application/octet-stream"])
+async def test_claude_gets_an_image_under_its_true_type(target, label):
+    send = await target(OPUS)
+    image = {"type": "image_url", "image_url": {"url": f"data:{label};base64,/9j/4AAQ"}}
+    body, _ = await send(messages=[{"role": "user", "content": [image]}])
+    assert body["messages"][0]["content"][0]["source"]["media_type"] == "image/jpeg"
+
+
+async def test_claude_gets_words_for_a_failure_that_has_none(target):
+    send = await target(OPUS)
+    call = {"type": "apply_patch_call", "call_id": "c", "operation": {"type": "delete_file", "path": "a"}}
+    failed = {"type": "apply_patch_call_output", "call_id": "c", "status": "failed", "output": ""}
+    body, _ = await send("responses", input=[USER, call, failed])
+    result = body["messages"][-1]["content"][0]
+    assert (result["is_error"], result["content"]) == (True, "(The call failed.)")

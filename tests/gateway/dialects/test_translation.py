@@ -429,10 +429,6 @@ async def test_side_routes_without_a_target_of_their_dialect(speaking, provider)
         True,
         "true",
     )
-    assert (
-        "can't be translated"
-        in (await gateway.send("/v1/responses/compact", wire.request("responses"))).message
-    )
     assert ("only in: chat" in (await gateway.call("embeddings")).message, provider.seen) == (True, [])
 
 

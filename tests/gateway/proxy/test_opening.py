@@ -154,3 +154,12 @@ async def test_a_caller_cannot_make_an_error_seem_to_be_about_the_account(with_s
     echo = {"message": "Bad value: Your credit balance", "input": {"message": "Your credit balance"}}
     provider.will(reply({"error": echo}, 400))
     assert (await gateway.call()).status == 400
+
+
+@pytest.mark.usefixtures("agent_setup")
+@pytest.mark.parametrize("dialect", wire.DIALECTS)
+async def test_a_hosted_turn_retries_a_lone_target_that_fails_before_content(start, provider, dialect):
+    stack = [*NO_RETRY[:-1], {"retry": {"backoff": 0}}, NO_RETRY[-1]]
+    gateway = await start(stack=stack, **hosting(dialect=dialect))
+    provider.will(stream(*OPENING[dialect], OVERLOADED[dialect]))
+    assert (await turn(gateway, stream=True))["output"] == wire.TEXT

@@ -26,6 +26,7 @@ class Model:
             version = (4, 9)
         self.reasons = version >= (4, 9)
         self.reasons_unasked = self.reasons and not (5, 1) <= version <= (5, 4)
+        self.verbosity = version >= (5, 0)
         self.stops = not self.reasons or name.startswith("o3-mini")
         self.efforts = {"low", "medium", "high"} if self.reasons else set()
         if version == (5, 0):
@@ -45,6 +46,7 @@ def check_chat(name, body):
     check_shape(_without(body, "stream"), CompletionCreateParamsBase, optional=frozenset({"strict"}))
     _check_settings(model, body, body.get("reasoning_effort"))
     require("max_tokens" not in body or not model.reasons, "Unsupported parameter: 'max_tokens'.")
+    require(body.get("store") or not body.get("metadata"), "'metadata' is only allowed with 'store'.")
     if stop := body.get("stop"):
         require(model.stops, "Unsupported parameter: 'stop' is not supported with this model.")
         require(isinstance(stop, str) or len(stop) <= 4, "Invalid 'stop': array too long.")
@@ -122,6 +124,8 @@ def _without(body, *fields):
 
 def _check_settings(model, body, effort):
     require(not effort or effort in model.efforts, f"Unsupported value: effort {effort!r} with this model.")
+    verbosity = (body.get("text") or body).get("verbosity", "medium")
+    require(model.verbosity or verbosity == "medium", f"'verbosity' does not support {verbosity!r}.")
     reasoning = effort != "none" if effort else model.reasons_unasked
     for field, usual in _SAMPLING.items():
         changed = body.get(field) not in (None, usual)
