@@ -17,6 +17,7 @@ from gateway.proxy.adapter import Adapter, adapter_for
 from gateway.proxy.attempt import Attempt
 from gateway.proxy.call import ProxiedCall
 from gateway.proxy.failures import counts_against_the_breaker
+from gateway.proxy.refused_reasoning import note_refused_reasoning
 from middleware import ModelCall, Refusal, Reply, UpstreamError, Usage
 from middleware.clock import SECOND, Clock
 from middleware.errors import Unserved
@@ -97,6 +98,12 @@ class Dispatcher:
                 elif isinstance(refusal, Untranslatable):
                     ruled_out.append(target.translations)
             else:
+                try:
+                    return await self._attempt(call, target, adapter, permit, quota)
+                except UpstreamError as error:
+                    if not await note_refused_reasoning(call, target, error):
+                        raise
+                adapter, quota = await self._prepare(call, target, has_envelopes)
                 return await self._attempt(call, target, adapter, permit, quota)
             finally:
                 permit.release()

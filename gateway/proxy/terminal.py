@@ -7,6 +7,7 @@ from gateway.dialects.common.reasoning_envelope import MARK
 from gateway.proxy.attempt import Attempt
 from gateway.proxy.call import ProxiedCall
 from gateway.proxy.dispatch import Dispatcher
+from gateway.proxy.refused_reasoning import note_refused_reasoning
 from middleware import Reply
 from middleware.clock import Clock
 from middleware.layers.admission import refuse_unpriced
@@ -43,12 +44,16 @@ class ModelTerminal:
         attempt = Attempt(call, target, meter, call.sink, self._owners)
         if not call.first_sent_at:
             call.first_sent_at = self._now()
+        if call.turn is not None:  # no client waits for its opening events, and `retry` can then repeat it
+            attempt.holds_opening = True
         outcome = "ok"
         try:
             return await attempt.run(head, body)
         except BaseException as error:
             outcome = attempt.outcome_of(error)
-            raise
+            if not await note_refused_reasoning(call, target, error):
+                raise
         finally:
             attempt.settle(outcome)
             call.upstream_ns = self._now() - call.first_sent_at
+        return await self._dispatch(call, has_envelopes)

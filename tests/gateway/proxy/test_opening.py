@@ -162,4 +162,4 @@ async def test_a_hosted_turn_retries_a_lone_target_that_fails_before_content(sta
     stack = [*NO_RETRY[:-1], {"retry": {"backoff": 0}}, NO_RETRY[-1]]
     gateway = await start(stack=stack, **hosting(dialect=dialect))
     provider.will(stream(*OPENING[dialect], OVERLOADED[dialect]))
-    assert (await turn(gateway, stream=True))["output"] == wire.TEXT
+    assert (await turn(gateway, stream=True))["output"] == "Done."
