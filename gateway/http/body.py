@@ -7,6 +7,7 @@ import asyncio
 import gzip
 import io
 import zlib
+from contextlib import suppress
 from typing import cast
 
 from aiohttp import web
@@ -42,6 +43,14 @@ async def read_body(request: HttpRequest, limit: int, why: str = "max_body") -> 
     body = await asyncio.to_thread(_inflate, body, encoding, limit, why)
     connection.reserve(len(body))
     return body
+
+
+async def arrives_within(request: HttpRequest, seconds: float) -> bool:
+    """Whether all of a small body has come by then. It is left for `read_body`."""
+    with suppress(TimeoutError, web.RequestPayloadError, HttpProcessingError):
+        async with asyncio.timeout(seconds):
+            await request.content.wait_eof()
+    return request.content.is_eof()
 
 
 async def _wait_for_body(request: HttpRequest, limit: int, why: str) -> bytes:

@@ -11,7 +11,9 @@ from gateway.http.types import HttpRequest
 from gateway.providers.model_router import ModelRouter
 from gateway.proxy.call import ProxiedCall
 from gateway.telemetry.record import RequestRecord
+from middleware.context import ModelCall
 from middleware.identity import Identity
+from middleware.layers.early_refusal import EarlyRefusal
 
 
 class Incoming(Struct, eq=False):
@@ -23,12 +25,29 @@ class Incoming(Struct, eq=False):
     auth: CachedAuth
     sink: ClientSink
     record: RequestRecord
+    early_refusals: Mapping[str, EarlyRefusal]
     call: ProxiedCall | None = None
     """The call that proxies the request, if `new_call` has made one."""
 
     @property
     def identity(self) -> Identity:
         return self.auth.access.identity
+
+    async def refuse_if_out_of_limits(self, call: ModelCall) -> None:
+        """Raises the refusal that is certain for `call`, whatever the request's body holds. It takes nothing.
+
+        The call needs only its identity and session, and its model if that is known.
+        """
+        early_refusal = self.early_refusals.get(call.team)
+        if early_refusal is None:
+            return
+        refusal = await early_refusal.refusal_of_unread(call, self.http.content_length or 0)
+        if refusal is not None:
+            self.sink.call = call  # for the headers about its limits
+            try:
+                raise refusal
+            finally:
+                del refusal  # its traceback refers to this frame
 
     def new_call(self, endpoint: Endpoint, router: ModelRouter) -> ProxiedCall:
         """The call that proxies this request, with no body yet. The request's record is completed from it."""

@@ -6,7 +6,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from gateway.auth.authenticator import Authenticator, authenticate, secrets_in
 from gateway.auth.cached_auth import CachedAuth
@@ -23,6 +23,7 @@ from gateway.transport.errors import StreamError
 from middleware.clock import Clock
 from middleware.context import ModelCall
 from middleware.errors import Failure, Refusal
+from middleware.layers.early_refusal import EarlyRefusal
 from middleware.layers.metrics import status_and_outcome
 from middleware.store.base import StoreError
 
@@ -43,6 +44,7 @@ class InferenceRoutes:
         permissions: Permissions,
         knows_every_key: Callable[[], bool],
         rates: RateSource,
+        early_refusals: Mapping[str, EarlyRefusal],
         record_readers: Sequence[RecordReader],
         clock: Clock,
     ) -> None:
@@ -54,6 +56,7 @@ class InferenceRoutes:
         self._permissions = permissions
         self._knows_every_key = knows_every_key
         self._rates = rates
+        self._early_refusals = early_refusals
         self._record_readers = record_readers
         self._clock = clock
         self.running = 0
@@ -85,7 +88,7 @@ class InferenceRoutes:
                 if route.on_refused is not None:
                     route.on_refused(ModelCall(team=record.team, dialect=dialect.name), refusal)
                 raise
-            incoming = Incoming(request, match.params, auth, sink, record)
+            incoming = Incoming(request, match.params, auth, sink, record, self._early_refusals)
             result = await route.handler(incoming)
             if result is not None:
                 sink.send_result(result)

@@ -14,7 +14,7 @@ from gateway.auth.permissions import Access
 from gateway.dialects.common.other_models import other_models
 from gateway.endpoints import ENDPOINTS
 from gateway.endpoints.base import Endpoint
-from gateway.http.body import read_body
+from gateway.http.body import arrives_within, read_body
 from gateway.http.client_sink import ClientSink
 from gateway.http.errors import store_unreadable
 from gateway.http.router import ANY_METHOD, Role, Route
@@ -35,6 +35,10 @@ from middleware.request import Request
 from middleware.store.base import Owners, StoreError
 
 _BATCH_PATTERNS = ("/v1/batches{rest:path}", "/v1/messages/batches{rest:path}")
+_SMALL_BODY = 64 * 1024
+"""Reading one of this size costs less than the new connection that leaving it unread would."""
+_SMALL_BODY_SECONDS = 0.1
+"""How long after its head a small body may come, and still be read for a call that will be refused."""
 
 
 class ModelCallRoutes:
@@ -83,6 +87,13 @@ class ModelCallRoutes:
     async def _call(self, endpoint: Endpoint, incoming: Incoming) -> None:
         call = incoming.new_call(endpoint, self._router)
         try:
+            content = incoming.http.content
+            if (
+                not content.is_eof()
+                or content.total_bytes > _SMALL_BODY
+                or "content-encoding" in incoming.http.headers
+            ):
+                await _refuse_unread_if_certain(incoming, call)
             await self._read(incoming, call)
         except Refusal as refusal:
             self._count_refusal(call, refusal)
@@ -168,6 +179,21 @@ class ModelCallRoutes:
 
 def _other_models(request: Request) -> list[str]:
     return list(dict.fromkeys(other_models(request)))
+
+
+async def _refuse_unread_if_certain(incoming: Incoming, call: ProxiedCall) -> None:
+    """Many clients send a small body just after the head. Its refusal is left to name the model."""
+    request = incoming.http
+    size = request.content_length
+    is_small = size is not None and size <= _SMALL_BODY and "content-encoding" not in request.headers
+    try:
+        await incoming.refuse_if_out_of_limits(call)
+    except Refusal:
+        if not is_small or not await arrives_within(request, _SMALL_BODY_SECONDS):
+            raise
+        incoming.sink.call = None
+        call.claims = ()
+        call.shadow_refusals = ()
 
 
 async def _refuse_batches(incoming: Incoming) -> None:

@@ -8,6 +8,7 @@ from middleware import Stack
 from middleware.guardrails import Guardrail
 from middleware.layer import Middleware, Next
 from middleware.layers import Budget, Metrics, RateLimit, Timeout
+from middleware.layers.early_refusal import EarlyRefusal
 
 
 class NamedStack(NamedTuple):
@@ -53,6 +54,8 @@ class Stacks:
     """The org's, or else one with the defaults. It is for calls to providers that pass through no chain."""
     teams_that_keep_requests: set[str]
     """The teams with a layer that may read a request after its reply has begun."""
+    early_refusals: Mapping[str, EarlyRefusal]
+    """For each team whose calls nothing can answer or change on their way to admission."""
 
     def model_guardrails(self, team: str) -> list[Guardrail]:
         """The guardrails in a team's chain, outermost first."""

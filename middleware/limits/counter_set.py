@@ -57,6 +57,9 @@ class CounterSet:
         now = self.clock.now()
         return [self._counters.get(limit) or self._open_counter(limit, partition, now) for limit in limits]
 
+    def plan_of(self, call: ModelCall) -> Plan:
+        return self._plans.get(call.claims) or self._new_plan(call)
+
     def rates(self, call: ModelCall) -> list[list[Bucket]]:
         """The buckets that can refuse this call, in one list for each unit."""
         plan = self._plans.get(call.claims) or self._new_plan(call)

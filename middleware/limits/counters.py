@@ -124,6 +124,10 @@ class Bucket(Counter):
         self.refilled_at = now
         return True
 
+    def has_room(self, size: int, now: int) -> bool:
+        """Whether a take of this size would succeed. A full bucket has room for any."""
+        return self.level + (now - self.refilled_at) * self.rate >= min(size * DAY, self.capacity)
+
     def undo(self, size: int) -> None:
         self.level += DAY
 

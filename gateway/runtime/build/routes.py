@@ -77,6 +77,7 @@ def build_inference_routes(
         rates=RateSource(
             store.ledger, LimitFinder((stacks.rate_limit.limits, stacks.budget.limits)).limits_on
         ),
+        early_refusals=stacks.early_refusals,
         record_readers=services.record_readers,
         clock=services.clock,
     )

@@ -11,6 +11,7 @@ from gateway.config.errors import ConfigErrors, ConfigPath
 from gateway.config.listings import Listing, has_layer, org_stack, team_stack, tool_stack
 from gateway.config.schema import Config
 from gateway.proxy.failover import Failover
+from gateway.runtime.build.early_refusals import EarlyRefusals
 from gateway.runtime.build.layers import LayerFactory
 from gateway.runtime.stacks import ModelLayers, NamedStack, Stacks, guardrails_among
 from middleware import Stack, StackError
@@ -37,11 +38,12 @@ def build_stacks(
     around_tools = factory.build(tool_stack(config))
     loaded.errors.raise_any()
 
-    stacks = {_SHARED: _arrange(model_layers.of_team(_SHARED), can_fail_over)}
+    early = EarlyRefusals(model_layers.of_team(_SHARED), context.tracer)
+    stacks = {_SHARED: _arrange(model_layers.of_team(_SHARED), can_fail_over, early)}
     team_guardrails = {}
     for team, own_layers in model_layers.by_team.items():
         if own_layers:
-            stacks[team] = _arrange(model_layers.of_team(team), can_fail_over)
+            stacks[team] = _arrange(model_layers.of_team(team), can_fail_over, early)
         guardrails = guardrails_among(own_layers)
         if guardrails:
             team_guardrails[team] = guardrails
@@ -59,6 +61,7 @@ def build_stacks(
         metrics=context.metrics if has_layer(config.stack, "metrics") else None,
         timeout=_first_timeout(org_layers, context.clock),
         teams_that_keep_requests=_teams_that_keep_requests(config),
+        early_refusals=early.by_team(model_layers, config),
     )
 
 
@@ -83,11 +86,11 @@ def _tool_layers(config: Config, listed: list[Middleware], rate_limit: RateLimit
     return layers
 
 
-def _arrange(layers: list[Middleware], can_fail_over: bool) -> NamedStack:
+def _arrange(layers: list[Middleware], can_fail_over: bool, early: EarlyRefusals) -> NamedStack:
     if can_fail_over:
         index = _index_for_failover(layers)
         layers = [*layers[:index], Failover(), *layers[index:]]
-    return NamedStack([name_of(layer) for layer in layers], stack_of(layers))
+    return NamedStack([name_of(layer) for layer in layers], stack_of(early.added_to(layers)))
 
 
 def _index_for_failover(layers: list[Middleware]) -> int:
