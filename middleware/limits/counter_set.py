@@ -10,14 +10,14 @@ from collections.abc import Iterable, Mapping
 from middleware.clock import DAY, Clock
 from middleware.context import ModelCall
 from middleware.limits.counters import Account, Bucket, Counter, Slots, TokenBucket
-from middleware.limits.lookup import partition_of
+from middleware.limits.lookup import partition_of, team_of
 from middleware.limits.periods import period_of
 from middleware.limits.plan import Plan
 from middleware.limits.reservation import Reservation
 from middleware.limits.rules import CALLS, Limit
 
 MAX_SESSIONS = 50_000
-"""For one `per: session` limit. Beyond it, the session that was seen longest ago starts afresh."""
+"""For one team under one `per: session` limit. Beyond it, its session seen longest ago starts afresh."""
 _MAX_PLANS = 50_000
 
 Grants = Mapping[tuple[str, int], int]
@@ -32,8 +32,8 @@ class CounterSet:
         self._clock_offset = 0
         """What to add to the wall clock to get the store's."""
         self._counters: dict[Limit, Counter] = {}
-        self._session_counters: dict[Limit, OrderedDict[str, Counter]] = {}
-        """For each per-session limit, its copies by partition, the least recently used first."""
+        self._session_counters: dict[Limit, dict[str, OrderedDict[str, Counter]]] = {}
+        """For each per-session limit and team, the copies by partition, the least recently used first."""
         self._plans: dict[tuple[Limit, ...], Plan] = {}
         """For speed, readers look here themselves, and call `_new_plan` only if they find nothing."""
         self._today = 0
@@ -94,9 +94,10 @@ class CounterSet:
     def retire(self, limits: Iterable[Limit]) -> None:
         """Drops the counters of limits that no call will be under again."""
         for limit in limits:
-            self._counters.pop(limit, None)
-            for counter in self._session_counters.pop(limit, {}).values():
-                self._on_session_retired(counter)
+            if self._counters.pop(limit, None) is None:
+                for counter in self._existing_counters(limit):
+                    self._on_session_retired(counter)
+                self._session_counters.pop(limit, None)
         self._plans.clear()
 
     # Hooks for a store's ledger.
@@ -135,10 +136,11 @@ class CounterSet:
         self._today = day
         self._plans.clear()
         self._counters = {limit: counter for limit, counter in self._counters.items() if is_current(counter)}
-        for limit, copies in self._session_counters.items():
-            self._session_counters[limit] = OrderedDict(
-                (partition, counter) for partition, counter in copies.items() if is_current(counter)
-            )
+        for by_team in self._session_counters.values():
+            for team, copies in by_team.items():
+                by_team[team] = OrderedDict(
+                    (partition, counter) for partition, counter in copies.items() if is_current(counter)
+                )
 
     # Finding and making counters.
 
@@ -157,7 +159,7 @@ class CounterSet:
             counter = self._new_counter(limit, "", now)
             self._counters[limit] = counter
             return counter
-        copies = self._session_counters.setdefault(limit, OrderedDict())
+        copies = self._session_counters.setdefault(limit, {}).setdefault(team_of(partition), OrderedDict())
         if partition in copies:
             copies.move_to_end(partition)
             return copies[partition]
@@ -172,7 +174,8 @@ class CounterSet:
     def _existing_counters(self, limit: Limit) -> list[Counter]:
         if limit in self._counters:
             return [self._counters[limit]]
-        return list(self._session_counters.get(limit, {}).values())
+        by_team = self._session_counters.get(limit, {})
+        return [counter for copies in by_team.values() for counter in copies.values()]
 
     def _granted(self, counter: Counter) -> int:
         """What grants add to a counter. Only a budget that is neither per session nor a shadow gets any."""

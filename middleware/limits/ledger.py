@@ -14,6 +14,7 @@ from middleware.identity import Identity
 from middleware.limits.counter_set import CounterSet
 from middleware.limits.counters import Account, Counter, SessionKey
 from middleware.limits.daily_usage import NOTHING_USED, DailyUsage, Totals, UsageKey, measures
+from middleware.limits.lookup import team_of
 from middleware.limits.periods import earliest_open_day
 from middleware.limits.reservation import Reservation
 from middleware.limits.rules import Limit, Owner, owner_of, owners_over
@@ -160,8 +161,9 @@ class Ledger(CounterSet):
     def _add_imported_session(self, session_key: SessionKey, amount: int) -> None:
         _, partition, _ = session_key
         self._stored_sessions[session_key] = self._stored_sessions.get(session_key, 0) + amount
-        for copies in self._session_counters.values():
-            account = copies.get(partition)
+        for by_team in self._session_counters.values():
+            copies = by_team.get(team_of(partition))
+            account = copies.get(partition) if copies else None
             if isinstance(account, Account) and account.session_key() == session_key:
                 account.spent += amount
                 self._unsaved_sessions[session_key] = account.spent

@@ -4,12 +4,14 @@ These run for every call, so they read the context's plain fields. `ctx.identity
 `Identity` is hashed in Python.
 """
 
+import re
 from collections.abc import Iterable
 
 from middleware.context import Context
 from middleware.limits.rules import Limit, LimitIndex
 
 _MAX_CACHED = 50_000
+_AFTER_TEAM = re.compile(" (?:session|key) ")
 
 
 class LimitFinder:
@@ -48,6 +50,11 @@ def partition_of(call: Context) -> str:
     if call.session:
         return f"{call.team} session {call.session}"
     return f"{call.team} key {call.key}"
+
+
+def team_of(partition: str) -> str:
+    """The team whose bound a partition counts towards."""
+    return _AFTER_TEAM.split(partition, maxsplit=1)[0]
 
 
 def is_partition_of(partition: str, team: str) -> bool:

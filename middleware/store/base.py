@@ -129,8 +129,8 @@ class Store(ABC):
         """One report for each payer, on this calendar month."""
 
     @abstractmethod
-    def usage(self, days: range) -> AsyncIterator[list[tuple[UsageKey, Totals]]]:
-        """The rows of usage of these days, a page at a time and in no order."""
+    def usage(self, days: range, team: str | None = None) -> AsyncIterator[list[tuple[UsageKey, Totals]]]:
+        """The usage of these days, of one team or of all, a page at a time and in no order."""
 
     # Export and import.
 
@@ -139,8 +139,8 @@ class Store(ABC):
         """The ledger's id, which was made when the ledger was, and is lost with it."""
 
     @abstractmethod
-    def export(self) -> AsyncIterator[list[Record]]:
-        """All the usage, the sessions' spend and the objects' owners, a page at a time."""
+    def export(self, team: str | None = None) -> AsyncIterator[list[Record]]:
+        """The usage, the sessions' spend and the objects' owners, of one team or of all, a page at a time."""
 
     @abstractmethod
     async def take_in(self, source: str, records: Sequence[Record]) -> None:

@@ -24,8 +24,7 @@ async def export_ledger(request: AdminRequest) -> None:
     sink.start(Reply(headers=CIMultiDict({"content-type": "application/jsonl"})))
     sink.write(transfer.encode_lines([header]))
     count = 0
-    async for page in store.export():
-        records = [record for record in page if team is None or transfer.belongs_to(record, team)]
+    async for records in store.export(team):
         count += len(records)
         sink.write(transfer.encode_lines(records))
         await sink.drain()

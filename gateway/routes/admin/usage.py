@@ -1,8 +1,12 @@
 """The org's usage: this month's, and a report on any range of days. Days are UTC."""
 
+import asyncio
+import heapq
 from collections.abc import Mapping
 from datetime import date
 from typing import Any
+
+import msgspec
 
 from gateway.http.router import Role, Route
 from gateway.routes import reports
@@ -15,6 +19,10 @@ from middleware.store.base import Store
 _COLUMNS = ("day", "team", "key", "model")
 """In the order that an entry of the ledger has them."""
 _MAX_ROWS = 200_000
+_ROWS_AT_ONCE = 500
+
+_Sums = dict[tuple[Any, ...], Totals]
+"""By the values of a report's columns."""
 
 
 async def show_usage(request: AdminRequest) -> dict[str, Any]:
@@ -33,30 +41,37 @@ async def show_report(request: AdminRequest) -> dict[str, Any]:
     # Another replica's clock may be in tomorrow already.
     days = range(max(first, earliest_kept_day(today)), min(last, today + 1) + 1)
     sums = await _add_up(store, days, columns, request.query.get("team"))
-    rows = []
-    for group in sorted(sums):
-        row = dict(zip(columns, group, strict=True))
-        if "day" in row:
-            row["day"] = date_of(row["day"])
-        rows.append(row | reports.counts_of(sums[group]))
-    return {"from": date_of(first), "to": date_of(last), "by": columns, "rows": rows}
+    return {"from": date_of(first), "to": date_of(last), "by": columns, "rows": await _rows_of(sums, columns)}
 
 
-async def _add_up(
-    store: Store, days: range, columns: list[str], team: str | None
-) -> dict[tuple[Any, ...], Totals]:
+async def _add_up(store: Store, days: range, columns: list[str], team: str | None) -> _Sums:
     positions = [_COLUMNS.index(name) for name in columns]
-    team_position = _COLUMNS.index("team")
-    sums: dict[tuple[Any, ...], Totals] = {}
-    async for page in store.usage(days):
+    sums: _Sums = {}
+    async for page in store.usage(days, team):
         for entry, totals in page:
-            if team is not None and entry[team_position] != team:
-                continue
             group = tuple([entry[position] for position in positions])
             sums[group] = Totals.sum((sums[group], totals)) if group in sums else totals
         if len(sums) > _MAX_ROWS:
             raise invalid(f"This report has more than {_MAX_ROWS:,} rows. Ask for fewer days or one team.")
     return sums
+
+
+async def _rows_of(sums: _Sums, columns: list[str]) -> list[msgspec.Raw]:
+    """Sorts the rows and encodes them, a few at a time, so that calls go on beside a large report."""
+    groups = list(sums)
+    sorted_runs = []
+    for start in range(0, len(groups), _ROWS_AT_ONCE):
+        sorted_runs.append(sorted(groups[start : start + _ROWS_AT_ONCE]))
+        await asyncio.sleep(0)
+    rows = []
+    for group in heapq.merge(*sorted_runs):
+        row = dict(zip(columns, group, strict=True))
+        if "day" in row:
+            row["day"] = date_of(row["day"])
+        rows.append(msgspec.Raw(msgspec.json.encode(row | reports.counts_of(sums.pop(group)))))
+        if len(rows) % _ROWS_AT_ONCE == 0:
+            await asyncio.sleep(0)
+    return rows
 
 
 def _columns_in(query: Mapping[str, str]) -> list[str]:

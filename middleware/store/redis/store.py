@@ -26,7 +26,7 @@ from middleware.store.redis.durability import risks
 from middleware.store.redis.errors import PermanentStoreError
 from middleware.store.redis.ledger import ReplicaLedger
 from middleware.store.redis.queries import LedgerQueries
-from middleware.store.transfer import Record
+from middleware.store.transfer import Record, belongs_to
 from middleware.units import parse_positive_duration
 from middleware.usage import format_usd
 
@@ -173,10 +173,12 @@ class RedisStore(Store):
         await self._catch_up()
         return await self._queries.reports(payers, self._this_month())
 
-    async def usage(self, days: range) -> AsyncIterator[list[tuple[UsageKey, Totals]]]:
+    async def usage(
+        self, days: range, team: str | None = None
+    ) -> AsyncIterator[list[tuple[UsageKey, Totals]]]:
         await self._catch_up()
         async for page in self._queries.usage(days):
-            yield page
+            yield [row for row in page if team in (None, row[0][1])]
 
     # Export and import.
 
@@ -185,11 +187,11 @@ class RedisStore(Store):
         self._batcher.require_up()
         return self._batcher.ledger_id
 
-    async def export(self) -> AsyncIterator[list[Record]]:
-        """Yields the whole ledger, a list of records at a time, for `take_in`. Raises `StoreError`."""
+    async def export(self, team: str | None = None) -> AsyncIterator[list[Record]]:
+        """Yields the ledger, or one team's part, in lists of records for `take_in`. Raises `StoreError`."""
         ledger_id = await self.ledger_id()
         async for page in self._queries.export(self.ledger.today()):
-            yield page
+            yield [record for record in page if team is None or belongs_to(record, team)]
         if await self.ledger_id() != ledger_id:
             raise StoreError(f"{self._client.address} lost its ledger during the export")
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from middleware.store.base import StoreError
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 _APPLICATION_ID = 0x5343414C  # "SCAL"
 
 # Days count from 1970-01-01 UTC, and costs are nano-dollars. A `holder` is a partition: see `partition_of`.
@@ -62,6 +62,11 @@ _MIGRATIONS = {
     CREATE TABLE audit (number INTEGER PRIMARY KEY, shelf TEXT, entry BLOB);
     CREATE INDEX audit_by_shelf ON audit (shelf, number);
     CREATE TABLE register (name TEXT PRIMARY KEY, data BLOB);
+    """,
+    4: """
+    CREATE INDEX usage_by_team ON usage (team, day, key, model);
+    CREATE INDEX session_spend_by_holder ON session_spend (holder, end_day, budget);
+    CREATE INDEX owners_by_team ON owners (team, object, provider);
     """,
 }
 """The statements that take a file from each format to the next."""

@@ -16,7 +16,11 @@ from middleware.limits.daily_usage import Totals, UsageKey, measures
 from middleware.limits.ledger import SpendRows
 from middleware.limits.periods import earliest_kept_day
 from middleware.limits.reservation import Reservation
+from middleware.store.sqlite.paging import IndexRange
 from middleware.usage import Usage
+
+_EXPIRED_A_SAVE = 2_000
+"""Of each table."""
 
 
 class OpenCall(msgspec.Struct):
@@ -63,8 +67,11 @@ def parse_usage_row(row: Any) -> tuple[UsageKey, Totals]:
     return (day, team, key, model), Totals(*counts)
 
 
-def read_usage(day: int, connection: sqlite3.Connection) -> list[tuple[UsageKey, Totals]]:
-    return [parse_usage_row(row) for row in connection.execute("SELECT * FROM usage WHERE day = ?", (day,))]
+def usage_range(days: range, team: str | None) -> IndexRange:
+    """Where the rows of these days are: those of one team, or of all."""
+    if team is None:
+        return IndexRange("usage", ("day", "team", "key", "model"), (days.start,), (days.stop - 1,))
+    return IndexRange("usage", ("team", "day", "key", "model"), (team, days.start), (team, days.stop - 1))
 
 
 def read_spend(connection: sqlite3.Connection, first_day: int, today: int) -> SpendRows:
@@ -89,7 +96,7 @@ def save_spend(
     sessions: dict[SessionKey, int],
     today: int,
 ) -> None:
-    """Writes changed rows, and deletes those that have expired. A session that spent zero has no row."""
+    """Writes changed rows, and deletes some that have expired. A session that spent zero has no row."""
     connection.executemany(
         "INSERT OR REPLACE INTO usage VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", usage_rows
     )
@@ -101,6 +108,13 @@ def save_spend(
         "DELETE FROM session_spend WHERE budget = ? AND holder = ? AND end_day = ?",
         [session_key for session_key, spent in sessions.items() if not spent],
     )
-    connection.execute("DELETE FROM session_spend WHERE end_day <= ?", (today,))
-    for table in ("usage", "imports"):
-        connection.execute(f"DELETE FROM {table} WHERE day < ?", (earliest_kept_day(today),))
+    first_day = earliest_kept_day(today)
+    _delete_some(connection, "usage", "day, team, key, model", "day < ?", first_day)
+    _delete_some(connection, "imports", "day, entry", "day < ?", first_day)
+    _delete_some(connection, "session_spend", "end_day, budget, holder", "end_day <= ?", today)
+
+
+def _delete_some(connection: sqlite3.Connection, table: str, key: str, condition: str, day: int) -> None:
+    """A whole month's rows expire at one moment, and the thread has other work."""
+    expired = f"SELECT {key} FROM {table} WHERE {condition} LIMIT {_EXPIRED_A_SAVE}"
+    connection.execute(f"DELETE FROM {table} WHERE ({key}) IN ({expired})", (day,))

@@ -29,15 +29,17 @@ from middleware.limits.rules import Limit
 from middleware.store.base import AdmissionMode, Payer, Report, Store, unavailable
 from middleware.store.sqlite.database import Database
 from middleware.store.sqlite.owners import SqliteOwners, save_owners
+from middleware.store.sqlite.paging import pages_of
 from middleware.store.sqlite.spend import (
     clear_open_calls,
     encode_open_call,
+    parse_usage_row,
     read_open_calls,
     read_spend,
-    read_usage,
     save_open_calls,
     save_spend,
     snapshot_usage,
+    usage_range,
 )
 from middleware.store.sqlite.transfer import export_records, import_records, read_ledger_id
 from middleware.store.transfer import Record
@@ -143,26 +145,32 @@ class EmbeddedStore(Store):
             _, its_team, its_key, _ = reservation.usage_key
             reservations[its_team, its_key].append(reservation)
             reservations[its_team, None].append(reservation)
-        reports = []
+        reports: list[Report] = []
         for team, key in payers:
+            if reports:
+                await asyncio.sleep(0)  # a month of a thousand teams takes too long for one turn of the loop
             totals = self.ledger.daily_usage.totals(month, team, key)
             reports.append(_report(totals, reservations[team, key]))
         return reports
 
-    async def usage(self, days: range) -> AsyncIterator[list[tuple[UsageKey, Totals]]]:
+    async def usage(
+        self, days: range, team: str | None = None
+    ) -> AsyncIterator[list[tuple[UsageKey, Totals]]]:
         await asyncio.shield(self._save())
-        for day in days:
-            yield await self.database.run(partial(read_usage, day))
+        async for page in pages_of(
+            self.database, usage_range(days, team), lambda row, _: parse_usage_row(row)
+        ):
+            yield page
 
     # Export and import.
 
     async def ledger_id(self) -> str:
         return await self.database.run(read_ledger_id)
 
-    async def export(self) -> AsyncIterator[list[Record]]:
-        """Yields the whole ledger, a list of records at a time, for `take_in`. Raises `StoreError`."""
+    async def export(self, team: str | None = None) -> AsyncIterator[list[Record]]:
+        """Yields the ledger, or one team's part, in lists of records for `take_in`. Raises `StoreError`."""
         await asyncio.shield(self._save())
-        async for page in export_records(self.database):
+        async for page in export_records(self.database, team):
             yield page
 
     async def take_in(self, source: str, records: Sequence[Record]) -> None:

@@ -5,9 +5,8 @@ raises each origin's part to what the record says and never lowers it, so it can
 """
 
 import sqlite3
-from collections.abc import AsyncIterator, Callable, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
 
 import msgspec
 
@@ -16,10 +15,19 @@ from middleware.limits.daily_usage import Totals, UsageKey
 from middleware.limits.ledger import SpendRows
 from middleware.limits.periods import date_of, day_of
 from middleware.store.sqlite.database import Database
-from middleware.store.sqlite.spend import parse_usage_row
-from middleware.store.transfer import ByOrigin, ObjectRecord, Record, SessionRecord, UsageRecord, by_origin
+from middleware.store.sqlite.paging import IndexRange, pages_of, placeholders
+from middleware.store.sqlite.spend import parse_usage_row, usage_range
+from middleware.store.transfer import (
+    ByOrigin,
+    ObjectRecord,
+    Record,
+    SessionRecord,
+    UsageRecord,
+    belongs_to,
+    by_origin,
+)
 
-_PAGE_ROWS = 1_000
+_ALL_DAYS = range(-(2**31), 2**31)
 
 
 def read_ledger_id(connection: sqlite3.Connection) -> str:
@@ -46,45 +54,23 @@ def _object_record(row: Any, connection: sqlite3.Connection) -> Record:
     return ObjectRecord(id=name, team=team, provider=provider, day=date_of(day))
 
 
-class _Table(NamedTuple):
-    name: str
-    order: tuple[str, ...]
-    """The columns of a unique index, by which it is paged."""
-    to_record: Callable[[Any, sqlite3.Connection], Record]
-
-
-_EXPORTED = (
-    _Table("usage", ("day", "team", "key", "model"), _usage_record),
-    _Table("session_spend", ("end_day", "budget", "holder"), _session_record),
-    _Table("owners", ("object", "team", "provider"), _object_record),
-)
-
-
-async def export_records(database: Database) -> AsyncIterator[list[Record]]:
-    """Yields every record. Each page is a transaction of its own, so that saving goes on in between."""
-    for table in _EXPORTED:
-        position: Sequence[Any] = ()
-        while True:
-            records, position = await database.run(partial(_read_page, table, position))
-            if not records:
-                break
-            yield records
-
-
-def _read_page(
-    table: _Table, after: Sequence[Any], connection: sqlite3.Connection
-) -> tuple[list[Record], Sequence[Any]]:
-    """The records that come after a position in the table's order, and the position of the last of them."""
-    order = ", ".join(table.order)
-    width = len(table.order)
-    where = f"WHERE ({order}) > ({_placeholders(width)})" if after else ""
-    query = f"SELECT {order}, * FROM {table.name} {where} ORDER BY {order} LIMIT {_PAGE_ROWS}"
-    records = []
-    position = after
-    for row in connection.execute(query, after).fetchall():
-        position = row[:width]
-        records.append(table.to_record(row[width:], connection))
-    return records, position
+async def export_records(database: Database, team: str | None) -> AsyncIterator[list[Record]]:
+    """Yields every record, or reads only those of one team."""
+    if team is None:
+        sessions = IndexRange("session_spend", ("end_day", "budget", "holder"))
+        owners = IndexRange("owners", ("object", "team", "provider"))
+    else:
+        # A holder begins with its team's name and a space, and `!` is the character after that.
+        sessions = IndexRange("session_spend", ("holder", "end_day", "budget"), (f"{team} ",), (f"{team}!",))
+        owners = IndexRange("owners", ("team", "object", "provider"), (team,), (team,))
+    tables = (
+        (usage_range(_ALL_DAYS, team), _usage_record),
+        (sessions, _session_record),
+        (owners, _object_record),
+    )
+    for rows, parse in tables:
+        async for records in pages_of(database, rows, parse):
+            yield [record for record in records if team is None or belongs_to(record, team)]
 
 
 # Import.
@@ -136,7 +122,7 @@ def _merge_row(
         connection.execute("INSERT OR REPLACE INTO imports VALUES (?, ?, ?)", imports_row)
     amounts = [old + more for old, more in zip(present, added, strict=True)]
     values = (*row_key, *amounts)
-    connection.execute(f"INSERT OR REPLACE INTO {table} VALUES ({_placeholders(len(values))})", values)
+    connection.execute(f"INSERT OR REPLACE INTO {table} VALUES ({placeholders(len(values))})", values)
     return added
 
 
@@ -152,7 +138,3 @@ def _imports_key(row_key: UsageKey | SessionKey) -> tuple[int, bytes]:
     """A row's key in `imports`. It begins with the day, which is the one number in either kind of key."""
     day = next(part for part in row_key if isinstance(part, int))
     return day, msgspec.json.encode(row_key)
-
-
-def _placeholders(count: int) -> str:
-    return ", ".join(["?"] * count)

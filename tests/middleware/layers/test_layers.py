@@ -133,6 +133,17 @@ async def test_beyond_the_cap_the_session_seen_longest_ago_is_forgotten(clock, m
     assert [isinstance(each, Refusal) for each in results] == [False, False, True, False, True, False]
 
 
+async def test_one_teams_sessions_do_not_push_out_anothers(clock, monkeypatch):
+    monkeypatch.setattr(counter_set, "MAX_SESSIONS", 2)
+    limit = RateLimit(EmbeddedStore(clock=clock), [Rule(requests="1/day", per="session")])
+    chain = chain_of(ScriptedModel(), limit)
+    await chain(ModelCall(team="quiet", session="s"))
+    for number in range(5):
+        await chain(ModelCall(team="heavy", session=str(number)))
+    with pytest.raises(Refusal):
+        await chain(ModelCall(team="quiet", session="s"))
+
+
 async def test_retry_backs_off_with_jitter_and_gives_up(clock):
     model = ScriptedModel(DOWN)
     with pytest.raises(UpstreamError, match="down"):
