@@ -1,4 +1,4 @@
-"""Repeats failed calls, with backoff and within a retry budget.
+"""Repeats failed calls, with backoff and within each team's retry budget.
 
 A call is never repeated once any of its output has left, nor is a tool call that is not idempotent.
 """
@@ -15,6 +15,32 @@ _MAX_BUDGET = 10
 _FREE_RETRIES_PER_SECOND = 10
 """The balance refills at this rate, and up to this many, so that light traffic can always retry."""
 _MAX_BALANCE = 100
+_MAX_TEAMS = 10_000
+
+
+class _Budget:
+    """The retries that one team may still make."""
+
+    __slots__ = ("calls_since_update", "_balance", "_updated_at")
+
+    def __init__(self, now: int) -> None:
+        # A call that succeeds only adds one here. The balance is brought up to date when a retry needs it.
+        self.calls_since_update = 0
+        self._balance = float(_FREE_RETRIES_PER_SECOND)
+        self._updated_at = now
+
+    def spend(self, now: int, earned_per_call: float) -> bool:
+        """Adds what time and calls have earned, and takes one retry if there is one."""
+        if self._balance < _FREE_RETRIES_PER_SECOND:
+            refill = (now - self._updated_at) / SECOND * _FREE_RETRIES_PER_SECOND
+            self._balance = min(self._balance + refill, _FREE_RETRIES_PER_SECOND)
+        self._balance = min(self._balance + self.calls_since_update * earned_per_call, _MAX_BALANCE)
+        self.calls_since_update = 0
+        self._updated_at = now
+        if self._balance < 1:
+            return False
+        self._balance -= 1
+        return True
 
 
 class Retry(Layer):
@@ -30,8 +56,8 @@ class Retry(Layer):
         backoff: The longest first wait. Each wait is random, and its bound doubles with each attempt.
         max_wait: The longest wait. An error's `retry_after` is added to the backoff; if it alone is longer
             than this, the caller gets the error with its hint at once, instead of waiting blind.
-        budget: The retries that each call earns, from 0 to 10. Each retry spends one, so an outage isn't
-            multiplied. Ten retries a second are allowed anyway.
+        budget: The retries that each call earns for its team, from 0 to 10. Each retry spends one, so an
+            outage isn't multiplied. A team is allowed ten retries a second anyway.
         clock: The source of time, for tests.
 
     Raises:
@@ -59,14 +85,12 @@ class Retry(Layer):
             retry_error_callback=lambda _: None,
         )
         self._earned_per_call = budget
-        self._balance = float(_FREE_RETRIES_PER_SECOND)
-        # A call that succeeds only adds one here. The balance is brought up to date when a retry needs it.
-        self._calls_since_update = 0
-        self._updated_at = clock.now()
+        self._budgets: dict[str, _Budget] = {}
 
     def again(self, ctx: Context, outcome: Outcome) -> float | None:
+        budget = self._budgets.get(ctx.team) or self._new_budget(ctx.team)
         if outcome.attempt == 1:
-            self._calls_since_update += 1
+            budget.calls_since_update += 1
         error = outcome.error
         if not isinstance(error, UpstreamError) or not error.retryable or ctx.sink.started:
             return None
@@ -78,11 +102,15 @@ class Retry(Layer):
         backoff = self._backoff(outcome.attempt, error)
         if backoff is None:
             return None
-        self._update_balance()
-        if self._balance < 1:
+        if not budget.spend(self._clock.now(), self._earned_per_call):
             return None
-        self._balance -= 1
         return min(hint + backoff, self._max_wait)
+
+    def _new_budget(self, team: str) -> _Budget:
+        if len(self._budgets) >= _MAX_TEAMS:
+            del self._budgets[next(iter(self._budgets))]
+        self._budgets[team] = _Budget(self._clock.now())
+        return self._budgets[team]
 
     def _backoff(self, attempt: int, error: UpstreamError) -> float | None:
         """The seconds to wait after this attempt, or None if it was the last.
@@ -95,14 +123,3 @@ class Retry(Layer):
         self._policy.begin()
         action = self._policy.iter(state)
         return action if isinstance(action, tenacity.DoSleep) else None
-
-    def _update_balance(self) -> None:
-        """Add the retries that time and calls have earned since the last update."""
-        now = self._clock.now()
-        if self._balance < _FREE_RETRIES_PER_SECOND:
-            refill = (now - self._updated_at) / SECOND * _FREE_RETRIES_PER_SECOND
-            self._balance = min(self._balance + refill, _FREE_RETRIES_PER_SECOND)
-        earned = self._calls_since_update * self._earned_per_call
-        self._balance = min(self._balance + earned, _MAX_BALANCE)
-        self._calls_since_update = 0
-        self._updated_at = now
