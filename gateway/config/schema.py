@@ -178,10 +178,11 @@ class Model(Section, kw_only=True):
 
 
 class Breaker(Section, kw_only=True):
-    """After how many failures a target's circuit opens, and for how long."""
+    """After how many failures a circuit opens, for how long, and the shortest silence that counts."""
 
     failures: Count = 3
     cooldown: PositiveDuration = 5
+    silence: PositiveDuration = 1.5
 
 
 # Policy and approvals

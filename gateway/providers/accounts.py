@@ -108,6 +108,8 @@ class ProviderAccount:
         self.id = account_id
         """Is stored with each object that the provider keeps for this account."""
         self.url = url.geturl()
+        self.identity = (name, self.url, credentials.fingerprint, section.proxy, *section.headers.items())
+        """Is equal in two configs if the provider can't tell their requests apart."""
         self.origin = f"{url.scheme}://{url.netloc}"
         self.dialects: Sequence[str] = section.dialects
         self.pool = pool

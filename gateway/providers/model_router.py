@@ -7,7 +7,6 @@ breaker for each account and upstream model, however many of the gateway's names
 from collections.abc import Collection, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
-from weakref import WeakValueDictionary
 
 from gateway.config import schema
 from gateway.config.prices import PriceSection
@@ -15,7 +14,7 @@ from gateway.dialects import CONVERSATION_DIALECTS
 from gateway.dialects.translation import TranslationTarget
 from gateway.endpoints import DIALECTS
 from gateway.providers.accounts import Provider, ProviderAccount
-from gateway.providers.breaker import Breaker
+from gateway.providers.breakers import Breakers
 from gateway.providers.prices import PriceFinder, Pricing
 from gateway.providers.targets import Target, Targets
 from gateway.providers.translations import profile_of, translations_to
@@ -35,21 +34,22 @@ class ModelRouter:
     `pricing_at(model, provider)` are the cached forms of the `_find_...` methods.
     """
 
-    def __init__(self, config: schema.Config, providers: Mapping[str, Provider], prices: PriceFinder) -> None:
+    def __init__(
+        self,
+        config: schema.Config,
+        providers: Mapping[str, Provider],
+        prices: PriceFinder,
+        breakers: Breakers,
+    ) -> None:
         models = config.models
         self.providers = providers
         self.prices = prices
+        self.breakers = breakers
         self.exact_names = [name for name in models if "*" not in name]
         self.can_fail_over = _can_fail_over(models, providers)
         self._models = models
-        self._breaker_settings = config.breaker
         self._patterns = [name for name in models if "*" in name]
         self._names_in_config = set(self.exact_names).union(*(model.fallbacks for model in models.values()))
-
-        # A breaker lasts as long as a cached target has it, and callers can push those out with made-up
-        # names. So the breakers of the names in the config are pinned.
-        self._breakers: WeakValueDictionary[tuple[ProviderAccount, str], Breaker] = WeakValueDictionary()
-        self._pinned_breakers: set[Breaker] = set()
 
         max_targets = _MAX_WILDCARD_NAMES + len(DIALECTS) * len(models)
         self.targets = lru_cache(maxsize=max_targets)(self._find_targets)
@@ -76,11 +76,10 @@ class ModelRouter:
         return provider.accounts[0]
 
     def health(self) -> list[dict[str, Any]]:
-        """Describes each provider. `resting` names a model once for each key whose circuit for it is open."""
+        """Describes each provider. `resting` names a model once for each key at which it is unhealthy."""
         open_circuits: dict[str, list[str]] = {name: [] for name in self.providers}
-        for (account, model), breaker in self._breakers.items():
-            if breaker.open_until is not None:
-                open_circuits[account.name].append(model)
+        for account, model in self.breakers.resting():
+            open_circuits[account.name].append(model)
         return [
             {
                 "name": name,
@@ -210,10 +209,9 @@ class ModelRouter:
                     continue
             pricing = self._pricing(target_section.price or section.price, model, name, provider, dialect)
             quotas = tuple(quota for quota in provider.quotas if quota.covers(model) or quota.covers(name))
+            is_in_config = name in self._names_in_config
+            shown_as = model if is_in_config or target_section.model else str(self.entry_for(name))
             for account in provider.accounts:
-                breaker = self._breaker_of(account, model)
-                if name in self._names_in_config:
-                    self._pinned_breakers.add(breaker)
                 yield Target(
                     name=name,
                     account=account,
@@ -223,15 +221,10 @@ class ModelRouter:
                     priced_as="" if pricing is None else pricing.priced_as,
                     output_ceiling=section.max_output_tokens or DEFAULT_OUTPUT_CEILING,
                     weight=target_section.weight / len(provider.accounts),
-                    breaker=breaker,
+                    breaker=self.breakers.of(account, model, shown_as=shown_as, pin=is_in_config),
                     quotas=quotas,
                     translations=translations,
                 )
-
-    def _breaker_of(self, account: ProviderAccount, model: str) -> Breaker:
-        settings = self._breaker_settings
-        unused = Breaker(failures=settings.failures, cooldown=settings.cooldown)
-        return self._breakers.setdefault((account, model), unused)
 
     def _pricing(
         self, section: PriceSection | None, model: str, name: str, provider: Provider, dialect: str

@@ -298,7 +298,7 @@ async def _direct_adapter(target: Target, call: ProxiedCall, has_envelopes: bool
             dropped.append("reasoning")
     several_targets = len(call.targets.all) > 1
     if several_targets:
-        # A key of another account is refused with these, which would open its circuit for every team.
+        # A key of another account is refused with these, and the caller can't know which it gets.
         for name in ACCOUNT_HEADERS:
             call.headers.popall(name, None)
     head, body, meter = call.prepare(target, request)

@@ -1,22 +1,26 @@
 """One attempt at a target, which is charged however it ends.
 
 The charge is the usage that the provider reported, plus an estimate of whatever it served and did not
-report. An attempt that the provider refused, that failed before any output, or that never reached the
-provider, costs nothing.
+report. An attempt that the provider refused, that failed before any output, that never reached the
+provider, or that a mute provider left unanswered, costs nothing. How it ended also goes to the target's
+breaker.
 """
 
 import asyncio
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from gateway.dialects.common.dialect import Dialect
 from gateway.dialects.common.meter import UsageMeter
 from gateway.dialects.profiles.replies import is_failure
+from gateway.providers.breaker import Blame, Failure
 from gateway.providers.targets import Target
 from gateway.proxy.billing import charge_in_detail
 from gateway.proxy.call import ProxiedCall
+from gateway.proxy.evidence import blame_for, has_a_tier_of_its_own, kind_of
 from gateway.proxy.exchange import Exchange
-from gateway.proxy.failures import is_about_the_account, is_the_targets_fault
+from gateway.proxy.failures import counts_against_the_breaker, is_about_the_account, is_the_targets_fault
 from middleware import Sink, UpstreamError, Usage
 from middleware.context import tokens_in
 from middleware.layers.timeout import TIMED_OUT
@@ -25,16 +29,33 @@ from middleware.usage import NO_USAGE
 
 
 class Attempt(Exchange):
-    """An exchange on behalf of a call. Await `run`, and then call `settle`, whether or not it raised."""
+    """An exchange on behalf of a call. Await `run`, call `failed` if it raised, and then call `settle`."""
+
+    has_its_reply = False
+    """Is set if work on the reply follows `run`. A deadline that passes then is not the provider's doing."""
+    _is_excused = False
+    """Whether the attempt is free because the provider was mute."""
 
     def __init__(
-        self, call: ProxiedCall, target: Target, meter: UsageMeter, sink: Sink, owners: Owners
+        self,
+        call: ProxiedCall,
+        target: Target,
+        meter: UsageMeter,
+        sink: Sink,
+        owners: Owners,
+        now: Callable[[], int],
     ) -> None:
         super().__init__(target.account, meter, sink, call.stream)
         self.connect_seconds = call.connect_seconds
         self._call = call
         self._target = target
         self._owners = owners
+        self._now = now
+        self._began_at = now()
+        self._earlier_answers = target.breaker.answers
+        self._earlier_openings = target.breaker.openings
+        if not call.first_sent_at:
+            call.first_sent_at = self._began_at
 
     @property
     def client(self) -> Dialect:
@@ -43,6 +64,13 @@ class Attempt(Exchange):
     def on_start(self) -> None:
         super().on_start()
         self._record_owner()  # now, since the client may use an id as soon as it has the first event
+        now = self._now()
+        breaker = self._target.breaker
+        breaker.answers += 1
+        if now - self._began_at > breaker.shortest_silence:
+            self._note_slow_answer(now)
+        if breaker.is_troubled:
+            breaker.stream_started(kind_of(self._call), self._earlier_openings, now)
         usage = self.meter.usage
         if usage is not None and usage.prompt_tokens:
             self._correct_reservation(replace(usage, output_tokens=0, audio_output_tokens=0))
@@ -50,8 +78,56 @@ class Attempt(Exchange):
         if self._sink is self._call.sink:
             self._call.free_request()
 
-    def outcome_of(self, error: BaseException) -> str:
-        """Names the way in which the attempt failed, for the metrics and the access log."""
+    def failed(self, error: BaseException) -> str:
+        """Tells the breaker, and names the way in which the attempt failed, for the metrics and the log."""
+        call = self._call
+        breaker = self._target.breaker
+        now = self._now()
+        outcome = self._outcome_of(error)
+        is_mute = False
+        is_a_wait = outcome in ("cancelled", "timeout")
+        if is_a_wait:
+            blame = self._blame_for_silence(now)
+            is_mute = blame is Blame.EITHER
+            if outcome == "timeout" and not self.has_its_reply:
+                blame = blame or Blame.CALL
+            elif is_mute:
+                outcome = "unanswered"
+        elif counts_against_the_breaker(error):
+            blame = blame_for(error, call, was_sent=self.sent)
+        else:
+            blame = None
+        if blame is not None:
+            failure = Failure(blame, outcome, is_a_wait, getattr(error, "retry_after", None))
+            breaker.failed(kind_of(call), failure, self._earlier_openings, now)
+        if is_mute:
+            self._is_excused = breaker.is_open_for_all or breaker.silence.excuse(call.team, now)
+        return outcome
+
+    def _blame_for_silence(self, now: int) -> Blame | None:
+        """Judges a wait that we ended. None if it shows nothing, as when another call was answered in it."""
+        call = self._call
+        breaker = self._target.breaker
+        waited = now - self._began_at
+        if self._has_heard() or breaker.answers != self._earlier_answers or waited < breaker.shortest_silence:
+            return None
+        if waited <= breaker.silence.slowest_answer(call.team, call.stream, now):
+            return None
+        # Another team's slow calls must not keep this team at a mute target, so its own circuit still counts.
+        if has_a_tier_of_its_own(call) or waited <= breaker.silence.slowest_answer(None, call.stream, now):
+            return Blame.CALL
+        return Blame.EITHER
+
+    def _has_heard(self) -> bool:
+        """Whether the provider has sent more than a stream's head, which some send before any work."""
+        return self.started or self.held_events or self.status >= 300 or bool(self._size)
+
+    def _note_slow_answer(self, now: int) -> None:
+        call = self._call
+        if not has_a_tier_of_its_own(call):
+            self._target.breaker.silence.note_slow_answer(call.team, call.stream, now - self._began_at, now)
+
+    def _outcome_of(self, error: BaseException) -> str:
         if isinstance(error, asyncio.CancelledError) and error.args == (TIMED_OUT,):
             return "timeout"
         if not isinstance(error, UpstreamError):
@@ -69,10 +145,20 @@ class Attempt(Exchange):
         return "rejected"
 
     def settle(self, outcome: str) -> None:
-        """Adds the attempt and its cost to the call. `outcome` is `ok`, or what `outcome_of` returned."""
+        """Adds the attempt and its cost to the call. `outcome` is `ok`, or what `failed` returned."""
         call = self._call
         meter = self.meter
+        now = self._now()
+        call.upstream_ns = now - call.first_sent_at
         call.attempts += ((self.account.name, outcome),)
+        if outcome == "ok" and meter.error is None:
+            breaker = self._target.breaker
+            if not self.started:
+                breaker.answers += 1
+                if now - self._began_at > breaker.shortest_silence:
+                    self._note_slow_answer(now)
+            if breaker.is_troubled:
+                breaker.succeeded(kind_of(call), self._earlier_openings, now)
         if meter.objects:
             self._record_owner()
         if meter.reason and is_failure(meter.reason):
@@ -129,9 +215,11 @@ class Attempt(Exchange):
 
     def _was_served(self, outcome: str) -> bool:
         """Whether a model worked on the request, as far as can be told without reported usage."""
+        if self._is_excused:
+            return False
         if not self.status:
             # If we are the ones who left, the provider was at work as far as anyone knows.
-            return self.sent and outcome in ("cancelled", "timeout")
+            return self.sent and outcome in ("cancelled", "timeout", "unanswered")
         return self.status < 300 and (self.started or self.meter.error is None)
 
     def _correct_reservation(self, prompt: Usage) -> None:

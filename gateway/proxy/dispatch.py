@@ -6,17 +6,16 @@ or given back.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from multidict import CIMultiDict
 
 from gateway.dialects.translation import Untranslatable
-from gateway.providers.breaker import Permit
 from gateway.providers.targets import Target
 from gateway.proxy.adapter import Adapter, adapter_for
 from gateway.proxy.attempt import Attempt
 from gateway.proxy.call import ProxiedCall
-from gateway.proxy.failures import counts_against_the_breaker
+from gateway.proxy.evidence import kind_of
 from gateway.proxy.refused_reasoning import note_refused_reasoning
 from middleware import ModelCall, Refusal, Reply, UpstreamError, Usage
 from middleware.clock import SECOND, Clock
@@ -28,7 +27,7 @@ from middleware.store.base import AdmissionMode, Owners, Store
 
 
 class _DispatchedAttempt(Attempt):
-    """An attempt that also keeps its adapter, its target's breaker and its quota informed."""
+    """An attempt that also keeps its adapter and its quota informed."""
 
     def __init__(
         self,
@@ -36,26 +35,21 @@ class _DispatchedAttempt(Attempt):
         call: ProxiedCall,
         target: Target,
         adapter: Adapter,
-        permit: Permit,
         quota: Reservation | None,
         owners: Owners,
+        now: Callable[[], int],
     ) -> None:
         assert call.targets is not None
-        super().__init__(call, target, adapter.meter, adapter.sink, owners)
+        super().__init__(call, target, adapter.meter, adapter.sink, owners, now)
         # Only an error that is raised can fail over, or be put into the caller's dialect.
         self.raises_errors_in_a_200 = len(call.targets.all) > 1 or bool(target.translations)
         self.holds_opening = self.raises_errors_in_a_200
         self._adapter = adapter
-        self._permit = permit
         self._quota = quota
 
     def on_head(self, status: int, headers: CIMultiDict[str]) -> None:
         super().on_head(status, headers)
         self._adapter.label(headers)
-
-    def on_start(self) -> None:
-        super().on_start()
-        self._permit.stream_started()
 
     def _correct_reservation(self, prompt: Usage) -> None:
         super()._correct_reservation(prompt)
@@ -88,7 +82,10 @@ class Dispatcher:
             call.tried += (target,)
             if target.quotas in ruled_out or target.translations in ruled_out:
                 continue
-            permit = target.breaker.begin(self._now())
+            breaker = target.breaker
+            kind = kind_of(call) if breaker.is_troubled else None
+            if kind is not None:
+                breaker.begin(kind, call, self._now())
             try:
                 adapter, quota = await self._prepare(call, target, has_envelopes)
             except (Unserved, Untranslatable) as refusal:
@@ -99,14 +96,15 @@ class Dispatcher:
                     ruled_out.append(target.translations)
             else:
                 try:
-                    return await self._attempt(call, target, adapter, permit, quota)
+                    return await self._attempt(call, target, adapter, quota)
                 except UpstreamError as error:
                     if not await note_refused_reasoning(call, target, error):
                         raise
                 adapter, quota = await self._prepare(call, target, has_envelopes)
-                return await self._attempt(call, target, adapter, permit, quota)
+                return await self._attempt(call, target, adapter, quota)
             finally:
-                permit.release()
+                if kind is not None:
+                    breaker.release(kind, call, self._now())
         raise last_failure or _most_useful(refusals, call)
 
     def _healthiest_first(self, call: ProxiedCall) -> Iterator[Target]:
@@ -118,10 +116,10 @@ class Dispatcher:
         while targets:
             now = self._now()
             for target in targets:
-                if target.breaker.is_ready(now):
+                if is_ready(target, call, now):
                     break
             else:
-                target = min(targets, key=_open_until)
+                target = min(targets, key=lambda each: each.breaker.open_until(kind_of(call)))
             targets.remove(target)
             yield target
 
@@ -143,7 +141,9 @@ class Dispatcher:
     def _require_usable(self, call: ProxiedCall, target: Target) -> None:
         """Raises `Unserved` if the provider has asked us to wait, or if a budget can't price the target."""
         assert call.targets is not None
-        wait_ns = target.breaker.retry_after_until - self._now()
+        wait_ns = 0
+        if target.breaker.is_troubled:
+            wait_ns = target.breaker.retry_after_until(kind_of(call)) - self._now()
         # A model's only target is always asked, and its `retry-after` goes to the caller as it came.
         if wait_ns > 0 and len(call.targets.all) > 1:
             message = f"The provider `{target.account.name}` asked to wait, and no other can take this call."
@@ -174,32 +174,26 @@ class Dispatcher:
             call.shadow_refusals += stand_in.shadow_refusals
 
     async def _attempt(
-        self, call: ProxiedCall, target: Target, adapter: Adapter, permit: Permit, quota: Reservation | None
+        self, call: ProxiedCall, target: Target, adapter: Adapter, quota: Reservation | None
     ) -> Reply:
         """Sends the call to the target, and reports how it went to the breaker, the call and the quota."""
         call.switch_to(target, adapter.tier)
         attempt = _DispatchedAttempt(
-            call=call, target=target, adapter=adapter, permit=permit, quota=quota, owners=self._store.owners
+            call=call, target=target, adapter=adapter, quota=quota, owners=self._store.owners, now=self._now
         )
-        if not call.first_sent_at:
-            call.first_sent_at = self._now()
         outcome = "ok"
         try:
             head, body = adapter.request()
             reply = await attempt.run(head, body)
-            reply = await adapter.finish(reply, lambda: attempt.total_usage("ok"))
-            permit.succeeded()
-            return reply
+            attempt.has_its_reply = True
+            return await adapter.finish(reply, lambda: attempt.total_usage("ok"))
         except BaseException as error:
-            outcome = attempt.outcome_of(error)
-            if outcome == "timeout" or counts_against_the_breaker(error):
-                permit.failed(self._now(), getattr(error, "retry_after", None))
+            outcome = attempt.failed(error)
             if isinstance(error, UpstreamError):
                 adapter.reword(error)
             raise
         finally:
             attempt.settle(outcome)
-            call.upstream_ns = self._now() - call.first_sent_at
             if quota is not None:
                 quota.call.usage = attempt.total_usage(outcome)
                 if attempt.sent:
@@ -208,8 +202,9 @@ class Dispatcher:
                     self._store.withdraw(quota)
 
 
-def _open_until(target: Target) -> int:
-    return target.breaker.open_until or 0
+def is_ready(target: Target, call: ProxiedCall, now: int) -> bool:
+    """Whether the target's breaker lets this call through."""
+    return not target.breaker.is_troubled or target.breaker.is_ready(kind_of(call), now)
 
 
 def _seconds_to_wait(refusal: Refusal) -> float:

@@ -48,6 +48,8 @@ class Exchange:
     """Whether an unstreamed 200 that holds an error is raised. If not, it is passed on as it came."""
     holds_opening = False
     """Whether a stream's opening events wait for its content."""
+    held_events = False
+    """Whether any such event came. It is known once `run` has ended."""
     _relay: Relay | None = None
     _result: Reply | Exception | None = None
     _waiter: asyncio.Future[None] | None = None
@@ -107,6 +109,7 @@ class Exchange:
                     self._closing_timer.cancel()
                 if self.holds_opening and isinstance(self._relay, HoldingRelay):
                     self._relay.stop_timer()
+                    self.held_events = self._relay.has_events
                 # Both refer back to us, and a cycle would have to wait for the garbage collector.
                 self._result = None
                 self._relay = None

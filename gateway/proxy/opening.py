@@ -35,6 +35,11 @@ class HoldingRelay(Relay):
         """`on_error` takes what is raised when the wait runs out, as no caller is there to catch it."""
         self._on_error = on_error
 
+    @property
+    def has_events(self) -> bool:
+        """Whether an event has come, though it may still be held."""
+        return self._opening_size > 0
+
     def stop_timer(self) -> None:
         if self._timer is not None:
             self._timer.cancel()

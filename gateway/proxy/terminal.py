@@ -36,24 +36,21 @@ class ModelTerminal:
             return await self._dispatch(call, has_envelopes)
 
         # The usual call has one target, in its own dialect. For speed it is sent from here, with no
-        # breaker, quota or adapter.
+        # quota or adapter, whatever its breaker says.
         target = targets.first
         if call.attempts:
             call.switch_to(target, call.params.tier)
         head, body, meter = call.prepare(target, call.request)
-        attempt = Attempt(call, target, meter, call.sink, self._owners)
-        if not call.first_sent_at:
-            call.first_sent_at = self._now()
+        attempt = Attempt(call, target, meter, call.sink, self._owners, self._now)
         if call.turn is not None:  # no client waits for its opening events, and `retry` can then repeat it
             attempt.holds_opening = True
         outcome = "ok"
         try:
             return await attempt.run(head, body)
         except BaseException as error:
-            outcome = attempt.outcome_of(error)
+            outcome = attempt.failed(error)
             if not await note_refused_reasoning(call, target, error):
                 raise
         finally:
             attempt.settle(outcome)
-            call.upstream_ns = self._now() - call.first_sent_at
         return await self._dispatch(call, has_envelopes)

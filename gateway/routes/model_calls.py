@@ -20,6 +20,7 @@ from gateway.http.errors import store_unreadable
 from gateway.http.router import ANY_METHOD, Role, Route
 from gateway.providers.model_router import ModelRouter
 from gateway.proxy.call import ProxiedCall
+from gateway.proxy.dispatch import is_ready
 from gateway.routes.agents import AgentRoutes
 from gateway.routes.incoming import Incoming
 from gateway.routes.ownership import bind_to_holders
@@ -119,7 +120,7 @@ class ModelCallRoutes:
             incoming.sink.send(Reply(headers=CIMultiDict({"x-gateway-estimated": "true"}), body=body))
             return
         now = self._clock.now()
-        ready = [target for target in targets if target.breaker.is_ready(now)]
+        ready = [target for target in targets if is_ready(target, call, now)]
         target = ready[0] if ready else targets[0]
         reply = await self._unmetered.send(call, target.account, lambda: call.outgoing(target, call.request))
         _deliver(reply, call, incoming.sink)

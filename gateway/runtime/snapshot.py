@@ -74,4 +74,5 @@ class ConfigSnapshot:
         """Applies this config to what the process shares. Call it as the snapshot begins to serve."""
         self.carryover.commit(self.services.stores.ledger.ledger)
         self.services.metrics.add_models(self.router.exact_names)
+        self.router.breakers.activate()
         self.admitted_keys.sync()

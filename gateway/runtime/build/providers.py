@@ -4,13 +4,16 @@ import ssl
 
 from gateway.config import Loaded
 from gateway.providers.accounts import Provider, quotas_of
+from gateway.providers.breakers import Breakers
 from gateway.providers.model_router import ModelRouter
 from gateway.runtime.build.prices import build_price_finder
 from gateway.runtime.limit_carryover import LimitCarryover
 from gateway.runtime.services import Services
 
 
-def build_model_router(loaded: Loaded, *, services: Services, carryover: LimitCarryover) -> ModelRouter:
+def build_model_router(
+    loaded: Loaded, *, services: Services, carryover: LimitCarryover, previous: ModelRouter | None
+) -> ModelRouter:
     providers = {}
     for name, section in loaded.config.providers.items():
         quotas = carryover.adopt(quotas_of(name, section))
@@ -21,4 +24,5 @@ def build_model_router(loaded: Loaded, *, services: Services, carryover: LimitCa
         except OSError as error:  # `ca_file` is the only file that a provider reads
             cause = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
             loaded.errors.add(("providers", name, "ca_file"), f"can't be used: {cause}")
-    return ModelRouter(loaded.config, providers, build_price_finder(loaded, services.clock))
+    breakers = Breakers(loaded.config, providers, previous.breakers if previous else None)
+    return ModelRouter(loaded.config, providers, build_price_finder(loaded, services.clock), breakers)

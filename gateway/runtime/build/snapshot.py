@@ -46,7 +46,7 @@ def build_snapshot(
 ) -> ConfigSnapshot:
     """Checks all that can be checked, and opens and changes nothing. Raises `ConfigError`.
 
-    `previous` is the snapshot that this one is to replace. Its counters and MCP servers are carried over.
+    `previous` is the snapshot that this one is to replace. Its counters, breakers and MCP servers are kept.
     """
     config = loaded.config
     clock = services.clock
@@ -60,7 +60,9 @@ def build_snapshot(
 
     # Model calls
     carryover = LimitCarryover(previous.carryover if previous else None)
-    router = build_model_router(loaded, services=services, carryover=carryover)
+    router = build_model_router(
+        loaded, services=services, carryover=carryover, previous=previous.router if previous else None
+    )
     tracer = build_tracer(loaded, services)
     webhooks = WebhookClient()
     layer_factory = build_layer_factory(
