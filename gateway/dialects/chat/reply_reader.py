@@ -6,7 +6,7 @@ from gateway.dialects.chat import reasoning_details
 from gateway.dialects.chat.call_numbers import CallNumbers
 from gateway.dialects.common.json_values import SHAPE_ERRORS, Json, as_text, other_fields
 from gateway.dialects.common.reasoning_envelope import Signature
-from gateway.dialects.common.reply import Block, BlockKind, Misshapen, ModelReply
+from gateway.dialects.common.reply import Block, BlockKind, Misshapen, ModelReply, Unreadable
 from gateway.dialects.common.reply_reader import ReplyReader
 from middleware.messages import Part, Reasoning, Text, ToolUse
 
@@ -24,6 +24,7 @@ class ChatReplyReader(ReplyReader):
     def __init__(self, reply: ModelReply, choices: int = 1) -> None:
         super().__init__(reply, choices)
         self._streamed = False
+        self._promises_a_call = False
         self._speaking: Block | None = None
         """The text, refusal or reasoning that the next piece of its kind continues."""
         self._call_numbers = CallNumbers()
@@ -35,6 +36,8 @@ class ChatReplyReader(ReplyReader):
 
     def finish(self) -> None:
         super().finish()
+        if self._promises_a_call and not self._calls and not self._reply.text_of("text"):
+            raise Unreadable("ended its reply for a tool call, and sent none")
         try:
             self._stop_speaking()
         except SHAPE_ERRORS:
@@ -68,7 +71,9 @@ class ChatReplyReader(ReplyReader):
         if choice.get("error"):
             self._failed = True
         reason = choice.get("finish_reason")
-        if reason == "stop":  # OpenRouter says so for reasons that it doesn't know.
+        if reason in ("tool_calls", "function_call"):
+            self._promises_a_call = True
+        elif reason == "stop":  # OpenRouter says so for reasons that it doesn't know.
             reason = choice.get("native_finish_reason") or reason
         self._read_reason(reason)
 

@@ -138,6 +138,7 @@ async def test_held_events_meet_the_deadline_for_the_first(with_standby, provide
         (400, {"message": "No.", "code": "Arrearage"}),
         (412, {"message": "Account acme is suspended, possibly due to reaching the spending limit."}),
         (429, {"message": "No.", "code": "insufficient_quota"}),
+        (403, {"message": "Your account is not active, please check your billing details."}),
         (200, {"message": "No.", "type": "billing_error"}),
     ],
 )
@@ -163,3 +164,48 @@ async def test_a_hosted_turn_retries_a_lone_target_that_fails_before_content(sta
     gateway = await start(stack=stack, **hosting(dialect=dialect))
     provider.will(stream(*OPENING[dialect], OVERLOADED[dialect]))
     assert (await turn(gateway, stream=True))["output"] == "Done."
+
+
+def item(step, **fields):
+    return {"type": f"response.output_item.{step}", "output_index": 0, "item": fields}
+
+
+SEALED = {"type": "reasoning", "summary": [], "encrypted_content": "gAAAAA"}
+BLANK = {"type": "message", "content": [{"type": "output_text", "text": "", "annotations": []}]}
+SIGNATURE = {
+    "type": "content_block_delta",
+    "index": 0,
+    "delta": {"type": "signature_delta", "signature": "s"},
+}
+BROKE_OFF = {"status": "incomplete", "incomplete_details": {"reason": "server_error"}}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("spoken", "events", "then_overloaded"),
+    [
+        ("responses", [{"type": "keepalive"}, {"type": "codex.rate_limits", "used": 1}], True),
+        ("responses", [item("added", **SEALED), item("done", **SEALED), item("done", **BLANK)], True),
+        ("responses", [{"type": "response.cancelled", "response": {"status": "cancelled"}}], False),
+        ("responses", [{"type": "response.incomplete", "response": BROKE_OFF}], False),
+        ("messages", [SIGNATURE], True),
+        ("chat", [{"choices": [{"delta": {}, "error": {"message": "Busy"}}]}], False),
+    ],
+)
+async def test_no_event_without_content_commits_a_stream(
+    with_standby, provider, spoken, events, then_overloaded
+):
+    gateway = await with_standby(spoken, breaker={"failures": 9})
+    sent = [wire.event(each, named=spoken != "chat") for each in events]
+    provider.otherwise = stream(OPENING[spoken][0], *sent, OVERLOADED[spoken] * then_overloaded)
+    for client in wire.DIALECTS:
+        assert (await gateway.call(client, stream=True)).headers["x-gateway-provider"] == "q"
+
+
+async def test_a_call_with_no_arguments_yet_is_content(with_standby, provider, monkeypatch):
+    monkeypatch.setattr(opening, "HOLD_SECONDS", 60)
+    gateway = await with_standby("chat")
+    delta = {"tool_calls": [{"index": 0, "id": "c", "type": "function", "function": {"name": "f"}}]}
+    provider.will(stream(wire.event({"choices": [{"delta": delta}]}, named=False), HANG))
+    async with asyncio.timeout(5), streaming(gateway, "chat") as response:
+        assert b"tool_calls" in await response.content.readline()

@@ -25,6 +25,7 @@ TOO_LONG = [
     ),
     (400, {"object": "error", "message": "This model's maximum prompt length is 8.", "code": 400}),
     (400, {"error": {"message": "Provider returned error", "metadata": {"raw": "prompt is too long"}}}),
+    (400, {"message": "too many tokens: the prompt has 9, and the limit is 8"}),
     (413, b"Input is too long for requested model."),
     (500, {"error": {"message": "the request exceeds the available context size", "code": 500}}),
 ]
@@ -295,3 +296,12 @@ async def test_a_named_event_that_is_not_json_is_passed_on(speaking, provider, s
     provider.otherwise = stream(*events)
     assert (await gateway.call(spoken, stream=True)).body == b"".join(events)
     assert await gateway.sdk_text("messages" if spoken == "chat" else "chat", stream=True) == wire.TEXT
+
+
+@streamed_or_not
+async def test_an_end_for_a_call_that_never_came_is_a_failure(speaking, provider, streams):
+    gateway = await speaking("chat")
+    whole = chat_reply({"content": None}, finish_reason="tool_calls")
+    provider.will(chat_stream(finish="tool_calls") if streams else whole)
+    body = (await gateway.call("messages", stream=streams)).body
+    assert (b"and sent none" in body, b"end_turn" in body) == (True, False)
