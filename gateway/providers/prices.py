@@ -125,14 +125,15 @@ class PriceFinder:
         listing = catalogue.find(model, seller)
         if listing is not None:
             return listing, "model"
-        nearest = self._nearest(model, seller) if takes_nearest else None
+        if alias == model and not takes_nearest:
+            return None, ""
+        nearest = self._nearest(model, seller)
         if alias != model:
             listing = catalogue.find(alias, seller) or catalogue.find(alias, Seller())
-            if listing is not None and not _is_of_another_family(model, nearest, alias):
+            if listing is not None and _alias_stands_for(model, alias, nearest, takes_nearest):
                 return listing, "alias"
-            if takes_nearest and nearest is None:
-                nearest = self._nearest(alias, seller)
-        return nearest, "" if nearest is None else "nearest"
+            nearest = nearest or self._nearest(alias, seller)
+        return (nearest, "nearest") if takes_nearest and nearest is not None else (None, "")
 
     def _nearest(self, model: str, seller: Seller) -> Listing | None:
         return self.catalogue.nearest(model, seller) or self.catalogue.nearest(model, Seller())
@@ -173,10 +174,17 @@ def _prices_reasoning(section: PriceSection | None, listing: Listing | None) -> 
     return section is not None and any(rates.reasoning is not None for rates in all_rates(section))
 
 
-def _is_of_another_family(model: str, nearest: Listing | None, alias: str) -> bool:
-    """Whether the name is plainly a new model's of another family than the alias, and no deployment's."""
-    words = family_of(model).words
-    return nearest is not None and words == family_of(nearest.model.id).words != family_of(alias).words
+def _alias_stands_for(model: str, alias: str, nearest: Listing | None, takes_nearest: bool) -> bool:
+    """A deployment costs what its alias does. A name that is plainly another model's does not."""
+    own = family_of(model)
+    if nearest is None or own.words != family_of(nearest.model.id).words:
+        return True
+    named = family_of(alias)
+    if own.words != named.words:
+        return False
+    # A deployment's name often lacks the dot, as in `gpt-41`.
+    is_same_version = "".join(map(str, own.version)) in ("", "".join(map(str, named.version)))
+    return is_same_version or not takes_nearest
 
 
 def _to_price(card: RateCard, tier: str) -> Price | None:

@@ -175,6 +175,15 @@ def test_a_new_model_under_an_alias_of_another_family_goes_by_its_own(rates):
     assert found == ["4", "2"]
 
 
+async def test_an_alias_doesnt_lend_its_price_to_what_is_plainly_another_model(start, provider):
+    gateway = await start(models={"claude-haiku-4-5": model("claude-opus-9", None)})
+    assert "`claude-opus-9` at `p` has no known price" in warnings_of(gateway)
+    gateway = await start(models={"claude-opus-4-1": model("claude-opus-9", None)}, unpriced="nearest")
+    usage = {"usage": tokens(1000, 0)}
+    assert await charged(gateway, provider, "messages", usage, model="claude-opus-4-1") == 0.004
+    assert (await gateway.usage())["estimated_usd"] == 0.004
+
+
 def test_the_command_says_where_each_rate_came_from(rates, write_config, capsys):
     found = rates("m", models={"m": model(OPUS, {"input": 2, "output": 20})})
     ratio = f"the ratio in the bundled catalogue (anthropic: {OPUS})"

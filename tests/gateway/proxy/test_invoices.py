@@ -147,3 +147,10 @@ async def test_a_reply_costs_the_same_on_every_path(start, provider, name):
         total = await gateway.usage()
         assert total["usd"] == pytest.approx(count * usd, abs=1e-10, rel=0), (client, streams)
         assert (total["requests"], total["estimated_usd"]) == (count, 0), (client, streams)
+
+
+async def test_a_hosted_agent_on_claude_marks_its_prefix_for_the_cache(start, provider):
+    agent = hosting(instructions="Be brief.")
+    gateway = await start(provider={"dialects": ["messages"]}, models={"m": model(OPUS, None)}, **agent)
+    await turn(gateway)
+    assert 1 <= provider.seen[0].body.count(b'"cache_control"') <= 4
