@@ -9,7 +9,7 @@ from msgspec import field
 
 from gateway.config.fields import Count, Dollars, Name, Section
 
-_HOURS = re.compile(r"(\d\d:\d\d) ?- ?(\d\d:\d\d)")
+_HOURS = re.compile(r"(\d\d?:\d\d) ?[-\u2013] ?(\d\d?:\d\d)")
 
 
 def _parse_date(text: str) -> date:
@@ -25,9 +25,12 @@ def _parse_hours(text: str) -> tuple[time, time]:
     if found is None:
         raise ValueError(expected)
     try:
-        return time.fromisoformat(found[1]), time.fromisoformat(found[2])
+        start, end = (time.fromisoformat(each.zfill(5).replace("24:00", "00:00")) for each in found.groups())
     except ValueError:
         raise ValueError(expected) from None
+    if start == end:
+        raise ValueError("ends when it begins; for the whole day, leave it out")
+    return start, end
 
 
 class RatesSection(Section, kw_only=True):

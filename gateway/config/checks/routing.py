@@ -3,7 +3,7 @@
 from gateway.config.checks.limits import check_has_amount
 from gateway.config.errors import ConfigErrors, ConfigPath, suggest
 from gateway.config.model_names import EMPTY_MODEL_LIST, is_served
-from gateway.config.prices import PriceSection
+from gateway.config.prices import PriceSection, TieredSection
 from gateway.config.schema import Config, LimitRule, Model, Provider
 from gateway.endpoints import DIALECTS
 from middleware.patterns import overlap
@@ -11,6 +11,9 @@ from middleware.patterns import overlap
 _HOSTS_THAT_NEED_A_VERSION = ("api.openai.com", "api.anthropic.com")
 _MAX_KEYS = 64
 _MAX_TARGETS = 64
+
+_LOWEST_LIKELY_RATE = 0.0002
+"""Dollars for a million tokens. The dearest model's single token costs less."""
 
 
 def check_routing(config: Config, errors: ConfigErrors) -> None:
@@ -84,12 +87,29 @@ def _check_targets(model: Model, path: ConfigPath, config: Config, errors: Confi
             owner_path = target_path if target.price else path
             errors.add((*owner_path, "price"), "`output` is required")
         if price is not None:
-            _check_schedule(price, (*(target_path if target.price else path), "price", "schedule"), errors)
+            _check_price(price, (*(target_path if target.price else path), "price"), errors)
+
+
+def _check_price(price: PriceSection, path: ConfigPath, errors: ConfigErrors) -> None:
+    if 0 < price.input < _LOWEST_LIKELY_RATE:
+        errors.warn((*path, "input"), "looks like the rate for one token; give the dollars for a million")
+    _check_tiers(price, path, errors)
+    _check_schedule(price, (*path, "schedule"), errors)
+
+
+def _check_tiers(price: TieredSection, path: ConfigPath, errors: ConfigErrors) -> None:
+    """Refuses the names under which rates would apply to no call, or only to some of the usual ones."""
+    for name in price.tiers:
+        if name.lower() in ("standard", "default", "auto"):
+            errors.add((*path, "tiers", name), "is the usual tier, whose rates stand beside `tiers`")
+        elif name != name.lower():
+            errors.add((*path, "tiers", name), "providers write their tiers in lower case")
 
 
 def _check_schedule(price: PriceSection, path: ConfigPath, errors: ConfigErrors) -> None:
     for index, scheduled in enumerate(price.schedule):
         entry_path = errors.item_path(path, index)
+        _check_tiers(scheduled, entry_path, errors)
         if scheduled.since is None and scheduled.hours is None:
             errors.add(entry_path, "`since` or `hours` is required")
         if scheduled.output is None and price.output is not None:

@@ -91,6 +91,22 @@ async def test_a_price_states_tiers_long_context_audio_fees_and_dates(start, pro
     assert await cost(1000, 1000) == 0.01
 
 
+@pytest.mark.parametrize(
+    ("more", "status", "said"),
+    [
+        ({"input": 0.000004}, 0, "price.input: looks like the rate for one token"),
+        ({"tiers": {"Fast": {"input": 9}}}, 2, "tiers.Fast: providers write their tiers in lower case"),
+        ({"tiers": {"standard": {"input": 9}}}, 2, "tiers.standard: is the usual tier"),
+        ({"schedule": [{"hours": "0:00-24:00", "input": 1, "output": 1}]}, 2, "for the whole day"),
+        ({"schedule": [{"hours": "9:00-24:00", "input": 1, "output": 1}]}, 0, "is valid"),
+    ],
+)
+def test_check_catches_a_price_that_would_not_do_what_was_meant(write_config, capsys, more, status, said):
+    path = write_config(models={"m": model(price={"input": 4, "output": 20} | more)})
+    assert main(["check", "--config", str(path)]) == status
+    assert said in "".join(capsys.readouterr())
+
+
 async def test_a_wildcards_price_keeps_the_ratios_and_says_what_it_hides(start, provider):
     gateway = await start(models={"claude-*": model(price={"input": 3, "output": 15}), "wild-*": model()})
     cached = {"usage": tokens(0, 0, cache_read_input_tokens=1_000_000)}
