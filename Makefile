@@ -45,6 +45,7 @@ bench: .venv/dev.ready
 	$(BIN)/python -m bench.translation
 	$(BIN)/python -m bench.redis_cost
 	$(BIN)/python -m bench.replicas
+	$(BIN)/python -m bench.neighbours
 	$(BIN)/python -m bench.turns
 	$(BIN)/pytest -q bench --benchmark-columns=min,median,rounds
 

@@ -25,7 +25,7 @@ _CONNECTIONS_OPENED_AHEAD = 64
 _MAX_ERROR_LENGTH = 1_000
 
 
-def _whole_response(body):
+def whole_response(body):
     return _HEAD + b"application/json\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
 
 
@@ -37,7 +37,7 @@ def _chunked_response(events):
     return chunks
 
 
-_WHOLE_RESPONSES = {path: _whole_response(body) for path, body in work.REPLY_BY_PATH.items()}
+_WHOLE_RESPONSES = {path: whole_response(body) for path, body in work.REPLY_BY_PATH.items()}
 _CHUNKED_RESPONSES = {path: _chunked_response(events) for path, events in work.EVENTS_BY_PATH.items()}
 
 
@@ -97,6 +97,7 @@ class Caller(Parsing):
 
     def __init__(self):
         self.reply = None
+        self.keeps_alive = True
         self.answered_at = None
         """When the latest reply's headers came, by `time.perf_counter`."""
 
@@ -109,9 +110,11 @@ class Caller(Parsing):
 
     def on_headers_complete(self):
         self.answered_at = time.perf_counter()
+        self.keeps_alive = self.parser.should_keep_alive()
 
     def on_message_complete(self):
-        self.reply.set_result((self.parser.get_status_code(), b"".join(self.parts)))
+        if not self.reply.done():
+            self.reply.set_result((self.parser.get_status_code(), b"".join(self.parts)))
 
     def connection_lost(self, error):
         if self.reply is not None and not self.reply.done():
