@@ -21,10 +21,12 @@ async def note_refused_reasoning(call: ProxiedCall, target: Target, error: BaseE
     """Returns whether the call should go to `target` again, which then gets it without reasoning."""
     if not isinstance(error, UpstreamError) or error.reply is None or error.status not in (400, 422):
         return False
+    if call.turn is not None:  # `BoundReasoning` does this for a hosted agent, and remembers it.
+        return False
     said = error.reply.body[:_MAX_SEARCHED].decode(errors="replace")
     if not refuses_reasoning(said) or call.sink.started or target in call.reasoning_refused_by:
         return False
-    if says_the_prefix_changed(said) and not target.translations and call.turn is None:
+    if says_the_prefix_changed(said) and not target.translations:
         return False  # The client edited its own history, and is told so in its own dialect.
     if await _without_reasoning(call) is None:
         return False
