@@ -46,7 +46,9 @@ class ChildProcess:
         try:
             result, error = self._exchange(function, arguments)
         except BaseException as failure:
-            self.kill()  # half a message may be left in a pipe
+            self._usable = False  # half a message may be left in a pipe
+            if self._process is not None:
+                _reap(self._process)
             if isinstance(failure, OSError | EOFError | pickle.UnpicklingError):
                 raise ChildEnded(repr(failure)) from None
             raise
