@@ -86,7 +86,17 @@ def kill(process):
 
 
 def cpu_microseconds(process):
-    """Returns user and system time, over all threads. Linux has it to the nanosecond, and psutil to 10 ms."""
+    """Returns user and system time, over all threads and the children that do a gateway's heavy work."""
+    total = _own_cpu_microseconds(process)
+    for child in process.children():
+        with suppress(psutil.NoSuchProcess):
+            if "middleware.child_process" in " ".join(child.cmdline()):
+                total += _own_cpu_microseconds(child)
+    return total
+
+
+def _own_cpu_microseconds(process):
+    """Linux has it to the nanosecond, and psutil to 10 ms."""
     if sys.platform == "linux":
         # This is the id that clock_getcpuclockid(3) would give, which Python doesn't wrap.
         clock_id = (~process.pid << 3) | _CPUCLOCK_SCHED

@@ -24,7 +24,12 @@ class Selection(NamedTuple):
     exempt_roles: Set[str] = frozenset()
     exempt_texts: Set[str] = frozenset()
 
-    def takes(self, subject: Subject) -> bool:
+    def among(self, subjects: Sequence[Subject]) -> tuple[list[Subject], list[int]]:
+        """The subjects that are selected, and the index of each."""
+        indexes = [index for index, subject in enumerate(subjects) if self._takes(subject)]
+        return [subjects[index] for index in indexes], indexes
+
+    def _takes(self, subject: Subject) -> bool:
         if subject.kind in self.exempt_kinds or subject.role in self.exempt_roles:
             return False
         if self.exempt_texts and subject.text in self.exempt_texts:
@@ -44,9 +49,7 @@ class Scan(NamedTuple):
 
 def selected_texts(body: bytes, selection: Selection) -> tuple[list[Subject], list[int]]:
     """The texts to check, and the index of each among all the body's texts."""
-    found = texts_in(body.decode(errors="replace"), selection.walk).subjects
-    indexes = [index for index, subject in enumerate(found) if selection.takes(subject)]
-    return [found[index] for index in indexes], indexes
+    return selection.among(texts_in(body.decode(errors="replace"), selection.walk).subjects)
 
 
 def rewritten_body(body: bytes, walk: Walk, edits: Mapping[int, Sequence[Edit]]) -> bytes:
@@ -57,7 +60,9 @@ def scan(body: bytes, selection: Selection, scanner: Scanner, action: str, secon
     """Scan a body, and rewrite it if `action` is `redact`. Only findings that are acted on are returned."""
     if scanner.clears(body):
         return Scan()
-    subjects, indexes = selected_texts(body, selection)
+    document = body.decode(errors="replace")
+    found = texts_in(document, selection.walk)
+    subjects, indexes = selection.among(found.subjects)
     try:
         findings = scanner.findings(subjects, action == "redact", time.monotonic() + seconds)
         require_valid_arguments(subjects, findings)
@@ -68,7 +73,7 @@ def scan(body: bytes, selection: Selection, scanner: Scanner, action: str, secon
     if action == "redact":
         edits = {indexes[finding.subject_index]: finding.edits for finding in findings}
         on_record = Finding(0, "rewrite", findings[-1].reason)
-        return Scan([on_record], rewritten=rewritten_body(body, selection.walk, edits))
+        return Scan([on_record], rewritten=to_bytes(with_edits(document, selection.walk, edits, found)))
     if action == "block":
         return Scan([Finding(0, "block", findings[0].reason)])
     held = [Finding(index, finding.action, finding.reason) for index, finding in enumerate(findings)]

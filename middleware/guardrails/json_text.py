@@ -9,7 +9,8 @@ A leaf is a string, a number, a boolean or null. The name of a member is a leaf 
 import json
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, chain
 from json.decoder import scanstring  # type: ignore[attr-defined]
 from typing import Any
 
@@ -28,6 +29,8 @@ _STRING = r'"(?:[^"\\]++|\\.?)*+"?'
 _LEAF = re.compile(rf'(?s){_STRING}|[^\s"{{}}\[\],:]++')
 # A leaf or a bracket. In valid JSON the commas and colons add nothing, and so are skipped.
 _TOKEN = re.compile(rf"{_LEAF.pattern}|[{{}}\[\]]")
+# The escapes that make a quote hard to tell from the end of a string.
+_MASKED_ESCAPE = re.compile(r'\\["\\]')
 _opens_as_json = re.compile(r'\s*[{\["]').match
 _colon_follows = re.compile(r"\s*:").match
 _validate = msgspec.json.Decoder(msgspec.Raw).decode
@@ -100,6 +103,42 @@ def parse_located(text: str) -> Any:
         return node
 
     return read_value(next(tokens))
+
+
+def located_strings(text: str, root: Any, strings: Sequence[Any]) -> list[Located] | None:
+    """Locate some of the values in `root`, which `parse` has made of `text`. It is a fast `parse_located`.
+
+    The parser makes a new object for each string of two characters or more, and keeps their order. So the
+    nth string of `root` is between the nth pair of quotes. It returns None if given any other value.
+    """
+    if not all(isinstance(string, str) and len(string) > 1 for string in strings):
+        return None
+    in_order: list[str] = []
+    _collect_strings([root], in_order)
+    ordinals = {id(string): ordinal for ordinal, string in enumerate(in_order)}
+    masked = _MASKED_ESCAPE.sub("__", text)
+    quotes = list(accumulate(len(piece) + 1 for piece in masked.split('"')))  # the position after each
+    located: list[Located] = []
+    for string in strings:
+        ordinal = ordinals.get(id(string))
+        if ordinal is None:
+            return None
+        node = _String(string)
+        node.start = quotes[2 * ordinal] - 1
+        node.end = quotes[2 * ordinal + 1]
+        located.append(node)
+    return located
+
+
+def _collect_strings(values: Iterable[Any], strings: list[str]) -> None:
+    """Append every name and string within `values`, in the order of their JSON."""
+    for value in values:
+        if type(value) is str:
+            strings.append(value)
+        elif type(value) is dict:
+            _collect_strings(chain.from_iterable(value.items()), strings)
+        elif type(value) is list:
+            _collect_strings(value, strings)
 
 
 def is_json(text: str) -> bool:

@@ -1,14 +1,16 @@
 """Checks by regular expression. RE2 doesn't backtrack, so a search is linear in the text.
 
 Most calls have no match, so one search for all the patterns in all the texts comes first. It may raise a
-false alarm, but never misses. Only then is each pattern run on each text, and its matches confirmed.
+false alarm, but never misses. Only then is each pattern run on that text, and its matches confirmed.
 
 RE2 is given UTF-8, so a `Kind` works in bytes. A `Match` that leaves this module counts characters.
 """
 
 import math
 import time
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -19,6 +21,8 @@ from middleware.guardrails.json_text import Unescaped, is_json, strings_in, with
 from middleware.guardrails.verdict import REDACTED, Check, Edit, Finding, Subject, edited
 from middleware.offload import DECODED, in_a_thread, offload
 
+_MAX_ALARMS = 8
+"""After this many, the other texts are searched one by one, since a search of all may run to their end."""
 NOT_A_MATCH = 0
 """What a `Kind.confirm` returns to reject a match."""
 
@@ -66,6 +70,9 @@ class Scanner(Check):
     A `deadline` is by `time.monotonic`, and a search that passes it raises `TimeoutError`.
     """
 
+    _confirms_at_the_end = False
+    """Whether a `confirm` looks for the end of the text, as an anchor does."""
+
     def __init__(self, known: Sequence[Kind], kinds: Iterable[str] | None, replacement: str) -> None:
         chosen = _chosen_kinds(known, kinds)
         self.replacement = replacement
@@ -91,11 +98,10 @@ class Scanner(Check):
 
     def findings(self, subjects: Sequence[Subject], redact: bool, deadline: float) -> list[Finding]:
         """Do what `inspect` does, in this thread."""
-        if not self._suspects_any(subjects):
-            return []
         findings = []
         action = "rewrite" if redact else "block"
-        for index, subject in enumerate(subjects):
+        for index in self._suspects(subjects):
+            subject = subjects[index]
             structured = _is_structured(subject)
             if structured:
                 matches = self._matches_in_json(subject.text, deadline, only_one=not redact)
@@ -144,7 +150,7 @@ class Scanner(Check):
     def _matches_in_json(self, document: str, deadline: float, only_one: bool) -> list[Match]:
         """The matches in a JSON text with its escapes read. Anchors also hold at each string value's ends."""
         parts = [(0, document)]
-        if self._anchored:
+        if self._anchored or self._confirms_at_the_end:
             parts.extend(strings_in(document))
         found = []
         for part_start, escaped in parts:
@@ -161,17 +167,30 @@ class Scanner(Check):
                 found.append(in_document)
         return _merged(found)
 
-    def _suspects_any(self, subjects: Sequence[Subject]) -> bool:
-        """Whether any subject may have a match, by one search of all their texts as lines."""
+    def _suspects(self, subjects: Sequence[Subject]) -> Iterator[int]:
+        """Yield the index of each subject that may have a match, by searching all their texts as lines."""
         if self._anchored and any(map(_is_structured, subjects)):
-            return True  # an anchor may hold inside JSON, where this search would miss it
-        texts = []
+            yield from range(len(subjects))  # an anchor may hold inside JSON, where this search would miss it
+            return
+        lines = []
         for subject in subjects:
             text = subject.text
             if "\\" in text and _is_structured(subject):
                 text = Unescaped(text).text
-            texts.append(text)
-        return self._any_kind.search("\n".join(texts).encode(errors="replace")) is not None
+            lines.append(text.encode(errors="replace"))
+        data = b"\n".join(lines)
+        starts = list(accumulate([len(line) + 1 for line in lines], initial=0))
+        unsearched = 0
+        for _ in range(_MAX_ALARMS):
+            if unsearched == len(lines):
+                return
+            alarm = self._any_kind.search(data, starts[unsearched])
+            if alarm is None:
+                return
+            index = bisect_right(starts, alarm.start()) - 1
+            yield index
+            unsearched = index + 1
+        yield from range(unsearched, len(lines))
 
 
 class Patterns(Scanner):

@@ -36,7 +36,8 @@ _TOKENS = (
 )
 _BEARER_TOKEN = r"[Bb]earer (?P<redact>[\w.~+/-]{19,}[\w~+/-]=*)"
 _BASIC_AUTHORIZATION = rf"[Aa]uthorization{_ASSIGNED}Basic (?P<redact>[A-Za-z0-9+/]{{8,}}=*)"
-_URL_PASSWORD = r"""://[\w.%-]*:(?P<redact>[^\s"'@/:$<{*\[\\]{3,})@"""  # but not ${VAR}, <this> or ***
+# But not ${VAR}, <this> or ***. The dollar is \x24, or the scanner would take it for an anchor.
+_URL_PASSWORD = r"""://[\w.%-]*:(?P<redact>[^\s"'@/:\x24<{*\[\\]{3,})@"""
 _ASSIGNED_SECRET = (
     rf"(?i:(?:api|access|secret)[_-]?key|secret|token|password){_ASSIGNED}(?P<redact>[\w/+=-]{{16,}})"
 )
@@ -135,6 +136,7 @@ class Secrets(Scanner):
     """
 
     name = "secrets"
+    _confirms_at_the_end = True  # for a private key that is cut off
 
     def __init__(self, kinds: Iterable[str] | None = None, *, replacement: str = REDACTED) -> None:
         super().__init__(_KINDS, kinds, replacement)

@@ -1,14 +1,14 @@
 """Where the texts are in a model call's JSON, and how to rewrite them in place.
 
 A walk is a function that goes over a parsed document and adds the texts that it finds to a `Texts`. To check
-a document, it is walked once. Only to rewrite it is it parsed again, with positions, and walked again, so a
+a document, it is walked once. To rewrite it, it may be parsed again, with positions, and walked again, so a
 walk must find the same nodes in the same order each time.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from middleware.guardrails.json_text import Located, compact, parse, parse_located, rewritten
+from middleware.guardrails.json_text import Located, compact, located_strings, parse, parse_located, rewritten
 from middleware.guardrails.verdict import CheckFailed, Edit, Subject, edited
 
 Channel = tuple[object, ...]
@@ -23,6 +23,9 @@ class Texts:
     """Whether it has its texts in another form too, such as log probabilities, which no edit would reach."""
     failed = False
     """Whether it is an event that ends its stream as a failure."""
+
+    root: Any = None
+    """The parsed document, if `texts_in` has parsed it."""
 
     def __init__(self) -> None:
         self.subjects: list[Subject] = []
@@ -56,25 +59,32 @@ Walk = Callable[[Texts, Any], None]
 def texts_in(document: str, walk: Walk) -> Texts:
     """Parse and walk a document. Raises `ValueError` or `RecursionError` if it can't be read."""
     texts = Texts()
-    walk(texts, parse(document))
+    texts.root = parse(document)
+    walk(texts, texts.root)
     return texts
 
 
-def with_edits(document: str, walk: Walk, edits: Mapping[int, Sequence[Edit]]) -> str:
+def with_edits(
+    document: str, walk: Walk, edits: Mapping[int, Sequence[Edit]], found: Texts | None = None
+) -> str:
     """The document with its texts edited, and every other character kept.
 
-    `edits` is keyed by the index of the subject in what `texts_in` found. Raises `CheckFailed` if they can't
-    be made.
+    `edits` is keyed by the index of the subject in what `texts_in` found. Passing that as `found` saves time.
+    Raises `CheckFailed` if the edits can't be made.
     """
-    texts = Texts()
-    walk(texts, parse_located(document))
-    if texts.repeated:
+    nodes = None
+    if found is not None:
+        nodes = located_strings(document, found.root, [found.nodes[index] for index in edits])
+    if found is None or nodes is None:
+        found = Texts()
+        walk(found, parse_located(document))
+        nodes = [found.nodes[index] for index in edits]
+    if found.repeated:
         raise CheckFailed(
             "the reply repeats its text as log probabilities or audio, which can't be rewritten"
         )
     document_edits = []
-    for index, text_edits in edits.items():
-        node = texts.nodes[index]
+    for node, text_edits in zip(nodes, edits.values(), strict=True):
         if not isinstance(node, Located):
             raise CheckFailed("the call has no arguments to rewrite")
         document_edits.append(rewritten(document, node, text_edits))

@@ -104,7 +104,9 @@ async def test_a_caller_that_leaves_takes_its_work_along(start, provider):
 
 
 async def test_a_conversation_keeps_its_target_as_it_grows_large(start, provider):
-    accounts = {name: {"base_url": provider.url, "dialects": ["chat"], "api_key": name} for name in "pqrstuvw"}
+    accounts = {
+        name: {"base_url": provider.url, "dialects": ["chat"], "api_key": name} for name in "pqrstuvw"
+    }
     targets = [{"provider": name} for name in accounts]
     gateway = await start(providers=accounts, models={"m": {"targets": targets, "price": PRICE}})
     for opening in ("One", "Two", "Three"):
@@ -125,4 +127,7 @@ async def test_a_large_request_is_cached_and_held_to_its_keys_models(start, prov
 
 async def test_an_object_of_options_has_a_bound(gateway):
     refused = await gateway.call(stream=True, stream_options={"padding": "x" * 70_000})
-    assert (refused.status, refused.message) == (400, "The field `stream_options` is larger than 65,536 bytes.")
+    assert (refused.status, refused.message) == (
+        400,
+        "The field `stream_options` is larger than 65,536 bytes.",
+    )

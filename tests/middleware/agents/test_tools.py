@@ -13,7 +13,8 @@ from middleware.agents.runner import Runner
 from middleware.tools import NotRun
 from tests.support import servers, toys
 from tests.support.agents import calls, heard, hosting, turn
-from tests.support.gateway import until
+from tests.support.children import next_child_frozen
+from tests.support.gateway import OTHER_KEY, until
 from tests.support.provider import Provider, drop, hang, reply
 from tests.support.servers import on_both_stores
 
@@ -186,6 +187,35 @@ async def test_tool_calls_have_a_rate_limit_and_a_cache_of_their_own(start, prov
     usage = (await gateway.send("/v1/usage")).json
     assert [each["remaining"] for each in usage["limits"]] == [7, 0]
     assert (usage["usage"]["requests"], usage["usage"]["held_tokens"]) == (2, 0)
+
+
+@pytest.mark.parametrize("timed_out", [False, True])
+async def test_one_teams_blocked_calls_leave_threads_for_another(start, provider, log, clock, timed_out):
+    gateway = await start(**hosting({"block": {"timeout": "5s"}}, max_parallel_tools=70))
+    provider.will(calls(*[("block", {})] * 70))
+    heavy = asyncio.create_task(turn(gateway))
+    await until(lambda: len(log) >= 64)
+    if timed_out:
+        clock.advance(6)
+    await gateway.usage()
+    assert len(log) == 64
+    provider.will(calls(("block", {})))
+    quiet = asyncio.create_task(turn(gateway, key=OTHER_KEY))
+    await until(lambda: len(log) == 65)
+    toys.thread_gate.set()
+    assert [(await each)["status"] for each in (heavy, quiet)] == ["completed"] * 2
+
+
+@pytest.mark.slow
+async def test_large_arguments_are_held_to_their_schema_off_the_loop(start, provider):
+    ids = {"type": "object", "properties": {"ids": {"type": "array", "items": {"type": "string"}}}}
+    lookup = {"python": None, "http": f"http://127.0.0.1:{servers.free_port()}/", "parameters": ids}
+    gateway = await start(**hosting({"lookup": lookup}))
+    async with next_child_frozen() as taken:
+        checking = asyncio.create_task(results(gateway, provider, ("lookup", {"ids": ["x" * 70_000, 1]})))
+        await taken()
+        assert (await turn(gateway, key=OTHER_KEY))["status"] == "completed"
+    assert "At $.ids[1]: 1 is not of type 'string'" in (await checking)[0]
 
 
 async def test_an_http_tool(start, provider, clock):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import threading
 
 import pytest
 from hypothesis import given
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from middleware import Answer, ModelCall, Refusal, Request, Stack, ToolCall
 from middleware.guardrails import Guardrail, Patterns, PersonalData, Secrets
 from middleware.testing import Lint, ScriptedModel
+from tests.support.gateway import until
 from tests.support.oversight import PRIVATE_KEY, SECRET
 
 RANDOM = "aB3dE5fG7hJ9kL1mN2pQ4rS6tU8vW0xY1zC3eF5g"
@@ -197,6 +199,74 @@ def test_a_rewrite_leaves_every_other_byte_of_a_request(before, after, ascii_onl
 
     chain = Stack().use(Guardrail(Secrets(), action="redact", at="input")).run(terminal)
     assert asyncio.run(chain(ModelCall(request=Request(body(SECRET))))) == body("[REDACTED]")
+
+
+NAMES = st.text('"\\k', max_size=3)
+VALUES = st.recursive(
+    st.one_of(TEXTS, st.none(), st.integers(), st.just("<secret>"), st.just("x")),
+    lambda inner: st.lists(inner, max_size=12) | st.dictionaries(NAMES, inner, max_size=3),
+    max_leaves=30,
+)
+
+
+@pytest.mark.slow
+@given(VALUES, st.booleans())
+def test_each_secret_is_found_among_any_other_values(value, ascii_only):
+    """The same text also stands in `model`, which is not checked."""
+
+    def body(secret):
+        document = json.dumps({"model": SECRET, "a": value, "z": "<secret>"}, ensure_ascii=ascii_only)
+        return document.replace("<secret>", secret).encode(errors="backslashreplace")
+
+    async def terminal(ctx):
+        return ctx.request.body
+
+    chain = Stack().use(Guardrail(Secrets(), action="redact", at="input")).run(terminal)
+    assert asyncio.run(chain(ModelCall(request=Request(body(SECRET))))) == body("[REDACTED]")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "texts", "expected"),
+    [
+        ("x", ["a", "x", "x", "xy"], ["a", "#", "#", "#y"]),
+        (r"a\sb|bc", ["a", "bc"], ["a", "#"]),  # the first alarm spans both texts
+        ("hit", ["hit", "no"] * 20, ["#", "no"] * 20),
+    ],
+)
+async def test_one_texts_match_hides_no_others(pattern, texts, expected):
+    async def terminal(ctx):
+        return ctx.request.get("texts")
+
+    chain = Stack().use(Guardrail(Patterns(pattern, replacement="#"), action="redact")).run(terminal)
+    assert await chain(ModelCall(request=Request().replace(texts=texts))) == expected
+
+
+async def test_a_subclass_that_no_other_process_knows_scans_a_large_text():
+    class Mine(Secrets):
+        pass
+
+    assert await redacted(Mine(), f"{'word ' * 60_000}{SECRET}") == f"{'word ' * 60_000}[REDACTED]"
+
+
+async def test_one_teams_stuck_checks_leave_threads_for_another():
+    gate = threading.Event()
+    began = []
+
+    def check(ctx, subject):
+        began.append(ctx.team)
+        if ctx.team == "a":
+            gate.wait(10)
+
+    async def terminal(ctx):
+        return "done"
+
+    chain = Stack().use(Guardrail(check, at="tool_call")).run(terminal)
+    stuck = [asyncio.create_task(chain(ToolCall(team="a"))) for _ in range(300)]
+    await until(lambda: len(began) >= 64)
+    assert await chain(ToolCall(team="b")) == "done"
+    assert began.count("a") == 64
+    gate.set()
+    assert await asyncio.gather(*stuck) == ["done"] * 300
 
 
 async def test_a_guardrail_works_in_a_stack_of_ones_own():
