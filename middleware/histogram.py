@@ -4,10 +4,7 @@ Each observation is counted in one bucket. Prometheus's cumulative buckets in se
 """
 
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
-from itertools import accumulate
-
-from prometheus_client.core import HistogramMetricFamily
+from collections.abc import Sequence
 
 from middleware.clock import SECOND
 
@@ -33,18 +30,3 @@ class Histogram:
     def observe(self, nanoseconds: int) -> None:
         self.counts[bisect_left(self.bounds, nanoseconds)] += 1
         self.total += nanoseconds
-
-
-def histogram_family(
-    name: str, meaning: str, labels: Sequence[str], histograms: Mapping[tuple[str, ...], Histogram]
-) -> HistogramMetricFamily:
-    """The metric for `histograms`, which are keyed by label values. Empty labelled ones are left out."""
-    family = HistogramMetricFamily(name, meaning, labels=labels)
-    for label_values, histogram in histograms.items():
-        if labels and not any(histogram.counts):
-            continue
-        bounds = [str(bound / SECOND) for bound in histogram.bounds]
-        bounds.append("+Inf")
-        buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
-        family.add_metric(label_values, buckets, histogram.total / SECOND)
-    return family

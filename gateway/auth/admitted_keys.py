@@ -26,14 +26,15 @@ class AdmittedKeys:
 
     def sync(self) -> None:
         """Call it when the config takes effect, and whenever the issued keys change."""
-        old = self._admitted
-        new = {key_id: key for key_id, key in self._issued.keys.items() if key.is_admitted_by(self._config)}
-        self._admitted = new
-        for key_id, key in old.items():
-            if new.get(key_id) != key:
-                self._remove(key, revoked=key_id not in new)
-        for key_id, key in new.items():
-            if old.get(key_id) != key:
+        keys = self._issued.keys
+        admitted = self._admitted
+        outdated = [key_id for key_id, key in admitted.items() if keys.get(key_id) is not key]
+        for key_id in outdated:
+            stays = key_id in keys and keys[key_id].is_admitted_by(self._config)
+            self._remove(admitted.pop(key_id), revoked=not stays)
+        for key_id, key in keys.items():
+            if key_id not in admitted and key.is_admitted_by(self._config):
+                admitted[key_id] = key
                 self._add(key)
 
     def _add(self, key: IssuedKey) -> None:

@@ -1,20 +1,19 @@
 """Keys that were issued, and budgets that were topped up, at run time.
 
-The store has the truth, and each process keeps a copy that `catch_up` brings up to date. A write succeeds
-only if its entry is still as this copy has it, and its line of the audit log is written with it.
+This is what the entries of the register mean to a process. `register.py` keeps them in step with the store.
 """
 
 import asyncio
 import logging
 from collections import defaultdict
 from collections.abc import Callable
-from datetime import date, datetime
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
-from msgspec import Struct
 
+from gateway.auth.entries import Grant, KeyEntry
+from gateway.auth.register import Entries, Register
 from gateway.config import schema
 from gateway.config.checks.limits import check_scope
 from gateway.config.convert import Converter
@@ -22,51 +21,17 @@ from gateway.config.document import YamlError, parse
 from gateway.config.errors import ConfigError, ConfigErrors
 from gateway.config.listings import has_layer
 from gateway.config.rules import rules_in
-from middleware import Refusal
 from middleware.governance.audit import Audit
 from middleware.limits.counter_set import CounterSet
 from middleware.limits.periods import day_of
 from middleware.limits.rules import Limit, budgets, rate_limits
 from middleware.store.oversight import OversightStore
 
-MAX_ENTRIES = 20_000
-"""The most keys, and the most grants."""
+MAX_KEYS = 40_000
+"""Of all teams. One team can have half of them."""
+MAX_GRANTS = 20_000
 
 log = logging.getLogger("scallion.store")
-
-
-class KeyEntry(Struct, frozen=True, kw_only=True, tag="key"):
-    """An issued key. This is a stored format."""
-
-    format: Literal[1] = 1
-    id: str
-    team: str
-    name: str
-    sha256: str
-    terms: dict[str, Any]
-    """Its `limits`, `budget` and `models`, as in a config."""
-    created: datetime
-    by: str
-    expires: datetime | None = None
-
-    @property
-    def stored_name(self) -> str:
-        return f"key {self.team}/{self.name}"
-
-
-class Grant(Struct, frozen=True, kw_only=True, tag="grant"):
-    """A top-up of some budgets. This is a stored format."""
-
-    format: Literal[1] = 1
-    id: str
-    amount: int
-    """Tokens or nano-dollars."""
-    budgets: dict[str, date]
-    """For each budget, named by one of its `grant_names`, the first day after the period that is raised."""
-
-    @property
-    def stored_name(self) -> str:
-        return f"grant {self.id}"
 
 
 class IssuedKey(NamedTuple):
@@ -91,19 +56,12 @@ class IssuedKey(NamedTuple):
         return self.entry.team in config.teams and not self.clash_with(config)
 
 
-_decode_entry = msgspec.json.Decoder(KeyEntry | Grant).decode
-
-
 class IssuedKeys:
     """This process's copy of the issued keys and the grants."""
 
     def __init__(self, store: OversightStore, counters: CounterSet, audit: Audit) -> None:
-        self._store = store
+        self.register = Register(store, audit, counters.clock, self._apply)
         self._counters = counters
-        self._audit = audit
-        self._version = ""
-        self._stored: dict[str, bytes] = {}
-        self._reading = asyncio.Lock()
         self._subscribers: list[Callable[[], None]] = []
         self.keys: dict[str, IssuedKey] = {}
         """By id."""
@@ -112,64 +70,41 @@ class IssuedKeys:
     @property
     def is_known(self) -> bool:
         """Whether the store has been read. Until then, a key that is unknown may yet be a good one."""
-        return bool(self._version)
+        return self.register.is_known
 
     def subscribe(self, on_change: Callable[[], None]) -> None:
         self._subscribers.append(on_change)
 
     async def catch_up(self) -> None:
         """Reads the store, if it has changed, and tells the subscribers. Raises `StoreError`."""
-        async with self._reading:
-            changed = await self._store.read_issued(self._version)
-            if changed is None:
-                return
-            version, stored = changed
-            keys, grants = await asyncio.to_thread(self._parse, stored)
-            limits_of_revoked = []
-            for key_id, key in self.keys.items():
-                if key_id not in keys:
-                    limits_of_revoked += key.limits
+        await self.register.catch_up()
 
-            self._version = version
-            self._stored = stored
-            self.keys = keys
-            self.grants = grants
-            self._counters.grant(_granted_amounts(grants))
-            for on_change in self._subscribers:
-                on_change()
-            self._counters.retire(limits_of_revoked)
+    async def _apply(self, entries: Entries) -> None:
+        keys, grants, limits_of_revoked = await asyncio.to_thread(self._parse, entries)
+        self.keys = keys
+        self.grants = grants
+        self._counters.grant(_granted_amounts(grants))
+        for on_change in self._subscribers:
+            on_change()
+        self._counters.retire(limits_of_revoked)
 
-    async def write(
-        self, stored_name: str, entry: KeyEntry | Grant | None, action: str = "", **fields: Any
-    ) -> None:
-        """Stores an entry, or removes it if that is None. `action` and `fields` are for the audit log."""
-        await self._audit.flush()
-        audit_lines = [self._audit.line(action, **fields)] if action else []
-        old = self._stored.get(stored_name, b"")
-        new = b"" if entry is None else msgspec.json.encode(entry)
-        if not await self._store.swap_issued(stored_name, old, new, audit_lines):
-            raise Refusal(
-                "Someone else has just changed this. Look, and try again.", code="conflict", status=409
-            )
-        await self.catch_up()
-
-    def _parse(self, stored: dict[str, bytes]) -> tuple[dict[str, IssuedKey], list[Grant]]:
+    def _parse(self, entries: Entries) -> tuple[dict[str, IssuedKey], list[Grant], list[Limit]]:
+        """The keys, the grants, and the limits of the keys that are gone."""
         keys = {}
-        grants = []
-        for data in stored.values():
+        for entry in entries.values():
+            if not isinstance(entry, KeyEntry):
+                continue
+            known = self.keys.get(entry.id)
+            if known is not None:
+                keys[entry.id] = known if known.entry == entry else known._replace(entry=entry)
+                continue
             try:
-                entry = _decode_entry(data)
-                if isinstance(entry, Grant):
-                    grants.append(entry)
-                elif entry.id in self.keys:
-                    keys[entry.id] = self.keys[entry.id]._replace(entry=entry)
-                else:
-                    keys[entry.id] = _issued_key(entry)
+                keys[entry.id] = _issued_key(entry)
             except (ValueError, ConfigError):
-                log.error(
-                    "an issued key or a grant is of a format that this release can't read, and is left out"
-                )
-        return keys, grants
+                log.error("the key %s has terms that this release can't read, and is left out", entry.id)
+        grants = [entry for entry in entries.values() if isinstance(entry, Grant)]
+        gone = [key for key_id, key in self.keys.items() if key_id not in keys]
+        return keys, grants, [limit for key in gone for limit in key.limits]
 
 
 def key_section(terms: dict[str, Any], config: schema.Config | None = None) -> schema.Key:

@@ -13,8 +13,6 @@ from importlib.metadata import version
 from socket import socket
 from typing import Any, BinaryIO
 
-from prometheus_client import CollectorRegistry
-
 from gateway.config import ConfigError, Loaded
 from gateway.config.schema import Config
 from gateway.http.connection import ListenerLimits
@@ -26,6 +24,7 @@ from gateway.runtime.monitor import Monitor
 from gateway.runtime.services import build_services
 from gateway.runtime.snapshot import ConfigSnapshot
 from gateway.telemetry.record import RecordReader
+from gateway.telemetry.scrape import Registry
 from middleware.clock import SECOND, SYSTEM_CLOCK, Clock
 from middleware.limits.periods import date_of
 from middleware.limits.rules import Limit
@@ -89,7 +88,7 @@ class Gateway:
         return self.current.loaded.config
 
     @property
-    def registry(self) -> CollectorRegistry:
+    def registry(self) -> Registry:
         """All the metrics of the process."""
         return self.services.registry
 
@@ -235,6 +234,7 @@ class Gateway:
             "version": version("scallion"),
             "config": {"loaded": self._config_loaded_at, "error": self._config_error},
             "store_up": store.up,
+            "store_loss": self.services.store_losses.status(),
             "providers": self.current.router.health(),
         }
 
@@ -257,7 +257,8 @@ class Gateway:
     async def _sync_with_store(self) -> None:
         """Picks up the keys and grants that other replicas have issued. After an error, the next try will."""
         with suppress(StoreError):
-            await self.services.stores.oversight.check()
+            await self.services.store_losses.check()
+        with suppress(StoreError):  # a store that takes no writes may still be read
             await self.services.issued_keys.catch_up()
             await self._monitor.renew_lease()
 

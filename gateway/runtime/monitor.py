@@ -7,19 +7,21 @@ A replica becomes the leader by being scraped while no other holds the lease.
 import asyncio
 import secrets
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from gateway.http.listener import Listener
-from gateway.routes.admin.budgets import whole_budgets
+from gateway.routes.admin.budgets import read_whole_budgets
 from gateway.runtime.services import Services
 from gateway.runtime.snapshot import ConfigSnapshot
+from gateway.telemetry.output import dropped_lines
+from gateway.telemetry.pacing import SharedRefresh
 from middleware.clock import SECOND
-from middleware.histogram import OVERHEAD_BUCKETS, Histogram, histogram_family
-from middleware.limits.counters import Counter
+from middleware.histogram import OVERHEAD_BUCKETS, Histogram
+from middleware.metric_tables import Table, TableCollector, histogram_table, rows_by_name, rows_of
 from middleware.store.base import StoreError
 
 _LAG_PROBE_SECONDS = 0.25
@@ -28,7 +30,7 @@ _UNSCRAPED_SECONDS = 150
 """A leader that has not been scraped for this long makes way for a replica that is."""
 
 
-class Monitor:
+class Monitor(TableCollector):
     """A Prometheus collector. Await `refresh` before each scrape, since `collect` can't read the store."""
 
     def __init__(
@@ -40,14 +42,18 @@ class Monitor:
     ) -> None:
         self._ledger = services.stores.ledger
         self._oversight = services.stores.oversight
+        self._store_losses = services.store_losses
+        self._register = services.issued_keys.register
         self._access_log = services.access_log
         self._current_snapshot = current_snapshot
         self._listeners = listeners
+        self._pacer = services.pacer
+        self.refresh = SharedRefresh(self._refresh)
 
         self._replica_id = secrets.token_hex(8)
         self._is_leader = False
         self._scraped_at = 0.0
-        self._budget_counters: list[Counter] = []
+        self._budget_ratios: dict[tuple[str, ...], float] = {}
         self._loop_lag = Histogram(OVERHEAD_BUCKETS)
         self._reloads = {"ok": 0, "refused": 0}
         self._config_is_current = True
@@ -63,7 +69,7 @@ class Monitor:
         self._reloads[result] += 1
         self._config_is_current = accepted
 
-    async def refresh(self) -> None:
+    async def _refresh(self) -> None:
         """Reads what the replicas share, if this one leads. While the store is down, the last values stay."""
         self._scraped_at = time.monotonic()
         snapshot = self._current_snapshot()
@@ -72,8 +78,7 @@ class Monitor:
                 await self._request_lease()
         if self._is_leader:
             with suppress(StoreError):
-                budgets = whole_budgets(snapshot.stacks.budget.limits)
-                self._budget_counters = await self._ledger.read_counters(budgets)
+                self._budget_ratios = await self._read_budget_ratios(snapshot)
                 await snapshot.pending_approvals.refresh()
 
     async def renew_lease(self) -> None:
@@ -87,35 +92,54 @@ class Monitor:
             with suppress(StoreError):
                 await self._oversight.lead(self._replica_id, 0)
 
-    def collect(self) -> Iterator[Metric]:
+    def tables(self) -> Iterator[Table | Metric]:
         snapshot = self._current_snapshot()
         yield from self._process_metrics()
         yield from self._config_metrics(snapshot)
         if self._is_leader:
-            yield self._remaining_budgets()
-            yield _gauge_by(
-                "team",
-                name="gateway_approvals_pending",
-                description="Requests that wait for a person.",
-                values=snapshot.pending_approvals.by_team(),
+            yield Table(
+                "gauge",
+                "gateway_budget_remaining_ratio",
+                "The part of a budget that is unspent.",
+                ("scope", "name", "unit", "period"),
+                rows_of(self._budget_ratios),
+            )
+            pending = rows_by_name(snapshot.pending_approvals.by_team())
+            yield Table(
+                "gauge", "gateway_approvals_pending", "Requests that wait for a person.", ("team",), pending
             )
 
     async def _request_lease(self) -> None:
         self._is_leader = await self._oversight.lead(self._replica_id, _LEASE_MILLISECONDS)
 
-    def _process_metrics(self) -> Iterator[Metric]:
-        lag_by_labels: dict[tuple[str, ...], Histogram] = {(): self._loop_lag}
-        yield histogram_family("gateway_event_loop_lag_seconds", "How late timers fire.", (), lag_by_labels)
+    def _process_metrics(self) -> Iterator[Table | Metric]:
+        lag = [((), self._loop_lag)]
+        yield histogram_table(
+            "gateway_event_loop_lag_seconds", "How late timers fire.", (), lag, OVERHEAD_BUCKETS
+        )
         yield GaugeMetricFamily("gateway_store_up", "1 while spend is being saved.", int(self._ledger.up))
         yield CounterMetricFamily(
             "gateway_ledger_resets", "Times that the store came back without its ledger.", self._ledger.resets
         )
+        yield GaugeMetricFamily(
+            "gateway_store_loss_timestamp_seconds",
+            "When the store was last found to have lost writes, or 0.",
+            self._store_losses.noticed_at,
+        )
+        yield CounterMetricFamily(
+            "gateway_store_restored",
+            "Keys, revocations and top-ups that were written back to the store.",
+            self._register.restored_count,
+        )
         dropped = 0 if self._access_log is None else self._access_log.dropped
         yield CounterMetricFamily("gateway_access_log_dropped", "Lines that could not be written.", dropped)
+        yield CounterMetricFamily(
+            "gateway_log_dropped", "Lines of the process's own output that nobody took.", dropped_lines()
+        )
         buffered = sum(listener.buffered for listener in self._listeners())
         yield GaugeMetricFamily("gateway_buffered_bytes", "Of the requests in flight.", buffered)
 
-    def _config_metrics(self, snapshot: ConfigSnapshot) -> Iterator[Metric]:
+    def _config_metrics(self, snapshot: ConfigSnapshot) -> Iterator[Table | Metric]:
         yield GaugeMetricFamily(
             "gateway_config_current", "0 if the last reload was refused.", int(self._config_is_current)
         )
@@ -123,41 +147,21 @@ class Monitor:
         for result, count in self._reloads.items():
             reloads.add_metric([result], count)
         yield reloads
-        yield _gauge_by(
-            "team",
-            name="gateway_waiting",
-            description="Calls that wait for a limit.",
-            values=snapshot.stacks.rate_limit.waiting(),
-        )
-        open_circuits = {provider["name"]: len(provider["resting"]) for provider in snapshot.router.health()}
-        yield _gauge_by(
-            "provider",
-            name="gateway_targets_resting",
-            description="Targets whose breaker has tripped.",
-            values=open_circuits,
+        waiting = rows_by_name(snapshot.stacks.rate_limit.waiting())
+        yield Table("gauge", "gateway_waiting", "Calls that wait for a limit.", ("team",), waiting)
+        resting = rows_by_name({each["name"]: len(each["resting"]) for each in snapshot.router.health()})
+        yield Table(
+            "gauge", "gateway_targets_resting", "Targets whose breaker has tripped.", ("provider",), resting
         )
 
-    def _remaining_budgets(self) -> Metric:
+    async def _read_budget_ratios(self, snapshot: ConfigSnapshot) -> dict[tuple[str, ...], float]:
         ratios: dict[tuple[str, ...], float] = {}
-        for counter in self._budget_counters:
-            limit = counter.limit
-            labels = (limit.scope, limit.owner or "org", limit.unit, limit.period)
-            ratio = counter.remaining(0) / counter.amount if counter.amount else 0
-            # Rules for different models have the same labels, and the one that is nearest its end is shown.
-            ratios[labels] = min(ratio, ratios.get(labels, 1))
-        gauge = GaugeMetricFamily(
-            "gateway_budget_remaining_ratio",
-            "The part of a budget that is unspent.",
-            labels=["scope", "name", "unit", "period"],
-        )
-        for label_values, ratio in ratios.items():
-            gauge.add_metric(label_values, ratio)
-        return gauge
-
-
-def _gauge_by(label: str, *, name: str, description: str, values: Mapping[str, int]) -> Metric:
-    """A gauge with one label, whose values are the keys of `values`."""
-    gauge = GaugeMetricFamily(name, description, labels=[label])
-    for label_value, value in values.items():
-        gauge.add_metric([label_value], value)
-    return gauge
+        counters = await read_whole_budgets(self._ledger, snapshot.stacks.budget.limits, self._pacer)
+        async for part in self._pacer.parts(counters):
+            for counter in part:
+                limit = counter.limit
+                labels = (limit.scope, limit.owner or "org", limit.unit, limit.period)
+                ratio = counter.remaining(0) / counter.amount if counter.amount else 0
+                # Rules for different models have the same labels, and the one nearest its end is shown.
+                ratios[labels] = min(ratio, ratios.get(labels, 1))
+        return ratios

@@ -1,14 +1,18 @@
 """A gateway process's two outputs: its own log on stderr, and the stream for the access log on stdout.
 
-Every line of the process's own log is scrubbed of secrets, tracebacks included.
+Every line of the process's own log is scrubbed of secrets, tracebacks included. Nothing that is written
+through `sys.stdout` or `sys.stderr`, by any logger or by `print`, waits for a reader.
 """
 
+import atexit
+import io
 import logging
 import sys
 from collections.abc import Sequence
-from typing import BinaryIO
+from typing import BinaryIO, TextIO
 
 from gateway.config.secrets import scrub
+from gateway.telemetry.output import QueuedOutput
 from middleware.guardrails import Secrets
 
 
@@ -27,6 +31,22 @@ class _ScrubbingFormatter(logging.Formatter):
         line = super().format(record)
         line = scrub(self._secrets, line)
         return self._scanner.redacted(line)
+
+
+def queue_output() -> None:
+    """Puts a bounded queue in front of stdout and of stderr, for the rest of the process's life."""
+    sys.stdout = _queued(sys.stdout)
+    sys.stderr = _queued(sys.stderr)
+
+
+def _queued(stream: TextIO) -> TextIO:
+    stream.flush()
+    output = QueuedOutput(stream.fileno())
+    queued = io.TextIOWrapper(output, stream.encoding, errors="backslashreplace", line_buffering=True)  # type: ignore[type-var]
+    # These run in the other order.
+    atexit.register(output.wait_until_written)
+    atexit.register(queued.flush)
+    return queued
 
 
 def log_to_stderr(secrets: Sequence[str]) -> None:

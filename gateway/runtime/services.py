@@ -10,14 +10,17 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import BinaryIO
 
-from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client import ProcessCollector
 
 from gateway.auth.issued_keys import IssuedKeys
 from gateway.config import Loaded
 from gateway.config.secrets import scrub
+from gateway.runtime.store_losses import StoreLosses
 from gateway.runtime.stores import Stores, build_stores
 from gateway.telemetry.access_log import AccessLog
+from gateway.telemetry.pacing import Pacer
 from gateway.telemetry.record import RecordReader
+from gateway.telemetry.scrape import Registry
 from middleware.agents.layers.metrics import ToolMetrics, TurnMetrics
 from middleware.clock import Clock
 from middleware.governance.audit import Audit
@@ -36,10 +39,13 @@ class Services:
     stores: Stores
     audit: Audit
     issued_keys: IssuedKeys
+    store_losses: StoreLosses
     access_log: AccessLog | None
     record_readers: Sequence[RecordReader]
     """Each is given the record of every request and call that has ended."""
-    registry: CollectorRegistry
+    pacer: Pacer = field(default_factory=Pacer)
+    """For the admin listener's large answers."""
+    registry: Registry
     metrics: Metrics
     turn_metrics: TurnMetrics
     tool_metrics: ToolMetrics
@@ -79,7 +85,7 @@ def build_services(
         access_log = AccessLog(log_to, shared_with_other_workers)
         record_readers = [access_log.add, *record_readers]
 
-    registry = CollectorRegistry()
+    registry = Registry()
     metrics = Metrics(registry, clock=clock)
     turn_metrics = TurnMetrics(registry)
     tool_metrics = ToolMetrics(registry, clock)
@@ -93,6 +99,7 @@ def build_services(
         stores=stores,
         audit=audit,
         issued_keys=IssuedKeys(stores.oversight, stores.ledger.ledger, audit),
+        store_losses=StoreLosses(stores.oversight, audit),
         access_log=access_log,
         record_readers=list(record_readers),
         registry=registry,

@@ -20,11 +20,13 @@ from middleware.governance.audit import audit_fields
 from middleware.guardrails import Subject, Verdict
 from middleware.guardrails.verdict import Check, CheckFailed, Finding, finding_of
 from middleware.messages import plain
+from middleware.shares import has_room
 
 _MAX_ANSWER_MIB = 64
 _KEEPALIVE_SECONDS = 1.5
 """Shorter than the usual servers' idle timeouts, so that a request isn't sent on a closing connection."""
-_MAX_PENDING_ANNOUNCEMENTS = 1_000
+_MAX_PENDING_ANNOUNCEMENTS = 2_000
+"""Of all teams. One team can have half of them."""
 _ANNOUNCEMENT_TIMEOUT_SECONDS = 10
 _ANNOUNCEMENT_ATTEMPTS = 6
 _CLOSING_SECONDS = 2
@@ -150,15 +152,17 @@ class ApprovalAnnouncer:
         self._url = url
         self._headers = headers
         self._clock = clock
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: dict[asyncio.Task[None], str] = {}
+        """Each with its team."""
 
     def announce(self, approval: Approval) -> None:
-        if len(self._tasks) >= _MAX_PENDING_ANNOUNCEMENTS:
-            log.error("%s is not announced: too many others are still waiting to be", approval.id)
+        own = list(self._tasks.values()).count(approval.team)
+        if not has_room(own=own, used=len(self._tasks), size=_MAX_PENDING_ANNOUNCEMENTS):
+            log.error("%s is not announced: too many of its team's are still waiting to be", approval.id)
             return
         task = asyncio.create_task(self._post_with_retries(approval))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        self._tasks[task] = approval.team
+        task.add_done_callback(self._tasks.pop)
 
     async def close(self) -> None:
         """Gives the announcements under way a moment to finish, and cancels the rest."""

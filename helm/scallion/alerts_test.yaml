@@ -94,3 +94,25 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: "1"}
             exp_annotations: {summary: "1 refused its changed config, and would not start with it."}
+  - interval: 1m
+    input_series:
+      - {series: 'gateway_store_loss_timestamp_seconds{instance="1"}', values: 0 0 0 170x40}
+    alert_rule_test:
+      - {alertname: ScallionStoreLostWrites, eval_time: 2m, exp_alerts: []}
+      - alertname: ScallionStoreLostWrites
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: "The store may have lost sessions, approvals and entries of the audit log. The console says of when."}
+      - {alertname: ScallionStoreLostWrites, eval_time: 40m, exp_alerts: []}
+  - interval: 1m
+    input_series:
+      - {series: 'gateway_log_dropped_total{instance="1"}', values: 0 0 0 7 9}
+      - {series: 'gateway_audit_dropped_total{instance="2"}', values: 0 0 0 0 0}
+    alert_rule_test:
+      - {alertname: ScallionLogsDropped, eval_time: 2m, exp_alerts: []}
+      - alertname: ScallionLogsDropped
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: "1"}
+            exp_annotations: {summary: "1 drops lines of its log, its access log or the audit log."}

@@ -26,7 +26,14 @@ from middleware.governance.approval_record import (
 )
 from middleware.governance.audit import Audit, audit_fields
 from middleware.store.base import StoreError
-from middleware.store.oversight import MAX_PENDING, ApprovalRecord, AuditLine, OversightStore, TooManyPending
+from middleware.store.oversight import (
+    MAX_PENDING,
+    MAX_PENDING_BYTES,
+    ApprovalRecord,
+    AuditLine,
+    OversightStore,
+    TooManyPending,
+)
 
 MAX_SIZE = 2**20
 """The most bytes that one stored approval may have."""
@@ -243,7 +250,8 @@ class Approvals:
             if await self._swap(replacing, approval, "requested", reason=request.reason):
                 self._announce(approval)
         except TooManyPending:
-            raise self._refuse(ctx, request, f"the team already has {MAX_PENDING:,} pending") from None
+            most = f"{MAX_PENDING:,}, or {MAX_PENDING_BYTES >> 20} MiB"
+            raise self._refuse(ctx, request, f"the team already has the most pending ({most})") from None
 
     def _refuse(self, ctx: Context, request: ApprovalRequest, why: str) -> Refusal:
         """Records that an approval could not be asked for, and returns the error to raise."""

@@ -7,7 +7,7 @@ Recording never waits and never fails: while the store is down, entries wait in 
 import asyncio
 import logging
 import secrets
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from itertools import islice
@@ -19,6 +19,8 @@ from prometheus_client.core import CounterMetricFamily
 
 from middleware.clock import SECOND, Clock
 from middleware.context import Context
+from middleware.metric_tables import Table, TableCollector, rows_of
+from middleware.shares import has_room
 from middleware.store.base import StoreError
 from middleware.store.oversight import AuditLine, OversightStore
 
@@ -30,6 +32,8 @@ CATEGORIES = {
     "approval.approved": "decisions",
     "approval.denied": "decisions",
     "ledger.imported": "decisions",
+    "store.lost": "decisions",
+    "store.restored": "decisions",
     "approval.requested": "approvals",
     "approval.used": "approvals",
     "approval.expired": "approvals",
@@ -42,8 +46,8 @@ CATEGORIES = {
     "guardrail.failed": "notes",
 }
 """Every action, and its category. The store bounds each category apart, so none can push another out."""
-MAX_UNSTORED = 50_000
-"""How many entries may wait in memory. Any more are dropped, and counted."""
+MAX_UNSTORED = 100_000
+"""How many entries may wait in memory, half of them one team's. Any more are dropped, and counted."""
 _BATCH_SIZE = 500
 _MAX_READS_PER_PAGE = 20
 """A filter that few entries pass gives a short page, and the place to go on from."""
@@ -95,7 +99,7 @@ def audit_fields(ctx: Context) -> dict[str, str]:
     }
 
 
-class Audit:
+class Audit(TableCollector):
     """Writes and reads the log. One task stores all of a process's entries, in batches.
 
     `scrub` takes secrets out of an entry's reason. An `Audit` is also a Prometheus collector.
@@ -105,7 +109,9 @@ class Audit:
         self._store = store
         self._clock = clock
         self._scrub = scrub
-        self._unstored: deque[AuditLine] = deque()
+        self._unstored: deque[tuple[str, AuditLine]] = deque()
+        """Each with its team."""
+        self._unstored_by_team: Counter[str] = Counter()
         self._queued_count = 0
         self._stored_count = 0
         self._dropped_count = 0
@@ -132,10 +138,12 @@ class Audit:
 
     def record(self, action: str, **fields: Any) -> None:
         """Queues an entry with these fields of `Entry`. To wait until it is stored, call `flush`."""
-        if len(self._unstored) >= MAX_UNSTORED:
+        team = fields.get("team", "")
+        if not has_room(own=self._unstored_by_team[team], used=len(self._unstored), size=MAX_UNSTORED):
             self._dropped_count += 1
             return
-        self._unstored.append(self.line(action, **fields))
+        self._unstored.append((team, self.line(action, **fields)))
+        self._unstored_by_team[team] += 1
         self._queued_count += 1
         if self._writer is None:
             self._writer = asyncio.create_task(self._write_all())
@@ -187,15 +195,10 @@ class Audit:
         if self._unstored:
             log.error("the store is down at exit, so the audit log lacks %d entries", len(self._unstored))
 
-    def collect(self) -> Iterator[Metric]:
-        verdicts = CounterMetricFamily(
-            "gateway_guardrail_verdicts",
-            "Verdicts other than allow.",
-            labels=("team", "guardrail", "point", "verdict"),
-        )
-        for labels, count in self._verdict_counts.items():
-            verdicts.add_metric(labels, count)
-        yield verdicts
+    def tables(self) -> Iterator[Table | Metric]:
+        labels = ("team", "guardrail", "point", "verdict")
+        verdicts = rows_of(self._verdict_counts)
+        yield Table("counter", "gateway_guardrail_verdicts", "Verdicts other than allow.", labels, verdicts)
         yield CounterMetricFamily(
             "gateway_audit_dropped", "Entries that could not be kept.", value=self._dropped_count
         )
@@ -214,7 +217,7 @@ class Audit:
 
     async def _write_batch(self) -> None:
         """Tries to store the oldest entries. They leave the queue only once they are stored."""
-        batch = list(islice(self._unstored, _BATCH_SIZE))
+        batch = [line for _, line in islice(self._unstored, _BATCH_SIZE)]
         try:
             await self._store.append_audit(batch)
         except StoreError as error:
@@ -225,7 +228,8 @@ class Audit:
         self._store_is_failing = False
         self._stored_count += len(batch)
         for _ in batch:
-            self._unstored.popleft()
+            team, _ = self._unstored.popleft()
+            self._unstored_by_team[team] -= 1
 
 
 def _view_of(entry: Entry) -> dict[str, Any]:

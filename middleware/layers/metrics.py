@@ -6,22 +6,24 @@ series is bounded. `enter`, `exit` and `count` run for every call, so they pass 
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Metric
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client import CollectorRegistry
 
 from middleware.clock import SYSTEM_CLOCK, Clock
 from middleware.context import ModelCall
 from middleware.errors import DeadlineMissed, Failure, Refusal, UpstreamError
-from middleware.histogram import CALL_BUCKETS, OVERHEAD_BUCKETS, Histogram, histogram_family
+from middleware.histogram import CALL_BUCKETS, OVERHEAD_BUCKETS, Histogram
 from middleware.layer import Layer
+from middleware.metric_tables import Row, Table, TableCollector, histogram_table, rows_by_name, rows_of
 from middleware.reply import Reply
+from middleware.shares import has_room
 from middleware.sink import Sink, Tap
 from middleware.usage import NANO, NO_USAGE, Usage
 
-MAX_LEARNED_MODELS = 100
+MAX_LEARNED_MODELS = 200
+"""From the calls of all teams. One team's can bring half of them."""
 MAX_REASONS = 50
 OTHER = "other"
 """The label for a model or a reason that has none of its own."""
@@ -92,7 +94,7 @@ _Token = tuple[str, str, int, _Stopwatch | None, _Baseline]
 """The team and the model as they were asked for, when the call began, its stopwatch and its baseline."""
 
 
-class Metrics(Layer):
+class Metrics(Layer, TableCollector):
     """Counts model calls for Prometheus: requests, tokens, cost, durations, refusals, attempts and cache use.
 
         registry = CollectorRegistry()
@@ -104,7 +106,7 @@ class Metrics(Layer):
     Args:
         registry: Where the `gateway_*` metrics are registered. For several stacks, share one `Metrics`.
         models: Names that are labels from the start. Any other name becomes one when a call to it has been
-            served, up to 100 of them, and until then counts as `other`.
+            served, up to 100 of one team's and 200 in all, and until then counts as `other`.
         clock: The source of time, for tests.
     """
 
@@ -116,7 +118,8 @@ class Metrics(Layer):
     ) -> None:
         self._clock = clock
         self._models = {"", *models}
-        self._max_models = len(self._models) + MAX_LEARNED_MODELS
+        self._learned_count = 0
+        self._learned_by_team: dict[str, int] = defaultdict(int)
         self._reasons: set[str] = set()
         # The keys of these are the values of their metrics' labels.
         self._series: dict[tuple[str, str], _Series] = defaultdict(_Series)
@@ -149,7 +152,7 @@ class Metrics(Layer):
         elapsed = self._clock.now() - began_at
         self._in_flight[team] -= 1
         if model not in self._models and error is None:
-            self._learn_if_served(ctx, model)
+            self._learn_if_served(ctx, team, model)
         series = self.count(ctx, team, model, error, baseline)
         if not isinstance(error, Refusal):
             series.duration.observe(elapsed)
@@ -168,16 +171,17 @@ class Metrics(Layer):
 
     def add_models(self, models: Iterable[str]) -> None:
         """Make these names labels at once, as `models` does. They don't count towards the cap."""
-        new = set(models) - self._models
-        self._models |= new
-        self._max_models += len(new)
+        self._models.update(models)
 
-    def _learn_if_served(self, ctx: ModelCall, model: str) -> None:
+    def _learn_if_served(self, ctx: ModelCall, team: str, model: str) -> None:
         """Make the name a label if a provider or a cache has served it, which shows that it is real."""
         saved_tokens, _ = ctx.saved
         was_served = ctx.usage is not NO_USAGE or saved_tokens > 0
-        if was_served and len(self._models) < self._max_models:
+        own = self._learned_by_team[team]
+        if was_served and has_room(own=own, used=self._learned_count, size=MAX_LEARNED_MODELS):
             self._models.add(model)
+            self._learned_by_team[team] += 1
+            self._learned_count += 1
 
     def count(
         self,
@@ -225,13 +229,17 @@ class Metrics(Layer):
             labels = (OTHER, OTHER)
         self._estimated_prices[labels] += 1
 
-    def collect(self) -> Iterator[Metric]:
-        """Yield the metrics as they stand. The registry calls this at each scrape."""
-        yield self._request_metric()
-        yield from self._spend_metrics()
-        yield from self._duration_metrics()
-        yield self._in_flight_metric()
-        yield from self._savings_metrics()
+    def tables(self) -> Iterator[Table]:
+        """Yield the metrics row by row, for a host that writes a large scrape a little at a time."""
+        labels = ("team", "model", "dialect", "status", "outcome")
+        meaning = "Model calls, refused ones included."
+        yield Table("counter", "gateway_requests", meaning, labels, self._request_rows())
+        yield from self._spend_tables()
+        yield from self._duration_tables()
+        yield Table(
+            "gauge", "gateway_in_flight", "Calls in progress.", ("team",), rows_by_name(self._in_flight)
+        )
+        yield from self._savings_tables()
         yield _counter(
             "gateway_refusals", "Calls that the gateway refused.", ("team", "reason"), self._refusals
         )
@@ -254,69 +262,63 @@ class Metrics(Layer):
             "gateway_upstream_attempts", "Attempts at a provider.", ("provider", "outcome"), self._attempts
         )
 
-    def _request_metric(self) -> Metric:
-        requests = CounterMetricFamily(
-            "gateway_requests",
-            "Model calls, refused ones included.",
-            labels=("team", "model", "dialect", "status", "outcome"),
-        )
-        for (team, model), series in self._series.items():
-            for (dialect, status, outcome), count in series.requests.items():
-                requests.add_metric((team, model, dialect, str(status), outcome), count)
-        return requests
+    # Calls end while the rows are being read, so these go through copies of the dictionaries.
 
-    def _spend_metrics(self) -> Iterator[Metric]:
+    def _request_rows(self) -> Iterator[Row]:
+        for (team, model), series in dict(self._series).items():
+            for (dialect, status, outcome), count in dict(series.requests).items():
+                yield (team, model, dialect, str(status), outcome), (count,)
+
+    def _spends(self) -> Iterator[tuple[tuple[str, ...], _Spend]]:
+        for (team, model), series in dict(self._series).items():
+            for provider, spend in dict(series.spend_by_provider).items():
+                yield (team, model, provider), spend
+
+    def _token_rows(self) -> Iterator[Row]:
+        for labels, spend in self._spends():
+            yield (*labels, "input"), (spend.input,)
+            yield (*labels, "output"), (spend.output,)
+            yield (*labels, "cache_read"), (spend.cache_read,)
+            yield (*labels, "cache_write"), (spend.cache_write,)
+
+    def _spend_tables(self) -> Iterator[Table]:
         labels = ("team", "model", "provider")
-        tokens = CounterMetricFamily("gateway_tokens", "Tokens charged.", labels=(*labels, "kind"))
-        cost = CounterMetricFamily("gateway_cost_usd", "Dollars charged.", labels=labels)
-        for (team, model), series in self._series.items():
-            for provider, spend in series.spend_by_provider.items():
-                tokens.add_metric((team, model, provider, "input"), spend.input)
-                tokens.add_metric((team, model, provider, "output"), spend.output)
-                tokens.add_metric((team, model, provider, "cache_read"), spend.cache_read)
-                tokens.add_metric((team, model, provider, "cache_write"), spend.cache_write)
-                cost.add_metric((team, model, provider), spend.cost / NANO)
-        yield tokens
-        yield cost
+        yield Table("counter", "gateway_tokens", "Tokens charged.", (*labels, "kind"), self._token_rows())
+        costs = ((values, (spend.cost / NANO,)) for values, spend in self._spends())
+        yield Table("counter", "gateway_cost_usd", "Dollars charged.", labels, costs)
 
-    def _duration_metrics(self) -> Iterator[Metric]:
-        yield histogram_family(
+    def _duration_tables(self) -> Iterator[Table]:
+        yield histogram_table(
             "gateway_request_duration_seconds",
             "Time to the end of a call that was not refused.",
             ("team", "model"),
-            {labels: series.duration for labels, series in self._series.items()},
+            ((labels, series.duration) for labels, series in dict(self._series).items()),
+            CALL_BUCKETS,
         )
-        yield histogram_family(
+        yield histogram_table(
             "gateway_time_to_first_token_seconds",
             "Time to a stream's first event.",
             ("team", "model"),
-            {labels: series.first_token for labels, series in self._series.items()},
+            ((labels, series.first_token) for labels, series in dict(self._series).items()),
+            CALL_BUCKETS,
         )
-        yield histogram_family(
-            "gateway_overhead_seconds", "Time in the layers, outside of attempts.", (), {(): self._overhead}
+        meaning = "Time in the layers, outside of attempts."
+        yield histogram_table(
+            "gateway_overhead_seconds", meaning, (), [((), self._overhead)], OVERHEAD_BUCKETS
         )
 
-    def _in_flight_metric(self) -> Metric:
-        in_flight = GaugeMetricFamily("gateway_in_flight", "Calls in progress.", labels=("team",))
-        for team, count in self._in_flight.items():
-            in_flight.add_metric((team,), count)
-        return in_flight
-
-    def _savings_metrics(self) -> Iterator[Metric]:
-        tokens = CounterMetricFamily("gateway_cache_saved_tokens", "Tokens not bought.", labels=("team",))
-        cost = CounterMetricFamily("gateway_cache_saved_usd", "Dollars not spent.", labels=("team",))
-        for team, savings in self._savings.items():
-            tokens.add_metric((team,), savings.tokens)
-            cost.add_metric((team,), savings.cost / NANO)
-        yield tokens
-        yield cost
+    def _savings_tables(self) -> Iterator[Table]:
+        savings = dict(self._savings)
+        tokens = (((team,), (saved.tokens,)) for team, saved in savings.items())
+        yield Table("counter", "gateway_cache_saved_tokens", "Tokens not bought.", ("team",), tokens)
+        costs = (((team,), (saved.cost / NANO,)) for team, saved in savings.items())
+        yield Table("counter", "gateway_cache_saved_usd", "Dollars not spent.", ("team",), costs)
 
 
-def _counter(name: str, meaning: str, labels: Sequence[str], counts: Mapping[tuple[str, str], int]) -> Metric:
-    family = CounterMetricFamily(name, meaning, labels=labels)
-    for label_values, count in counts.items():
-        family.add_metric(label_values, count)
-    return family
+def _counter(
+    name: str, meaning: str, labels: tuple[str, str], counts: Mapping[tuple[str, str], int]
+) -> Table:
+    return Table("counter", name, meaning, labels, rows_of(counts))
 
 
 def status_and_outcome(ctx: ModelCall, error: BaseException | None) -> tuple[int, str]:

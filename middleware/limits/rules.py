@@ -200,6 +200,11 @@ class LimitIndex:
     def all(self) -> list[Limit]:
         return [limit for limits in self._by_owner.values() for limit in limits]
 
+    @property
+    def by_owner(self) -> list[list[Limit]]:
+        """The limits of each owner."""
+        return list(self._by_owner.values())
+
     def for_identity(self, identity: Identity) -> list[Limit]:
         """The limits that bind this caller, whatever the model, from the widest to the narrowest."""
         found: list[Limit] = []

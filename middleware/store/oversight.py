@@ -12,6 +12,8 @@ MAX_ENTRIES = 200_000
 """In each category of the audit log, so that a flood of one kind of entry can't push another out."""
 MAX_PENDING = 1_000
 """The most approvals that can be pending for one team."""
+MAX_PENDING_BYTES = 64 * 2**20
+"""The most that one team's pending approvals can hold between them."""
 PAGE_BYTES = 4 * 2**20
 """A page of approvals ends early once it is this large."""
 
@@ -31,15 +33,34 @@ class ApprovalRecord(NamedTuple):
     data: bytes
 
 
+class Swap(NamedTuple):
+    """A change to one entry of the register. Empty bytes stand for none, so an empty `new` removes it."""
+
+    name: str
+    old: bytes
+    new: bytes
+
+
+class Loss(NamedTuple):
+    """A time when the store came back without its latest writes. Times are milliseconds since the epoch."""
+
+    since: int
+    """What was written up to then is known to be there. It is 0 if nothing is."""
+    noticed: int
+    is_news: bool
+    """True for just one of all the processes that are told of it."""
+
+
 class TooManyPending(Exception):
-    """The team has `MAX_PENDING` approvals pending already."""
+    """The team has `MAX_PENDING` approvals pending already, or `MAX_PENDING_BYTES` would be passed."""
 
 
 class OversightStore(ABC):
     """A failure is a `StoreError`, after which a write may or may not have been made."""
 
-    async def check(self) -> None:  # noqa: B027
-        """Lets the store notice that its server has moved. It is called twice a second."""
+    async def check(self) -> Loss | None:
+        """Has the store look whether it has moved or lost writes, twice a second. Returns its latest loss."""
+        return None
 
     async def close(self) -> None:  # noqa: B027
         """Closes any connections of the store's own."""
@@ -91,11 +112,13 @@ class OversightStore(ABC):
 
     @abstractmethod
     async def read_issued(self, known_version: str) -> tuple[str, dict[str, bytes]] | None:
-        """The current version, and every issued key and grant by name. None if that is `known_version`."""
+        """The current version, and every entry of the register by name. None if that is `known_version`."""
 
     @abstractmethod
-    async def swap_issued(self, name: str, old: bytes, new: bytes, lines: Sequence[AuditLine]) -> bool:
-        """Writes a key or a grant and the lines if `old` is what is stored, and returns whether it did.
+    async def swap_issued(
+        self, swaps: Sequence[Swap], lines: Sequence[AuditLine], *, even_if_full: bool
+    ) -> bool:
+        """Makes all the swaps and writes the lines if each `old` is what is stored. Returns whether it did.
 
-        Empty bytes stand for none, so an empty `new` removes it.
+        With `even_if_full`, a store that has reached its limit on memory goes a little past it.
         """

@@ -4,13 +4,16 @@ import secrets
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from gateway.auth.issued_keys import MAX_ENTRIES, Grant, IssuedKeys
+from gateway.auth.entries import Grant
+from gateway.auth.issued_keys import MAX_GRANTS
 from gateway.http.parameters import require_known
 from gateway.http.router import Role, Route
 from gateway.routes.admin.incoming import AdminRequest
 from gateway.routes.reports import standing_of
+from gateway.telemetry.pacing import Pacer
 from middleware.errors import invalid
 from middleware.limits.counter_set import grant_names
+from middleware.limits.counters import Counter
 from middleware.limits.periods import date_of, period_of
 from middleware.limits.rules import USD, Limit, LimitIndex
 from middleware.request import Request
@@ -21,7 +24,6 @@ from middleware.usage import NANO, format_usd
 _MAX_REASON = 2_000
 _MAX_AMOUNT = 10**15
 """Redis counts exactly to nine times this."""
-_MOST_REMOVED_AT_ONCE = 10
 
 
 class _Amount(NamedTuple):
@@ -33,10 +35,13 @@ class _Amount(NamedTuple):
         return format_usd(self.units) if self.in_dollars else f"{self.units:,} tokens"
 
 
-async def list_budgets(request: AdminRequest) -> dict[str, Any]:
+async def list_budgets(request: AdminRequest) -> None:
     services = request.services
     await services.issued_keys.catch_up()
-    return {"budgets": await _standings(services.store, whole_budgets(services.budgets))}
+    # All are read before the answer begins, so that a fault of the store can still be told as one.
+    counters = await read_whole_budgets(services.store, services.budgets, services.pacer)
+    standings = (_standing(services.store, counter) for counter in counters)
+    await request.send_list("budgets", services.pacer.parts(standings))
 
 
 async def grant(request: AdminRequest) -> dict[str, Any]:
@@ -59,7 +64,9 @@ async def grant(request: AdminRequest) -> dict[str, Any]:
     await services.issued_keys.catch_up()
     chosen = _choose(services.budgets, team=team, key=key, label=label, amount=amount)
     today = services.store.ledger.today()
-    await _make_room(services.issued_keys, today)
+    in_force = [entry for entry in services.issued_keys.grants if not entry.has_lapsed(date_of(today))]
+    if len(in_force) >= MAX_GRANTS:
+        raise invalid(f"{MAX_GRANTS:,} grants are in force, which is the most.")
     period_ends = {}
     for budget in chosen:
         name_of_all_alike, own_name = grant_names(budget)
@@ -67,19 +74,29 @@ async def grant(request: AdminRequest) -> dict[str, Any]:
         period_ends[name] = date_of(period_of(today, budget.period).stop)
     entry = Grant(id=f"grant_{secrets.token_hex(8)}", amount=amount.units, budgets=period_ends)
     description = f"{amount} for {', '.join(budget.label for budget in chosen)}: {reason}"
-    await services.issued_keys.write(
-        entry.stored_name, entry, "budget.granted", by=request.by, team=team, key=key, reason=description
+    await services.issued_keys.register.put(
+        entry, "budget.granted", by=request.by, team=team, key=key, reason=description
     )
-    return {"id": entry.id, "budgets": await _standings(services.store, chosen)}
+    counters = await services.store.read_counters(chosen)
+    return {"id": entry.id, "budgets": [_standing(services.store, counter) for counter in counters]}
 
 
-def whole_budgets(index: LimitIndex) -> list[Limit]:
-    """The budgets that bind, and that have one account rather than one for each session."""
-    return [limit for limit in index.all if not limit.rule.per and not limit.rule.shadow]
+async def read_whole_budgets(store: Store, index: LimitIndex, pacer: Pacer) -> list[Counter]:
+    """The counters of the budgets that `_is_whole`. Raises `StoreError`."""
+    counters: list[Counter] = []
+    # An owner's budgets are read together, since a store tells those that are alike apart by their order.
+    async for owners in pacer.parts(index.by_owner):
+        counters += await store.read_counters([limit for own in owners for limit in own if _is_whole(limit)])
+    return counters
+
+
+def _is_whole(budget: Limit) -> bool:
+    """Whether it binds, and has one account rather than one for each session."""
+    return not budget.rule.per and not budget.rule.shadow
 
 
 def _choose(index: LimitIndex, *, team: str, key: str, label: str, amount: _Amount) -> list[Limit]:
-    own = [budget for budget in whole_budgets(index) if budget.rule.team == team and budget.rule.key == key]
+    own = [each for each in index.all if each.rule.team == team and each.rule.key == key and _is_whole(each)]
     chosen = [budget for budget in own if (budget.measure == USD) == amount.in_dollars]
     if label:
         chosen = [budget for budget in chosen if budget.label == label]
@@ -90,22 +107,10 @@ def _choose(index: LimitIndex, *, team: str, key: str, label: str, amount: _Amou
     return chosen
 
 
-async def _make_room(issued_keys: IssuedKeys, today: int) -> None:
-    """Each new grant removes a few whose periods are over, so nothing else has to."""
-    lapsed = [entry for entry in issued_keys.grants if max(entry.budgets.values()) < date_of(today)]
-    for entry in lapsed[:_MOST_REMOVED_AT_ONCE]:
-        await issued_keys.write(entry.stored_name, None)
-    if len(issued_keys.grants) >= MAX_ENTRIES:
-        raise invalid(f"{MAX_ENTRIES:,} grants are in force, which is the most.")
-
-
-async def _standings(store: Store, budgets: list[Limit]) -> list[dict[str, Any]]:
-    now = store.ledger.clock.now()
-    standings = []
-    for budget, counter in zip(budgets, await store.read_counters(budgets), strict=True):
-        scope = {"team": budget.rule.team, "key": budget.rule.key}
-        standings.append(standing_of(counter, now) | scope | {"unit": budget.unit, "period": budget.period})
-    return standings
+def _standing(store: Store, counter: Counter) -> dict[str, Any]:
+    budget = counter.limit
+    about = {"team": budget.rule.team, "key": budget.rule.key, "unit": budget.unit, "period": budget.period}
+    return standing_of(counter, store.ledger.clock.now()) | about
 
 
 def _amount_in(body: Request) -> _Amount:

@@ -5,6 +5,7 @@ from typing import Any
 from gateway.http.client_sink import json_reply
 from gateway.http.router import Role, Route
 from gateway.routes.admin.incoming import AdminRequest
+from gateway.routes.admin.large_answers import send_in_parts
 from gateway.telemetry import scrape
 from middleware.reply import Reply
 
@@ -22,12 +23,17 @@ async def show_readiness(request: AdminRequest) -> Reply:
     return json_reply({"status": "ready"})
 
 
-async def show_metrics(request: AdminRequest) -> Reply:
-    process = request.services.process
-    await process.before_scrape()
+async def show_metrics(request: AdminRequest) -> None:
+    services = request.services
+    await services.process.before_scrape()
+    families = services.process.registry.families()
     if request.http.headers.get("accept") == scrape.SNAPSHOT_TYPE:  # from the supervisor
-        return scrape.as_snapshot(process.registry)
-    return scrape.as_text(process.registry)
+        content_type = scrape.SNAPSHOT_TYPE
+        parts = scrape.as_snapshot(families, services.pacer)
+    else:
+        content_type = scrape.TEXT_TYPE
+        parts = scrape.as_text(families, services.pacer)
+    await send_in_parts(request.http, request.sink, content_type, parts)
 
 
 async def show_status(request: AdminRequest) -> dict[str, Any]:

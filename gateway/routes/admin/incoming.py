@@ -1,10 +1,8 @@
 """What a handler on the admin listener is given."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
-
-from prometheus_client import CollectorRegistry
 
 from gateway.auth.authenticator import Authentication
 from gateway.auth.issued_keys import IssuedKeys
@@ -12,6 +10,9 @@ from gateway.config.schema import Config
 from gateway.http.body import read_body
 from gateway.http.client_sink import ClientSink
 from gateway.http.types import HttpRequest
+from gateway.routes.admin.large_answers import json_list, send_in_parts
+from gateway.telemetry.pacing import Pacer
+from gateway.telemetry.scrape import Registry
 from middleware.clock import Clock
 from middleware.governance.approvals import Approvals
 from middleware.governance.audit import Audit
@@ -30,7 +31,7 @@ class Process(Protocol):
     def draining(self) -> bool: ...
 
     @property
-    def registry(self) -> CollectorRegistry: ...
+    def registry(self) -> Registry: ...
 
     async def before_scrape(self) -> None: ...
 
@@ -49,6 +50,7 @@ class AdminServices:
     audit: Audit
     find_tool: Callable[[str], Tool | None]
     process: Process
+    pacer: Pacer
     clock: Clock
 
 
@@ -75,3 +77,7 @@ class AdminRequest:
     async def body(self, limit: int = _MAX_BODY, why: str = "this route's limit") -> Request:
         """The body, which must be a JSON object."""
         return Request(await read_body(self.http, limit, why))
+
+    async def send_list(self, name: str, parts: AsyncIterator[Iterable[Any]]) -> None:
+        """Answers with `{name: [...]}`, for a list that can be long."""
+        await send_in_parts(self.http, self.sink, "application/json", json_list(name, parts))

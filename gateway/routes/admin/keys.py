@@ -7,7 +7,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from gateway.auth.issued_keys import MAX_ENTRIES, KeyEntry, key_section
+from gateway.auth.entries import KeyEntry, Revocation
+from gateway.auth.issued_keys import MAX_KEYS, key_section
 from gateway.config import ConfigError
 from gateway.config.schema import Config
 from gateway.config.secrets import digest
@@ -20,6 +21,7 @@ from middleware.clock import SECOND, Clock
 from middleware.errors import Refusal, invalid
 from middleware.reply import Reply
 from middleware.request import Request
+from middleware.shares import has_room
 from middleware.units import parse_positive_duration
 
 _TERMS = ("limits", "budget", "models")
@@ -27,14 +29,15 @@ _EPOCH_SECONDS_FROM = 10**9
 """A smaller number is a duration."""
 
 
-async def list_keys(request: AdminRequest) -> dict[str, Any]:
+async def list_keys(request: AdminRequest) -> None:
     services = request.services
     await services.issued_keys.catch_up()
-    entries = [key.entry for key in services.issued_keys.keys.values()]
-    if "team" in request.query:
-        entries = [entry for entry in entries if entry.team == request.query["team"]]
-    entries.sort(key=lambda entry: entry.stored_name)
-    return {"keys": [_view(services, entry) for entry in entries]}
+    team = request.query.get("team")
+    by_name = {}
+    async for keys in services.pacer.parts(services.issued_keys.keys.values()):
+        by_name.update({key.entry.stored_name: key.entry for key in keys if team in (None, key.entry.team)})
+    views = (_view(services, by_name[name]) for name in sorted(by_name))
+    await request.send_list("keys", services.pacer.parts(views))
 
 
 async def issue_key(request: AdminRequest) -> Reply:
@@ -57,13 +60,13 @@ async def issue_key(request: AdminRequest) -> Reply:
     )
     await services.issued_keys.catch_up()
     issued = services.issued_keys.keys.values()
-    is_issued_already = any(key.entry.stored_name == entry.stored_name for key in issued)
-    if is_issued_already or entry.name in services.config.teams[team].keys:
+    teams_names = [key.entry.name for key in issued if key.entry.team == team]
+    if entry.name in teams_names or entry.name in services.config.teams[team].keys:
         message = "The team has a key of this name. Revoke that, or choose another."
         raise Refusal(message, code="conflict", status=409)
-    if len(issued) >= MAX_ENTRIES:
-        raise invalid(f"{MAX_ENTRIES:,} keys are issued, which is the most. Revoke some.")
-    await _store(request, "key.issued", entry, keep=True)
+    if not has_room(own=len(teams_names), used=len(issued), size=MAX_KEYS):
+        raise invalid(f"The team has {len(teams_names):,} issued keys, which is its share. Revoke some.")
+    await _store(request, "key.issued", entry)
     return json_reply(_view(services, entry) | {"secret": secret}, headers={"cache-control": "no-store"})
 
 
@@ -73,13 +76,16 @@ async def change_key(request: AdminRequest) -> dict[str, Any]:
     if "expires" not in body:
         raise invalid("The field `expires` is required; null means never.")
     entry = replace(await _find(request), expires=_expiry_in(body, request.services.clock))
-    await _store(request, "key.changed", entry, keep=True)
+    await _store(request, "key.changed", entry)
     return _view(request.services, entry)
 
 
 async def revoke_key(request: AdminRequest) -> dict[str, Any]:
     entry = await _find(request)
-    await _store(request, "key.revoked", entry, keep=False)
+    revocation = Revocation(id=entry.id, team=entry.team, name=entry.name, by=request.by)
+    await request.services.issued_keys.register.revoke(
+        entry, revocation, "key.revoked", by=request.by, team=entry.team, key=entry.name, reason=entry.id
+    )
     return {"id": entry.id, "revoked": True}
 
 
@@ -92,14 +98,13 @@ async def _find(request: AdminRequest) -> KeyEntry:
     return key.entry
 
 
-async def _store(request: AdminRequest, action: str, entry: KeyEntry, *, keep: bool) -> None:
-    """Writes the entry or removes it, with its line in the audit log."""
+async def _store(request: AdminRequest, action: str, entry: KeyEntry) -> None:
+    """Writes the entry, with its line in the audit log."""
     reason = entry.id
-    if keep and entry.expires is not None:
+    if entry.expires is not None:
         reason += f", until {entry.expires:%Y-%m-%dT%H:%M:%SZ}"
-    stored = entry if keep else None
-    await request.services.issued_keys.write(
-        entry.stored_name, stored, action, by=request.by, team=entry.team, key=entry.name, reason=reason
+    await request.services.issued_keys.register.put(
+        entry, action, by=request.by, team=entry.team, key=entry.name, reason=reason
     )
 
 

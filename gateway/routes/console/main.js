@@ -45,9 +45,13 @@ function switchTheme() {
   localStorage.setItem("theme", root.dataset.theme);
 }
 
+const LOSS_SHOWN_MILLISECONDS = 24 * 60 * 60 * 1000;
+
 function problemIn(status) {
   if (!status.store_up) return "The store is down.";
   if (status.config.error) return `The config file was refused, and the one before it is serving:\n${status.config.error}`;
+  const loss = status.store_loss;
+  if (loss && Date.now() - Date.parse(loss.noticed) < LOSS_SHOWN_MILLISECONDS) return loss.message;
   return "";
 }
 

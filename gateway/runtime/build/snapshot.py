@@ -122,6 +122,7 @@ def build_snapshot(
         config=config,
         store=ledger,
         issued_keys=services.issued_keys,
+        pacer=services.pacer,
         budgets=stacks.budget.limits,
         approvals=approvals,
         audit=services.audit,

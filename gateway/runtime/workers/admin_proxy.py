@@ -6,7 +6,7 @@ only if the first can't have received it.
 
 import asyncio
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohttp
 from multidict import CIMultiDict
@@ -16,14 +16,21 @@ from gateway.http.client_sink import ClientSink, json_reply
 from gateway.http.respond import respond
 from gateway.http.router import Role, Route, Router
 from gateway.http.types import HttpRequest, HttpResponse
+from gateway.routes.admin.large_answers import send_in_parts
 from gateway.routes.admin.ledger import MAX_IMPORT
 from gateway.runtime.workers.totals import Totals, own_metrics
 from gateway.runtime.workers.worker_process import WorkerProcess
 from gateway.telemetry import scrape
+from gateway.telemetry.pacing import Pacer, SharedRefresh
 from gateway.transport.headers import FRAMING, drop
 from middleware import Refusal, Reply
 
 _NOT_PASSED_ON = (*FRAMING, "content-encoding", "expect", "host")
+
+
+class _Exchange(NamedTuple):
+    request: HttpRequest
+    sink: ClientSink
 
 
 class AdminProxy:
@@ -32,16 +39,19 @@ class AdminProxy:
     def __init__(self, workers: Collection[WorkerProcess], http: aiohttp.ClientSession) -> None:
         self._draining = False
         self._restarts = 0
-        self._totals = Totals()
+        self._pacer = Pacer()
+        self._totals = Totals(self._pacer)
         self._workers = workers
         self._http = http
-        self._scraping = asyncio.Lock()
+        # One at a time, or an older snapshot could land on a newer one.
+        self.take_snapshots = SharedRefresh(self._take_snapshots)
+        self._update_totals = SharedRefresh(self._add_up)
         routes = [
             Route("GET", "/healthz", self._show_liveness, Role.PUBLIC),
             Route("GET", "/readyz", self._show_readiness, Role.PUBLIC),
             Route("GET", "/metrics", self._show_metrics, Role.PUBLIC),
         ]
-        self._router: Router[HttpRequest] = Router(routes, head_as_get=True)
+        self._router: Router[_Exchange] = Router(routes, head_as_get=True)
 
     async def handle(self, request: HttpRequest) -> HttpResponse:
         return await respond(request, self._serve)
@@ -54,9 +64,14 @@ class AdminProxy:
         self._totals.retire(worker.snapshot)
         self._restarts += 1
 
-    async def take_snapshots(self) -> None:
-        async with self._scraping:  # or an older snapshot could land on a newer one
-            await asyncio.gather(*(worker.take_snapshot() for worker in self._serving()))
+    async def _take_snapshots(self) -> None:
+        await asyncio.gather(*(worker.take_snapshot() for worker in self._serving()))
+
+    async def _add_up(self) -> None:
+        await self.take_snapshots()
+        answering = [worker for worker in self._serving() if not worker.missed_scrapes]
+        snapshots = [worker.snapshot for worker in self._workers]
+        await self._totals.update([*snapshots, own_metrics(len(answering), self._restarts)])
 
     async def _serve(self, request: HttpRequest, sink: ClientSink) -> Any:
         match = self._router.match(request.path)
@@ -66,21 +81,19 @@ class AdminProxy:
         route = match.routes.get(request.method)
         if route is None:
             raise match.wrong_method()
-        return await route.handler(request)
+        return await route.handler(_Exchange(request, sink))
 
-    async def _show_liveness(self, request: HttpRequest) -> dict[str, Any]:
+    async def _show_liveness(self, exchange: _Exchange) -> dict[str, Any]:
         return {"status": "ok"}
 
-    async def _show_readiness(self, request: HttpRequest) -> Reply:
+    async def _show_readiness(self, exchange: _Exchange) -> Reply:
         status = await self._readiness()
         return json_reply({"status": status}, 200 if status == "ready" else 503)
 
-    async def _show_metrics(self, request: HttpRequest) -> Reply:
-        await self.take_snapshots()
-        answering = [worker for worker in self._serving() if not worker.missed_scrapes]
-        snapshots = [worker.snapshot for worker in self._workers]
-        self._totals.update([*snapshots, own_metrics(len(answering), self._restarts)])
-        return scrape.as_text(self._totals)
+    async def _show_metrics(self, exchange: _Exchange) -> None:
+        await self._update_totals()
+        text = scrape.as_text(self._totals.families(), self._pacer)
+        await send_in_parts(exchange.request, exchange.sink, scrape.TEXT_TYPE, text)
 
     def _serving(self) -> list[WorkerProcess]:
         return [worker for worker in self._workers if worker.serving]

@@ -19,12 +19,13 @@ from gateway.config import Loaded
 from gateway.config.values import Address
 from gateway.http.sockets import bound, url_of
 from gateway.runtime.workers.protocol import DRAIN_WITHOUT_DELAY, FORCE_STOP, RELOAD, WorkerSetup
-from gateway.telemetry.scrape import SNAPSHOT_TYPE, Snapshot, read_snapshot
+from gateway.telemetry.scrape import SNAPSHOT_TYPE, Snapshot, add_to_snapshot
 
 _START_TIMEOUT_SECONDS = 120
 _LIVENESS_TIMEOUT_SECONDS = 30
 _READINESS_TIMEOUT_SECONDS = 1
-_SCRAPE_TIMEOUT_SECONDS = 3
+_SCRAPE_TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=3, sock_read=3)
+"""A busy worker takes its time over a large scrape, but it is never silent for long."""
 
 # -P keeps the working folder off the import path, where a user's middleware.py would shadow ours.
 _PYTHON_ARGUMENTS = ("-P", "-m", "gateway.runtime.workers")
@@ -87,11 +88,21 @@ class WorkerProcess:
 
     async def take_snapshot(self) -> None:
         """Scrapes the worker's metrics into `snapshot`. If it doesn't answer, the last snapshot stays."""
-        body = await self._get("/metrics", _SCRAPE_TIMEOUT_SECONDS)
-        if body is None:
+        headers = {"accept": SNAPSHOT_TYPE}
+        snapshot: Snapshot = {}
+        try:
+            async with self._http.get(
+                f"{self.url}/metrics", headers=headers, timeout=_SCRAPE_TIMEOUT, raise_for_status=True
+            ) as response:
+                rest = b""
+                async for data in response.content.iter_any():
+                    *lines, rest = (rest + data).split(b"\n")
+                    for line in lines:
+                        add_to_snapshot(snapshot, line)
+        except (aiohttp.ClientError, TimeoutError):
             self.missed_scrapes += 1
             return
-        self.snapshot = read_snapshot(body)
+        self.snapshot = snapshot
         self.missed_scrapes = 0
 
     def reload(self) -> None:
@@ -120,15 +131,8 @@ class WorkerProcess:
             stdin.write(data)
 
     async def _answers(self, path: str, timeout_seconds: float) -> bool:
-        return await self._get(path, timeout_seconds) is not None
-
-    async def _get(self, path: str, timeout_seconds: float) -> bytes | None:
-        """Returns the body of a successful answer, or None for any failure."""
         with suppress(aiohttp.ClientError, TimeoutError):
-            async with (
-                asyncio.timeout(timeout_seconds),
-                self._http.get(self.url + path, headers={"accept": SNAPSHOT_TYPE}) as response,
-            ):
-                if response.ok:
-                    return await response.read()
-        return None
+            async with asyncio.timeout(timeout_seconds), self._http.get(self.url + path) as response:
+                await response.read()
+                return response.ok
+        return False

@@ -55,6 +55,21 @@ groups:
         annotations:
           summary: The store came back without its ledger, so budgets have forgotten spend. Import the last export.
 
+      - alert: ScallionStoreLostWrites
+        expr: time() - max by (job) (gateway_store_loss_timestamp_seconds > 0) < 1800
+        labels: {severity: critical}
+        annotations:
+          summary: The store may have lost sessions, approvals and entries of the audit log. The console says of when.
+
+      - alert: ScallionLogsDropped
+        expr: |
+          increase(gateway_log_dropped_total[10m]) > 0
+          or increase(gateway_access_log_dropped_total[10m]) > 0
+          or increase(gateway_audit_dropped_total[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} drops lines of its log, its access log or the audit log."
+
       - alert: ScallionEventLoopLag
         expr: histogram_quantile(0.99, sum by (job, instance, le) (rate(gateway_event_loop_lag_seconds_bucket[5m]))) > 0.25
         for: 10m

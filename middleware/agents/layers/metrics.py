@@ -8,15 +8,15 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from prometheus_client import CollectorRegistry, Metric
-from prometheus_client.core import CounterMetricFamily
+from prometheus_client import CollectorRegistry
 
 from middleware.clock import Clock
 from middleware.context import ToolCall, Turn
 from middleware.errors import DeadlineMissed, Refusal
-from middleware.histogram import CALL_BUCKETS, Histogram, histogram_family
+from middleware.histogram import CALL_BUCKETS, Histogram
 from middleware.layer import Layer
 from middleware.layers.metrics import OTHER
+from middleware.metric_tables import Table, TableCollector, histogram_table, rows_of
 from middleware.tools import NotRun, Pause
 
 MAX_TOOLS = 1_000
@@ -31,13 +31,13 @@ _OUTCOME_OF_ERROR = {
 _UNTIMED_OUTCOMES = ("invalid", "refused", "paused")
 
 
-class TurnMetrics(Layer):
+class TurnMetrics(Layer, TableCollector):
     """Counts turns by team, agent and status."""
 
     name = "metrics"
 
     def __init__(self, registry: CollectorRegistry) -> None:
-        self._turns: dict[tuple[str, str, str], int] = defaultdict(int)
+        self._turns: dict[tuple[str, ...], int] = defaultdict(int)
         registry.register(self)
 
     def after(self, ctx: Turn, result: Any) -> Any:
@@ -49,13 +49,9 @@ class TurnMetrics(Layer):
             status = "failed" if isinstance(error, Exception) else "cancelled"
             self._turns[ctx.team, ctx.agent, status] += 1
 
-    def collect(self) -> Iterator[Metric]:
-        family = CounterMetricFamily(
-            "gateway_turns", "Hosted agents' turns.", labels=("team", "agent", "status")
-        )
-        for labels, count in self._turns.items():
-            family.add_metric(labels, count)
-        yield family
+    def tables(self) -> Iterator[Table]:
+        labels = ("team", "agent", "status")
+        yield Table("counter", "gateway_turns", "Hosted agents' turns.", labels, rows_of(self._turns))
 
 
 class _CallStart(NamedTuple):
@@ -65,14 +61,14 @@ class _CallStart(NamedTuple):
     began_at: int
 
 
-class ToolMetrics(Layer):
+class ToolMetrics(Layer, TableCollector):
     """Counts tool calls by team, tool and outcome, and times them. An unknown tool counts as `other`."""
 
     name = "metrics"
 
     def __init__(self, registry: CollectorRegistry, clock: Clock) -> None:
         self._clock = clock
-        self._calls: dict[tuple[str, str, str], int] = defaultdict(int)
+        self._calls: dict[tuple[str, ...], int] = defaultdict(int)
         self._durations: dict[tuple[str, ...], Histogram] = defaultdict(lambda: Histogram(CALL_BUCKETS))
         self._known_tools: set[str] = set()
         registry.register(self)
@@ -90,12 +86,13 @@ class ToolMetrics(Layer):
             labels = (token.tool_label,)
             self._durations[labels].observe(self._clock.now() - token.began_at)
 
-    def collect(self) -> Iterator[Metric]:
-        family = CounterMetricFamily("gateway_tool_calls", "Tool calls.", labels=("team", "tool", "outcome"))
-        for labels, count in self._calls.items():
-            family.add_metric(labels, count)
-        yield family
-        yield histogram_family("gateway_tool_duration_seconds", "Time in a tool.", ("tool",), self._durations)
+    def tables(self) -> Iterator[Table]:
+        labels = ("team", "tool", "outcome")
+        yield Table("counter", "gateway_tool_calls", "Tool calls.", labels, rows_of(self._calls))
+        durations = dict(self._durations).items()
+        yield histogram_table(
+            "gateway_tool_duration_seconds", "Time in a tool.", ("tool",), durations, CALL_BUCKETS
+        )
 
 
 def _outcome_of(error: BaseException | None) -> str:

@@ -5,14 +5,20 @@ Each method is one operation of `lua/oversight.lua`, which has the rules and the
 
 import secrets
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
+import msgspec
+
 from middleware.store import oversight
-from middleware.store.oversight import ApprovalRecord, AuditLine, OversightStore, TooManyPending
+from middleware.store.base import StoreError
+from middleware.store.oversight import ApprovalRecord, AuditLine, Loss, OversightStore, Swap, TooManyPending
 from middleware.store.redis.address import RedisAddress
 from middleware.store.redis.client import Argument, RedisClient
 from middleware.store.redis.packing import pairs_of, sortable_time
 from middleware.store.redis.scripts import script_of
+
+_unpack = msgspec.msgpack.Decoder(list[str]).decode
 
 
 class RedisOversight(OversightStore):
@@ -20,12 +26,23 @@ class RedisOversight(OversightStore):
 
     def __init__(self, address: RedisAddress) -> None:
         self._client = RedisClient(address, f"{{{address.prefix}:oversight}}:")
+        self._process = secrets.token_hex(8)
+        self._mark = 0
+        """The time of this process's latest write that Redis has confirmed."""
+        self._answers = False
 
-    async def check(self) -> None:
-        if await self._client.has_moved():
-            await self._client.disconnect()
+    async def check(self) -> Loss | None:
+        await self._follow_the_master()
+        loss = await self._run("check")
+        if not loss:
+            return None
+        since, noticed, is_news = loss
+        return Loss(int(since), int(noticed), bool(is_news))
 
     async def close(self) -> None:
+        if self._mark and self._answers:
+            with suppress(StoreError):
+                await self._run("leave")
         await self._client.close()
 
     async def lead(self, process: str, milliseconds: int) -> bool:
@@ -36,10 +53,10 @@ class RedisOversight(OversightStore):
         return data
 
     async def swap_approval(self, revision: str, new: ApprovalRecord, lines: Sequence[AuditLine]) -> bool:
-        await self.check()  # a deposed master would take a second decision
+        await self._follow_the_master()  # a deposed master would take a second decision
         pending = "1" if new.pending else "0"
         fields = (new.name, new.revision, new.team, pending, sortable_time(new.due), new.data)
-        bounds = (oversight.MAX_PENDING, oversight.MAX_ENTRIES)
+        bounds = (oversight.MAX_PENDING, oversight.MAX_PENDING_BYTES, oversight.MAX_ENTRIES)
         answer = await self._run("swap_approval", revision, *fields, *bounds, *_flattened(lines))
         if answer == b"full":
             raise TooManyPending
@@ -66,16 +83,23 @@ class RedisOversight(OversightStore):
         return sorted(entries, reverse=True)[:limit]
 
     async def read_issued(self, known_version: str) -> tuple[str, dict[str, bytes]] | None:
-        version, entries = await self._run("read_issued", known_version)
+        version, packed = await self._run("read_issued", known_version)
         if version.decode() == known_version:
             return None
-        return version.decode(), {name.decode(): data for name, data in pairs_of(entries)}
+        return version.decode(), {name: data.encode() for name, data in pairs_of(_unpack(packed))}
 
-    async def swap_issued(self, name: str, old: bytes, new: bytes, lines: Sequence[AuditLine]) -> bool:
-        await self.check()  # a deposed master would take a second write
+    async def swap_issued(
+        self, swaps: Sequence[Swap], lines: Sequence[AuditLine], *, even_if_full: bool
+    ) -> bool:
+        await self._follow_the_master()  # a deposed master would take a second write
         version = secrets.token_hex(8)
-        arguments = (name, old, new, version, oversight.MAX_ENTRIES, *_flattened(lines))
-        return bool(await self._run("swap_issued", *arguments))
+        fields = [field for swap in swaps for field in swap]
+        arguments = (version, int(even_if_full), oversight.MAX_ENTRIES, len(swaps), *fields)
+        return bool(await self._run("swap_issued", *arguments, *_flattened(lines)))
+
+    async def _follow_the_master(self) -> None:
+        if await self._client.has_moved():
+            await self._client.disconnect()
 
     async def _page(self, index: str, start: str, stop: str, limit: int) -> list[bytes]:
         """Approvals from an index. `start` and `stop` are as ZRANGEBYLEX takes them."""
@@ -83,7 +107,13 @@ class RedisOversight(OversightStore):
 
     async def _run(self, operation: str, *arguments: Argument) -> Any:
         script = script_of("oversight")
-        return await self._client.with_timeout(lambda: self._client.run(script, operation, *arguments))
+        self._answers = False
+        mark, answer = await self._client.with_timeout(
+            lambda: self._client.run(script, operation, *arguments, self._process, self._mark)
+        )
+        self._answers = True
+        self._mark = max(self._mark, mark)
+        return answer
 
 
 def _flattened(lines: Sequence[AuditLine]) -> list[Argument]:

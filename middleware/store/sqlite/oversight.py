@@ -8,7 +8,7 @@ import sqlite3
 from collections.abc import Sequence
 
 from middleware.store import oversight
-from middleware.store.oversight import ApprovalRecord, AuditLine, OversightStore, TooManyPending
+from middleware.store.oversight import ApprovalRecord, AuditLine, OversightStore, Swap, TooManyPending
 from middleware.store.sqlite.database import Database
 
 _TRIM_EVERY = 1_000
@@ -37,7 +37,7 @@ class SqliteOversight(OversightStore):
             stored_revision = row[0] if row else ""
             if stored_revision != revision:
                 return False
-            if new.pending and _count_other_pending(connection, new) >= oversight.MAX_PENDING:
+            if new.pending and not _has_room_for(connection, new):
                 raise TooManyPending
             if new.data:
                 connection.execute("INSERT OR REPLACE INTO approvals VALUES (?, ?, ?, ?, ?, ?)", new)
@@ -81,15 +81,19 @@ class SqliteOversight(OversightStore):
         query = "SELECT name, data FROM register"
         return version, await self._database.run(lambda connection: dict(connection.execute(query)))
 
-    async def swap_issued(self, name: str, old: bytes, new: bytes, lines: Sequence[AuditLine]) -> bool:
+    async def swap_issued(
+        self, swaps: Sequence[Swap], lines: Sequence[AuditLine], *, even_if_full: bool
+    ) -> bool:
         def swap(connection: sqlite3.Connection) -> bool:
-            row = connection.execute("SELECT data FROM register WHERE name = ?", (name,)).fetchone()
-            stored = row[0] if row else b""
-            if stored != old:
-                return False
-            connection.execute("DELETE FROM register WHERE name = ?", (name,))
-            if new:
-                connection.execute("INSERT INTO register VALUES (?, ?)", (name, new))
+            for name, old, _ in swaps:
+                row = connection.execute("SELECT data FROM register WHERE name = ?", (name,)).fetchone()
+                stored = row[0] if row else b""
+                if stored != old:
+                    return False
+            for name, _, new in swaps:
+                connection.execute("DELETE FROM register WHERE name = ?", (name,))
+                if new:
+                    connection.execute("INSERT INTO register VALUES (?, ?)", (name, new))
             _append_audit(connection, lines)
             return True
 
@@ -114,10 +118,10 @@ class SqliteOversight(OversightStore):
         return await self._database.run(read)
 
 
-def _count_other_pending(connection: sqlite3.Connection, approval: ApprovalRecord) -> int:
-    query = "SELECT count(*) FROM approvals WHERE pending AND team = ? AND name != ?"
-    (count,) = connection.execute(query, (approval.team, approval.name)).fetchone()
-    return int(count)
+def _has_room_for(connection: sqlite3.Connection, approval: ApprovalRecord) -> bool:
+    query = "SELECT count(*), total(length(data)) FROM approvals WHERE pending AND team = ? AND name != ?"
+    count, size = connection.execute(query, (approval.team, approval.name)).fetchone()
+    return bool(count < oversight.MAX_PENDING and size + len(approval.data) <= oversight.MAX_PENDING_BYTES)
 
 
 def _append_audit(connection: sqlite3.Connection, lines: Sequence[AuditLine]) -> None:

@@ -354,6 +354,21 @@ async def test_a_webhook_announces_it_and_is_tried_again(start, provider):
 
 
 @on_both_stores
+async def test_a_teams_pending_approvals_have_a_bound_in_bytes_that_a_decision_frees(start, monkeypatch):
+    monkeypatch.setattr(oversight, "MAX_PENDING_BYTES", 250)
+    store = (await start()).app.services.stores.oversight
+
+    async def swap(name, team="a", old="", is_pending=True):
+        record = oversight.ApprovalRecord(name, "1", team, is_pending, 2 * 10**12, b"x" * 100)
+        return await store.swap_approval(old, record, [])
+
+    assert [await swap("first"), await swap("second"), await swap("other", team="b")] == [True] * 3
+    with pytest.raises(oversight.TooManyPending):
+        await swap("third")
+    assert [await swap("first", old="1", is_pending=False), await swap("third")] == [True] * 2
+
+
+@on_both_stores
 async def test_approvals_and_the_log_have_bounds_and_pages(start, provider, monkeypatch, clock):
     monkeypatch.setattr(oversight, "MAX_PENDING", 3)
     monkeypatch.setattr(oversight, "MAX_ENTRIES", 4)

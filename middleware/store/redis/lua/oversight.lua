@@ -1,13 +1,18 @@
 -- Approvals, the audit log, and issued keys and grants. It is a script of its own, which
 -- `redis/oversight.py` calls. `OversightStore` says what each operation does.
 --
--- ARGV: the operation, and its arguments. The keys are:
+-- ARGV: the operation, its arguments, and last the calling process's name and its mark. The reply is the
+-- process's new mark, or 0, and the operation's answer. The keys are:
 --   approval:NAME     a hash of an approval's revision, team, due and data
 --   due, pending      indexes of all approvals and of pending ones, in the order of their members: a time
 --                     of 15 digits, a space and a name
---   counts            how many approvals are pending, by team
+--   counts, sizes     how many approvals are pending, and their bytes, by team. Release 0.1.0 keeps no sizes.
 --   audit:CATEGORY    entries, scored by their numbers, which come from `audit_number`
---   register          issued keys and grants by name; `register_version` changes with every write to it
+--   register          issued keys, grants and revocations by name; `register_version` changes with each write
+--   marks             processes, scored by the time of their latest writes. A process that remembers a later
+--                     one than is here shows that Redis has lost writes.
+--   server            the run id of the Redis that a running process last checked
+--   loss              a hash of the latest loss: `since`, `noticed`, and whether a process has been `told`
 --   leader            the process that leads
 --
 -- Invariants:
@@ -16,17 +21,65 @@
 
 local FORMAT = '1'
 local NAME_IN_MEMBER = 17 -- where the name begins in a member of an index
-local MAX_NAMED_ARGUMENTS = 9 -- an operation reads any more from ARGV itself
+local MAX_NAMED_ARGUMENTS = 10 -- an operation reads any more from ARGV itself
+local MAX_MARKS = 10000
 
 local prefix = KEYS[1]
+local known_mark = tonumber(table.remove(ARGV))
+local process = table.remove(ARGV)
+local new_mark = 0
 
 local format = redis.call('GET', prefix .. 'format')
 if format and format ~= FORMAT then return { err = 'FORMAT ' .. format } end
+
+-- A Redis that is out of memory refuses only a script's first write, and never a deletion.
+local function go_on_even_if_full()
+  redis.call('DEL', KEYS[2]) -- it doesn't exist
+end
+
+local function milliseconds_now()
+  local time = redis.call('TIME')
+  return time[1] * 1000 + math.floor(time[2] / 1000)
+end
+
+-- Records that writes after `since` may be lost, unless that was noticed after `unless_after`.
+local function note_loss(since, unless_after)
+  local noticed = tonumber(redis.call('HGET', prefix .. 'loss', 'noticed') or 0)
+  if noticed > unless_after then return end
+  redis.call('HSET', prefix .. 'loss', 'since', since, 'noticed', milliseconds_now())
+  redis.call('HDEL', prefix .. 'loss', 'told')
+end
+
+-- Moves the process's mark on, after looking whether its last one is still here.
+local function mark()
+  local marks = prefix .. 'marks'
+  local stored = tonumber(redis.call('ZSCORE', marks, process) or 0)
+  if stored < known_mark then note_loss(stored, known_mark) end
+  new_mark = math.max(milliseconds_now(), stored + 1, known_mark + 1)
+  if redis.call('ZADD', marks, new_mark, process) == 1 then
+    redis.call('ZREMRANGEBYRANK', marks, 0, -1 - MAX_MARKS)
+  end
+end
+
+-- A new process has no mark to miss. But if Redis has restarted from a time when others ran, and none of them
+-- has been back, then nobody can say that it lost nothing.
+local function check_server()
+  local info = redis.pcall('INFO', 'server') -- an ACL may forbid it
+  local server = type(info) == 'string' and info:match('run_id:(%x+)')
+  local last_server = redis.call('GET', prefix .. 'server')
+  if not server or server == last_server then return end
+  if last_server and known_mark == 0 then
+    local newest = tonumber(redis.call('ZRANGE', prefix .. 'marks', -1, -1, 'WITHSCORES')[2] or 0)
+    note_loss(newest, newest)
+  end
+  redis.call('SET', prefix .. 'server', server)
+end
 
 -- Appends the entries in ARGV from `first` on, each after its category. An entry that is sent twice is kept
 -- once. Each category keeps its newest `max_entries`.
 local function append_audit(max_entries, first)
   redis.call('SET', prefix .. 'format', FORMAT)
+  mark()
   for i = first, #ARGV, 2 do
     local category = prefix .. 'audit:' .. ARGV[i]
     local number = redis.call('INCR', prefix .. 'audit_number')
@@ -42,6 +95,9 @@ local function remove_approval(name, team, due)
   if was_pending then
     local still_pending = redis.call('HINCRBY', prefix .. 'counts', team, -1)
     if still_pending <= 0 then redis.call('HDEL', prefix .. 'counts', team) end
+    local size = redis.call('HSTRLEN', prefix .. 'approval:' .. name, 'data')
+    local size_left = redis.call('HINCRBY', prefix .. 'sizes', team, 0 - size)
+    if still_pending <= 0 or size_left <= 0 then redis.call('HDEL', prefix .. 'sizes', team) end
   end
   redis.call('UNLINK', prefix .. 'approval:' .. name)
 end
@@ -54,10 +110,28 @@ local function add_approval(name, revision, team, is_pending, due, data)
   if is_pending then
     redis.call('ZADD', prefix .. 'pending', 0, member)
     redis.call('HINCRBY', prefix .. 'counts', team, 1)
+    redis.call('HINCRBY', prefix .. 'sizes', team, #data)
   end
 end
 
 local operations = {}
+
+-- Returns the latest loss, if any: its `since`, its `noticed`, and 1 for the first process that is told.
+function operations.check()
+  go_on_even_if_full()
+  check_server()
+  mark()
+  local loss = redis.call('HMGET', prefix .. 'loss', 'since', 'noticed')
+  if not loss[1] then return {} end
+  loss[3] = redis.call('HSETNX', prefix .. 'loss', 'told', 1)
+  return loss
+end
+
+-- Any process that is still running sets `server` again.
+function operations.leave()
+  redis.call('ZREM', prefix .. 'marks', process)
+  return redis.call('DEL', prefix .. 'server')
+end
 
 function operations.read_approval(name)
   return redis.call('HGET', prefix .. 'approval:' .. name, 'data')
@@ -65,7 +139,7 @@ end
 
 -- Returns 1, or 0 if the stored revision is not the expected one, or 'full'.
 function operations.swap_approval(
-  expected, name, revision, team, pending, due, data, max_pending, max_entries
+  expected, name, revision, team, pending, due, data, max_pending, max_bytes, max_entries
 )
   local old_revision, old_team, old_due =
     unpack(redis.call('HMGET', prefix .. 'approval:' .. name, 'revision', 'team', 'due'))
@@ -73,10 +147,12 @@ function operations.swap_approval(
   local is_pending = pending == '1'
   if is_pending then
     local count = tonumber(redis.call('HGET', prefix .. 'counts', team) or 0)
+    local size = tonumber(redis.call('HGET', prefix .. 'sizes', team) or 0)
     if count >= tonumber(max_pending) then return 'full' end
+    if count > 0 and size + #data > tonumber(max_bytes) then return 'full' end
   end
   -- The log comes first, since a Redis that is out of memory refuses only a script's first write.
-  append_audit(max_entries, 11) -- the entries follow the named arguments
+  append_audit(max_entries, 12) -- the entries follow the named arguments
   if old_revision then remove_approval(name, old_team, old_due) end
   if data ~= '' then add_approval(name, revision, team, is_pending, due, data) end
   return 1
@@ -116,36 +192,46 @@ function operations.read_audit(before, limit, ...)
   return found
 end
 
--- Returns the version, and unless the caller knows that one, all the keys and grants.
+-- Returns the version, and unless the caller knows that one, the whole register. That is packed,
+-- since a client takes long over a reply of many parts.
 function operations.read_issued(known_version)
   local version = redis.call('GET', prefix .. 'register_version') or 'none'
-  if version == known_version then return { version, {} } end
-  return { version, redis.call('HGETALL', prefix .. 'register') }
+  if version == known_version then return { version, '' } end
+  return { version, cmsgpack.pack(redis.call('HGETALL', prefix .. 'register')) }
 end
 
-function operations.swap_issued(name, old, new, version, max_entries)
+-- A name, its old value and its new one follow for each of `count` swaps, and then the entries.
+function operations.swap_issued(version, even_if_full, max_entries, count)
   local key = prefix .. 'register'
-  if (redis.call('HGET', key, name) or '') ~= old then return 0 end
-  append_audit(max_entries, 7)
-  if new == '' then
-    redis.call('HDEL', key, name)
-  else
-    redis.call('HSET', key, name, new)
+  local first = 6
+  local last = first + 3 * tonumber(count) - 1
+  for i = first, last, 3 do
+    if (redis.call('HGET', key, ARGV[i]) or '') ~= ARGV[i + 1] then return 0 end
+  end
+  if even_if_full == '1' then go_on_even_if_full() end
+  append_audit(max_entries, last + 1)
+  for i = first, last, 3 do
+    if ARGV[i + 2] == '' then
+      redis.call('HDEL', key, ARGV[i])
+    else
+      redis.call('HSET', key, ARGV[i], ARGV[i + 2])
+    end
   end
   redis.call('SET', prefix .. 'register_version', version)
   return 1
 end
 
-function operations.lead(process, milliseconds)
+function operations.lead(candidate, milliseconds)
   local key = prefix .. 'leader'
   local leader = redis.call('GET', key)
-  if leader and leader ~= process then return 0 end
+  if leader and leader ~= candidate then return 0 end
   if milliseconds == '0' then
     redis.call('DEL', key)
   else
-    redis.call('SET', key, process, 'PX', milliseconds)
+    redis.call('SET', key, candidate, 'PX', milliseconds)
   end
   return 1
 end
 
-return operations[ARGV[1]](unpack(ARGV, 2, math.min(#ARGV, 1 + MAX_NAMED_ARGUMENTS)))
+local answer = operations[ARGV[1]](unpack(ARGV, 2, math.min(#ARGV, 1 + MAX_NAMED_ARGUMENTS)))
+return { new_mark, answer }

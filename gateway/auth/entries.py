@@ -1,0 +1,86 @@
+"""What admins decide at run time, as the register keeps it. These are stored formats.
+
+To add a kind of decision, derive it from `Decision` and add it to `Entry`. The register then stores, shares
+and repairs it. A change to one is a new revision under the same name, and its end is a `Revocation`.
+"""
+
+from datetime import date, datetime
+from typing import Any, Literal
+
+from msgspec import Struct
+
+
+class Decision(Struct, frozen=True, kw_only=True, gc=False):
+    """What every entry has."""
+
+    format: Literal[1] = 1
+    id: str
+    revision: int = 0
+    """When it was written, in milliseconds, and higher than the one it replaced. Release 0.1.0 has none."""
+
+    @property
+    def stored_name(self) -> str:
+        """The register has one entry under each name."""
+        raise NotImplementedError
+
+    def audit_fields(self) -> dict[str, str]:
+        """What the audit log says of it when it has been restored."""
+        return {"reason": self.id}
+
+    def has_lapsed(self, today: date) -> bool:
+        """Whether it has no more effect, and so may be removed without a revocation."""
+        return False
+
+
+class KeyEntry(Decision, frozen=True, kw_only=True, tag="key"):
+    """An issued key."""
+
+    team: str
+    name: str
+    sha256: str
+    terms: dict[str, Any]
+    """Its `limits`, `budget` and `models`, as in a config."""
+    created: datetime
+    by: str
+    expires: datetime | None = None
+
+    @property
+    def stored_name(self) -> str:
+        return f"key {self.team}/{self.name}"
+
+    def audit_fields(self) -> dict[str, str]:
+        return {"team": self.team, "key": self.name, "reason": f"{self.id}, issued by {self.by}"}
+
+
+class Grant(Decision, frozen=True, kw_only=True, tag="grant"):
+    """A top-up of some budgets."""
+
+    amount: int
+    """Tokens or nano-dollars."""
+    budgets: dict[str, date]
+    """For each budget, named by one of its `grant_names`, the first day after the period that is raised."""
+
+    @property
+    def stored_name(self) -> str:
+        return f"grant {self.id}"
+
+    def has_lapsed(self, today: date) -> bool:
+        return max(self.budgets.values()) <= today
+
+
+class Revocation(Decision, frozen=True, kw_only=True, tag="revocation"):
+    """Ends the entry that has its `id`, for good: no revision of that entry counts, however late."""
+
+    team: str
+    name: str
+    by: str
+
+    @property
+    def stored_name(self) -> str:
+        return f"revocation {self.id}"
+
+    def audit_fields(self) -> dict[str, str]:
+        return {"team": self.team, "key": self.name, "reason": f"{self.id}, revoked by {self.by}"}
+
+
+Entry = KeyEntry | Grant | Revocation
