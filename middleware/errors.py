@@ -17,6 +17,9 @@ _STATUS_OF_CODE = {
     "overloaded": 503,
 }
 
+PROMPT_TOO_LONG = "context_length_exceeded"
+"""The code of a provider's error that says that a prompt doesn't fit its model."""
+
 
 class Failure(Exception):
     """The base of the errors whose `message`, `code`, `status` and `retry_after` the caller is told."""

@@ -15,6 +15,7 @@ from gateway.dialects.agent_request import request_for_step
 from gateway.dialects.common.json_values import SHAPE_ERRORS, decode
 from gateway.dialects.common.reply import MAX_STREAM, BlockKind, Misshapen, ModelReply, Unreadable
 from gateway.dialects.profiles.profile import common_profile
+from gateway.dialects.translation.errors import error_in, is_too_long
 from gateway.endpoints.conversations import MAIN_ENDPOINTS
 from gateway.providers.model_router import ModelRouter
 from gateway.proxy.call import ProxiedCall
@@ -22,7 +23,7 @@ from gateway.transport.errors import StreamError
 from middleware import Answer, Refusal, Reply, Sink, UpstreamError
 from middleware.agents import Agent
 from middleware.context import Context, Turn, TurnState
-from middleware.errors import invalid
+from middleware.errors import PROMPT_TOO_LONG, invalid
 from middleware.events import ReasoningEvent, TextEvent
 from middleware.identity import Identity
 from middleware.layer import Middleware, Next
@@ -206,6 +207,8 @@ def _quote_the_provider(error: UpstreamError) -> None:
     if reply is None:
         return
     error.reply = None
+    if is_too_long(error_in(reply.body), reply.status):  # `Compaction` knows it by this, as clients do.
+        error.code = PROMPT_TOO_LONG
     try:
         said = decode(reply.body)["error"]["message"][:_MAX_QUOTED_ERROR]
     except SHAPE_ERRORS:

@@ -68,6 +68,10 @@ class TurnState(Struct, kw_only=True, eq=False):
     """Whether this is a side call about a text that is made from its parent's transcript alone."""
 
     # The turn's progress.
+    assumed_window: int = 0
+    """Once a provider has said that a prompt is too long: the window to compact for, in tokens."""
+    repeats_step: bool = False
+    """Whether the step that has just failed is to be run again, with a shorter prompt."""
     begun: bool = False
     """Whether the input is in the transcript."""
     note: Note = field(default_factory=Note)

@@ -7,14 +7,13 @@ from gateway.dialects.common.conversation import ConversationDialect
 from gateway.dialects.common.dialect import Dialect
 from gateway.dialects.common.json_values import SHAPE_ERRORS, Json, decode, encode
 from gateway.dialects.profiles.replies import is_account_code, says_too_long
-from middleware.errors import Failure
+from middleware.errors import PROMPT_TOO_LONG, Failure
 
 _MAX_MESSAGE = 4_000
 _MAX_BODY = 2**20
 """A larger error is not decoded."""
 _is_code = re.compile(r"[a-z_]{1,64}").fullmatch
-# By these two, Codex and Claude Code know to compact.
-_TOO_LONG_CODE = "context_length_exceeded"
+# By these words Claude Code knows to compact, as Codex does by the code.
 _TOO_LONG_WORDS = "prompt is too long"
 _is_in_anthropics_words = re.compile(rf"(?i){_TOO_LONG_WORDS}|`max_tokens` exceed context limit").search
 
@@ -48,13 +47,13 @@ def needs_rewording(error: Json, status: int, client: Dialect | None) -> bool:
         return False
     if client.name == "messages":
         return status != 400 or not _is_in_anthropics_words(str(error.get("message")))
-    return status != 400 or error.get("code") != _TOO_LONG_CODE
+    return status != 400 or error.get("code") != PROMPT_TOO_LONG
 
 
 def mark_too_long(failure: Failure) -> None:
     """Gives a failure the status, the code and the words by which clients know that a prompt is too long."""
     failure.status = 400
-    failure.code = _TOO_LONG_CODE
+    failure.code = PROMPT_TOO_LONG
     if _TOO_LONG_WORDS not in failure.message:
         failure.message = f"{_TOO_LONG_WORDS}: {failure.message}"
 

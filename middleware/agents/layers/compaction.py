@@ -20,6 +20,7 @@ from middleware.agents.history import (
     view_of,
 )
 from middleware.context import Turn, side_call, tokens_in
+from middleware.errors import PROMPT_TOO_LONG, UpstreamError
 from middleware.layer import Layer
 from middleware.messages import Message
 from middleware.transcript import Compacted
@@ -32,6 +33,10 @@ _INSTRUCTIONS = (
 )
 _SUMMARISE_ABOVE = 0.75
 """If cutting old results leaves more than this part of the room in use, old messages are summarised."""
+_WINDOW_AFTER_OVERFLOW = 0.7
+"""The part of a prompt that was too long which is then taken for the window."""
+_LEAST_PROGRESS = 0.9
+"""A step is repeated only while compacting takes its prompt below this part of the last."""
 _MIN_CHUNK_CHARACTERS = 400
 
 
@@ -53,7 +58,7 @@ class Compaction(Layer):
     async def before(self, ctx: Turn) -> None:
         if ctx.run.replaying:
             return
-        window = self._window_of(ctx.model)
+        window = ctx.run.assumed_window or self._window_of(ctx.model)
         if window is None:
             return
         limit = int(window * self._at)
@@ -67,6 +72,16 @@ class Compaction(Layer):
         ctx.messages = view_of(transcript)
         _cut_newest_results(ctx.messages, room)
         ctx.run.view = tuple(ctx.messages)
+
+    def exit(self, ctx: Turn, token: None, error: BaseException | None) -> None:
+        """A prompt that the provider finds too long shows that the window is smaller than was thought."""
+        if not isinstance(error, UpstreamError) or error.code != PROMPT_TOO_LONG or len(ctx.messages) < 2:
+            return
+        window = int((_fixed_tokens(ctx) + _tokens_of(ctx.messages)) * _WINDOW_AFTER_OVERFLOW)
+        last = ctx.run.assumed_window
+        if not last or window < last * _LEAST_PROGRESS:
+            ctx.run.assumed_window = min(window, self._window_of(ctx.model) or window)
+            ctx.run.repeats_step = True
 
     async def _compact(self, ctx: Turn, room: int, limit: int) -> Compacted:
         """Returns the compaction that brings the messages well within `room` tokens, as far as one can."""
@@ -116,8 +131,7 @@ class Compaction(Layer):
 def _room_for_messages(ctx: Turn, limit: int) -> int | None:
     """Returns how many estimated tokens the messages may have, or None if the prompt is within `limit`."""
     transcript = ctx.run.transcript
-    tools_size = sum(tool.size for tool in ctx.tools.values())
-    fixed = tokens_in(len(ctx.instructions) + tools_size)
+    fixed = _fixed_tokens(ctx)
     estimate = fixed + _tokens_of(ctx.messages)
 
     size = estimate
@@ -130,6 +144,12 @@ def _room_for_messages(ctx: Turn, limit: int) -> int | None:
         return None
     # The limit is scaled down by as much as the provider's count has shown the estimate to be low.
     return limit * estimate // size - fixed
+
+
+def _fixed_tokens(ctx: Turn) -> int:
+    """The instructions and the tools, which no compaction makes smaller."""
+    tools_size = sum(tool.size for tool in ctx.tools.values())
+    return tokens_in(len(ctx.instructions) + tools_size)
 
 
 def _first_to_keep(messages: Sequence[Message], start: int, newest: int, max_tokens: int) -> int:

@@ -3,6 +3,7 @@
 from middleware.agents.history import view_of
 from middleware.agents.layers.recording import record_input, record_note
 from middleware.context import Step, Turn
+from middleware.errors import UpstreamError
 from middleware.events import TurnResult
 from middleware.layer import Layer, Next
 from middleware.messages import plain
@@ -31,6 +32,11 @@ class ToolLoop(Layer):
                 step: Step = await next(ctx)
             except Pause as pause:  # the reply itself waits for approval
                 return ctx.result("paused", pause.pending.kind, (pause.pending,))
+            except UpstreamError:
+                if not ctx.run.repeats_step:
+                    raise
+                ctx.run.repeats_step = False
+                continue
             ctx.run.replaying = False
             result = _result_after(ctx, step)
             if result is not None:

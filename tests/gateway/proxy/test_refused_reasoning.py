@@ -64,10 +64,11 @@ async def test_a_hosted_turn_carries_on_at_a_standby_that_cannot_read_it(start, 
         }
         models = {"m": {"targets": [{"provider": "p"}, {"provider": "q", "weight": 0}]}}
         gateway = await start(providers=providers, models=models, stack=NO_RETRY, **hosting({"repeat": {}}))
-        provider.will(calls(("repeat", {"text": "a", "times": 2}), thinks=True), reply(status=503))
+        provider.will(calls(("repeat", {"text": "a", "times": 2}), thinks=True))
+        provider.otherwise = reply(status=503)
         spare.otherwise = refusing(spoken, says("Done."), SIGNATURE.encode())
         assert (await turn(gateway, stream=streams))["output"] == "Done."
-        assert (len(provider.seen), len(spare.seen)) == (2, 2)
+        assert len(spare.seen) == 2
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import pytest
 from tests.support import wire
 from tests.support.agents import calls, heard, hosting, says, session, turn
 from tests.support.gateway import model
+from tests.support.provider import reply
 
 pytestmark = pytest.mark.usefixtures("agent_setup")
 
@@ -74,6 +75,37 @@ async def test_the_providers_own_count_sets_it_off(start, provider, options, com
     for _ in range(3):
         await turn(gateway, session="s")
     assert any(map(is_summary, provider.seen)) == compacts
+
+
+def overflowing(longest):
+    async def action(request, seen):
+        too_long = reply({"error": {"message": "It is longer than the model's context length."}}, 400)
+        said = says("Summary." if is_summary(seen) else "word " * 200)
+        return await (too_long if len(seen.body) > longest else said)(request, seen)
+
+    return action
+
+
+@pytest.mark.parametrize(("dialect", "window"), [("chat", None), ("messages", 10**6), ("responses", None)])
+async def test_a_prompt_that_the_provider_finds_too_long_is_compacted(start, provider, dialect, window):
+    known = {"context_window": window} if window else {}
+    gateway = await start(models={"m": model(**known)}, **hosting(dialect=dialect))
+    provider.otherwise = overflowing(5_000)
+    for number in range(7):
+        result = await turn(gateway, f"Question {number}.", session="s", stream=number % 2 == 1)
+        assert result["status"] == "completed", result
+    assert any(map(is_summary, provider.seen))
+
+
+@pytest.mark.parametrize("options", [{}, {"compaction": False}])
+async def test_a_prompt_that_cannot_be_made_to_fit_fails_by_that_name(start, provider, options):
+    gateway = await start(**hosting(**options))
+    provider.otherwise = overflowing(5_000)
+    await turn(gateway, session="s")
+    result = await turn(gateway, "long " * 2_000, session="s")
+    assert (result["error"]["code"], len(provider.seen) < 7) == ("context_length_exceeded", True)
+    after = await turn(gateway, session="s")
+    assert after["status"] == ("failed" if options else "completed")
 
 
 async def test_passages_come_from_a_folder_and_an_input_is_never_a_query(start, provider, tmp_path):
