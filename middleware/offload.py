@@ -34,8 +34,8 @@ MAX_CHILDREN = 3
 MAX_WAITING = 1_000
 """How many of one team's jobs may wait for a child, and as many for a thread."""
 _MAX_THREADS = 4
-_SLICE_SECONDS = 0.003
-"""Once a team's jobs have had this much of one pass of the loop, its others wait for the next."""
+_SLICE_SECONDS = 0.002
+"""What a team's jobs get of one pass of the loop. After taking more, it sits out passes to make up for it."""
 _SLOW_SECONDS = 0.02
 _GRACE_SECONDS = 0.25
 """How long a job may outlast its caller. To end it sooner would save less than a new child costs."""
@@ -85,7 +85,7 @@ class _Scheduler:
 
     def __init__(self) -> None:
         self.spent: dict[str, float] = {}
-        """The seconds that each team's jobs have had in this pass of the loop."""
+        """The seconds that each team's jobs have had of the loop, less a slice for each pass since."""
         self.slow_teams: set[str] = set()
         self.threads = TeamThreads(_MAX_THREADS, per_team=1)
         self._child_slots = FairSlots(MAX_CHILDREN, per_team=1)
@@ -98,13 +98,20 @@ class _Scheduler:
         finally:
             seconds = time.thread_time() - started
             if not self.spent:
-                asyncio.get_running_loop().call_soon(self.spent.clear)
+                asyncio.get_running_loop().call_soon(self._begin_pass)
             self.spent[team] = self.spent.get(team, 0) + seconds
             if seconds > _SLOW_SECONDS:
                 self.slow_teams.add(team)
                 asyncio.get_running_loop().call_later(
                     _KEPT_OFF_THE_LOOP_SECONDS, self.slow_teams.discard, team
                 )
+
+    def _begin_pass(self) -> None:
+        self.spent = {
+            team: spent - _SLICE_SECONDS for team, spent in self.spent.items() if spent > _SLICE_SECONDS
+        }
+        if self.spent:
+            asyncio.get_running_loop().call_soon(self._begin_pass)
 
     async def run_in_a_child(self, team: str, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
         _require_room(self._child_slots, team)
