@@ -38,6 +38,7 @@ def _chunked_response(events):
 
 
 _WHOLE_RESPONSES = {path: whole_response(body) for path, body in work.REPLY_BY_PATH.items()}
+_WHOLE_RESPONSES[b"/v1/models"] = whole_response(work.MODELS)
 _CHUNKED_RESPONSES = {path: _chunked_response(events) for path, events in work.EVENTS_BY_PATH.items()}
 
 
@@ -65,7 +66,7 @@ class Provider(Parsing):
     """The pause between events, on all connections. `load` sets it from its job."""
 
     def on_url(self, url):
-        self.path = url
+        self.path, _, _ = url.partition(b"?")
 
     def on_message_complete(self):
         if self._asks_for_a_stream():
@@ -88,6 +89,13 @@ class Provider(Parsing):
         if index < work.EVENTS and not self.transport.is_closing():
             self.transport.write(_CHUNKED_RESPONSES[self.path][index])
             asyncio.get_running_loop().call_later(Provider.gap_seconds, self._send_event, index + 1)
+
+
+class StreamingProvider(Provider):
+    """Streams its answer to any request with a body, since some proxies move `stream` within it."""
+
+    def _asks_for_a_stream(self):
+        return bool(self.parts)
 
 
 class Caller(Parsing):
@@ -127,7 +135,11 @@ async def connect(port):
 
 
 async def load(port, job):
-    """Sends one round of the job: its connections run at once, and each makes its calls one by one."""
+    """Sends one round of the job: its connections run at once, and each makes its calls one by one.
+
+    Returns the seconds until each reply began.
+    """
+    waits = []
     Provider.gap_seconds = job.gap_seconds
     requests = job.others or cycle([job.request])
 
@@ -135,14 +147,18 @@ async def load(port, job):
         await asyncio.sleep(delay)
         caller = await connect(port)
         for _ in range(job.calls_each):
-            status, body = await caller.call(next(requests))
+            request = next(requests)
+            began = time.perf_counter()
+            status, body = await caller.call(request)
             _check_reply(job, status, body)
+            waits.append(caller.answered_at - began)
         caller.transport.close()
 
     rng = random.Random(0)
     delays = [rng.uniform(0, job.spread_seconds) for _ in range(job.connections)]
     async with asyncio.timeout(_ROUND_TIMEOUT_SECONDS):
         await asyncio.gather(*(run_connection(delay) for delay in delays))
+    return waits
 
 
 async def at_a_fixed_rate(port, jobs, calls_per_second):

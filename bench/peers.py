@@ -20,7 +20,12 @@ from bench.processes import CORES, kill
 from tests.support.outside import TOOLS
 from tests.support.servers import free_port
 
-_FROM_PYPI = {"tensorzero": "tensorzero==2026.6.0", "litellm": "litellm[proxy]==1.108.22"}
+_FROM_PYPI = {
+    "tensorzero": ["tensorzero==2026.6.0"],
+    "litellm": ["litellm[proxy]==1.108.22"],
+    "smg": ["smg==1.13.0"],
+    "litellm-gateway": ["--no-deps", "litellm-proxy==1.114.1"],
+}
 _PORTKEY = TOOLS / "portkey/node_modules/@portkey-ai/gateway/build/start-server.js"
 _NGINX = """
 daemon off; master_process off; user root; pid nginx.pid; events { worker_connections 4096; }
@@ -31,7 +36,7 @@ http {
   server {
     listen 127.0.0.1:%d backlog=1024;
     location / {
-      proxy_pass http://provider; proxy_http_version 1.1; proxy_set_header Connection ""; proxy_buffering off;
+      proxy_pass %s://provider; proxy_http_version 1.1; proxy_set_header Connection ""; proxy_buffering off;
     }
   }
 }
@@ -102,18 +107,33 @@ class Proxy:
         )
 
 
-def install():
-    """Installs under .tools each proxy that is not there yet. nginx is the system's."""
-    for name, package in _FROM_PYPI.items():
-        venv = TOOLS / name
-        if not any(venv.glob(f"lib/*/site-packages/{name}")):
-            subprocess.run([sys.executable, "-m", "venv", venv], check=True)
-            subprocess.run(
-                [TOOLS / "uv/bin/uv", "pip", "install", "-q", "--python", venv, package], check=True
-            )
-    if not _PORTKEY.exists():
-        options = ("--silent", "--ignore-scripts", "--prefix", TOOLS / "portkey")
-        subprocess.run([_program("npm"), "install", *options, "@portkey-ai/gateway@1.15.2"], check=True)
+def install(*names):
+    """Installs under .tools each of these proxies that is not there yet. nginx is the system's."""
+    for name in names:
+        folder = TOOLS / name
+        if (folder / "installed").exists():
+            continue
+        if name == "portkey":
+            options = ("--silent", "--ignore-scripts", "--prefix", folder)
+            subprocess.run([_program("npm"), "install", *options, "@portkey-ai/gateway@1.15.2"], check=True)
+        else:
+            subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+            uv_install = [TOOLS / "uv/bin/uv", "pip", "install", "-q", "--python", folder]
+            subprocess.run([*uv_install, *_FROM_PYPI[name]], check=True)
+        (folder / "installed").touch()
+
+
+async def start_for_messages(running, folder, upstream):
+    """Starts the proxies that speak Messages, in front of a provider whose authority is in `ca.pem`."""
+    spawn = partial(_spawn, running, folder, SSL_CERT_FILE=str(folder / "ca.pem"))
+    peers = [
+        _start_smg(spawn, folder, upstream),
+        _start_litellm_gateway(spawn, folder, upstream),
+        _start_nginx(spawn, folder, upstream),
+    ]
+    for peer in peers:
+        await _wait_for(partial(_is_listening, peer.port), peer.name, peer.process, folder)
+    return peers
 
 
 async def start(running, folder, upstream):
@@ -132,7 +152,8 @@ async def start(running, folder, upstream):
 
 def _start_nginx(spawn, folder, upstream):
     port = free_port()
-    (folder / "nginx.conf").write_text(_NGINX % (upstream.removeprefix("http://"), port))
+    scheme, address = upstream.split("://")
+    (folder / "nginx.conf").write_text(_NGINX % (address, port, scheme))
     process = spawn(_program("nginx"), "-p", folder, "-c", "nginx.conf", "-e", "stderr")
     return Proxy("nginx", process, port)
 
@@ -173,6 +194,27 @@ def _start_litellm(spawn, folder, upstream):
     environment = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_MASTER_KEY": work.KEY}
     process = spawn(TOOLS / "litellm/bin/litellm", *options, **environment)
     return Proxy("LiteLLM", process, port, exact=False, share=0.03, keeps_up=False)
+
+
+def _start_smg(spawn, folder, upstream):
+    port = free_port()
+    listeners = f"--host 127.0.0.1 --port {port} --prometheus-host 127.0.0.1 --prometheus-port {free_port()}"
+    backend = f"--backend anthropic --worker-urls {upstream} --disable-health-check --log-level error"
+    options = [*listeners.split(), *backend.split(), "--ca-cert-paths", folder / "ca.pem"]
+    return Proxy("SMG", spawn(TOOLS / "smg/bin/smg", "launch", *options), port, exact=False)
+
+
+def _start_litellm_gateway(spawn, folder, upstream):
+    port = free_port()
+    model = {"model": f"anthropic/{work.CLAUDE}", "api_base": upstream, "api_key": "sk-made-up"}
+    config = {
+        "model_list": [{"model_name": work.CLAUDE, "litellm_params": model}],
+        "general_settings": {"master_key": work.KEY},
+    }
+    (folder / "litellm-gateway.yaml").write_text(json.dumps(config))
+    environment = {"LITELLM_CONFIG": "litellm-gateway.yaml", "HOST": "127.0.0.1", "PORT": str(port)}
+    process = spawn(TOOLS / "litellm-gateway/bin/litellm-gateway", **environment)
+    return Proxy("LiteLLM's Rust", process, port, exact=False)
 
 
 def _spawn(running, folder, program, *arguments, **environment):

@@ -6,12 +6,14 @@ The other benchmarks use the config, the provider and the rounds that are define
 import asyncio
 import os
 import platform
+import ssl
 import statistics
 import sys
 import tempfile
 from contextlib import AsyncExitStack
 from pathlib import Path
 
+import trustme
 import uvloop
 
 from bench import ends, work
@@ -40,6 +42,18 @@ async def start_provider():
     server = await asyncio.get_running_loop().create_server(ends.Provider, "127.0.0.1", 0, backlog=1024)
     _, port = server.sockets[0].getsockname()
     return f"http://127.0.0.1:{port}"
+
+
+async def start_provider_over_tls(folder, protocol=ends.Provider):
+    """Serves the scripted provider over TLS, and returns what a provider's entry needs to reach it."""
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(folder / "ca.pem")
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    loop = asyncio.get_running_loop()
+    server = await loop.create_server(protocol, "127.0.0.1", 0, ssl=tls, backlog=1024)
+    _, port = server.sockets[0].getsockname()
+    return {"base_url": f"https://127.0.0.1:{port}/v1", "ca_file": "ca.pem"}
 
 
 async def launch_bare_proxy(running, upstream, log):

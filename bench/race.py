@@ -125,13 +125,14 @@ async def main(chart_file):
         async with scallion.awake():
             await require_booked(gateway.admin_port, log_path, scallion.served)
     if chart_file:
-        Path(chart_file).write_text(chart.as_svg(medians))
+        title = "Microseconds of CPU, on a logarithmic scale"
+        Path(chart_file).write_text(chart.as_logarithmic_svg(title, medians))
 
 
 if __name__ == "__main__":
     # The first run installs the peers, and runs this again as process 1 of a namespace with no network.
     if os.getpid() != 1:
-        peers.install()
+        peers.install("tensorzero", "litellm", "portkey")
         isolated = subprocess.run([*ISOLATED, sys.executable, "-m", "bench.race", *sys.argv[1:]])
         sys.exit(isolated.returncode)
     bring_up_loopback()

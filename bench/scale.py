@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import resource
-import ssl
 import statistics
 import tempfile
 import time
@@ -14,12 +13,11 @@ from itertools import count, cycle
 from pathlib import Path
 from typing import NamedTuple
 
-import trustme
 import uvloop
 
 from bench import ends, work
 from bench.processes import CORES, Launched, cpu_microseconds, fetch, launch_gateway, pin
-from bench.proxy import column_medians, config, start_provider
+from bench.proxy import column_medians, config, start_provider, start_provider_over_tls
 from bench.work import LARGE_CODE, SMALL, STREAMS, Work
 from gateway.dialects import CHAT
 from gateway.dialects.translation import Translation, TranslationTarget
@@ -93,19 +91,9 @@ def in_dialect(dialect, job):
         translation = Translation(body, CHAT.params(Request(body)), "chat", target)
         return translation.take_request().body
 
-    return replace(job, request=work.edited(job.request, translate, f"/v1/{dialect}"), exact=False)
-
-
-async def start_provider_over_tls(folder):
-    """Serves the scripted provider over TLS, and returns what a provider's entry needs to reach it."""
-    authority = trustme.CA()
-    authority.cert_pem.write_to_path(folder / "ca.pem")
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    authority.issue_cert("127.0.0.1").configure_cert(tls)
-    loop = asyncio.get_running_loop()
-    server = await loop.create_server(ends.Provider, "127.0.0.1", 0, ssl=tls, backlog=1024)
-    _, port = server.sockets[0].getsockname()
-    return {"base_url": f"https://127.0.0.1:{port}/v1", "ca_file": "ca.pem"}
+    path = f"/v1/{dialect}"
+    reply = b"".join(work.EVENTS_BY_PATH[path.encode()]) if job.is_streamed else job.reply
+    return replace(job, request=work.edited(job.request, translate, path), reply=reply, exact=False)
 
 
 async def with_more_to_do(lab, plain):

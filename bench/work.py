@@ -107,6 +107,8 @@ def _responses_reply():
     return _encode({"output": [item], "usage": _USAGE})
 
 
+CLAUDE = "claude-sonnet-5-5"
+MODELS = _encode({"data": [{"id": CLAUDE, "type": "model", "object": "model"}], "has_more": False})
 REPLY = _chat_reply()
 REPLY_BY_PATH = {
     b"/v1/chat/completions": REPLY,
@@ -117,7 +119,7 @@ REPLY_BY_PATH = {
 # Streams
 
 _WORD_EVENTS = EVENTS - 3
-"""In each dialect, three events begin or end the stream, and each of the others has one word."""
+"""In OpenAI's dialects, three events begin or end the stream, and each of the others has one word."""
 
 
 def _chat_events():
@@ -131,10 +133,13 @@ def _chat_events():
 
 
 def _messages_events():
-    start = _named_event("message_start", message={"content": [], "usage": _USAGE})
+    message = {"id": "msg_1", "type": "message", "role": "assistant", "model": "model-1", "content": []}
+    start = _named_event("message_start", message=message | {"usage": _USAGE})
+    block_start = _named_event("content_block_start", index=0, content_block={"type": "text", "text": ""})
     word = _named_event("content_block_delta", index=0, delta={"type": "text_delta", "text": " word"})
     finish = _named_event("message_delta", delta={"stop_reason": "end_turn"}, usage=_USAGE)
-    return [start] + [word] * _WORD_EVENTS + [finish, _named_event("message_stop")]
+    end = [_named_event("content_block_stop", index=0), finish, _named_event("message_stop")]
+    return [start, block_start] + [word] * (EVENTS - 5) + end
 
 
 def _responses_events():
@@ -206,8 +211,8 @@ class Work:
             return False
         if self.exact:
             return body == self.reply
-        if self.is_streamed:
-            return body.count(b'" word"') == _WORD_EVENTS
+        if self.reply.startswith((b"data:", b"event:")):
+            return body.count(b'" word"') == self.reply.count(b'" word"')
         return _TEXT.encode() in body
 
 
