@@ -1,5 +1,6 @@
 PYTHON ?= python3
 SEED ?= 1
+BASE ?= HEAD
 SECONDS ?= 60
 UV := .tools/uv/bin/uv
 BIN := .venv/bin
@@ -8,7 +9,7 @@ SYNC := UV_PROJECT_ENVIRONMENT=.venv $(UV) sync --quiet --frozen --inexact --pyt
 # Without cached bytecode, every run of the tests compiles the SDKs again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-fast test-model test-agents replay lint bench soak fuzz lock
+.PHONY: run test test-fast test-model test-agents replay lint bench bench-quick soak fuzz lock
 
 run: .venv/run.ready
 	$(BIN)/scallion demo
@@ -38,6 +39,7 @@ lint: .venv/dev.ready
 
 bench: .venv/dev.ready
 	$(SYNC) --group bench
+	$(BIN)/python -m bench.agent_call
 	$(BIN)/python -m bench.race
 	$(BIN)/python -m bench.hotspots
 	$(BIN)/python -m bench.scale
@@ -48,6 +50,12 @@ bench: .venv/dev.ready
 	$(BIN)/python -m bench.neighbours
 	$(BIN)/python -m bench.turns
 	$(BIN)/pytest -q bench --benchmark-columns=min,median,rounds
+
+bench-quick: .venv/dev.ready
+	set -e; other=.tools/commits/$$(git rev-parse --verify '$(BASE)^{commit}'); \
+	if [ ! -d $$other ]; then mkdir -p $$other; git archive '$(BASE)' | tar -x -C $$other; fi; \
+	$(SYNC) --no-dev --project $$other; \
+	$(BIN)/python -m bench.compare $$other --pairs 4 --rounds 2
 
 soak: .venv/dev.ready
 	$(BIN)/python -m tests.endurance.soak --minutes 15 --seed $(SEED)
