@@ -47,5 +47,6 @@ class ProfileSection(Section, kw_only=True):
     user_after_result: bool | None = None
     phases: bool | None = None
     images: bool | None = None
+    image_types: list[str] | None = None
     documents_in: list[_Dialect] | None = None
     cache_marks_in: list[_Dialect] | None = None

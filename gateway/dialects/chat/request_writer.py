@@ -99,6 +99,9 @@ class ChatRequestWriter(RequestWriter):
 
     def _client_history(self, history: History) -> list[Json]:
         items = super()._client_history(history)
+        if items and not self._profile.late_system and all(item["role"] != "user" for item in items):
+            after_system = 1 if items[0]["role"] == "system" else 0
+            items[after_system:after_system] = self._items(Message.user("Go ahead."))  # Templates need one.
         if self._profile.call_fields:
             for item in items:
                 for call in item.get("tool_calls", ()):

@@ -14,6 +14,7 @@ import msgspec
 from msgspec.structs import replace
 
 from gateway.dialects.common.cache_marks import ClientMarks
+from gateway.dialects.common.inline_images import is_of_a_type
 from gateway.dialects.common.json_values import PARAGRAPH, Json, encode
 from gateway.dialects.common.losses import Losses
 from gateway.dialects.common.prompt import Prompt, SystemMessage, document_left_out, left_out
@@ -158,7 +159,8 @@ class RequestWriter(ABC):
     def _takes(self, part: Attachment) -> bool:
         """Whether the model takes an image or a file. A dialect adds its own conditions."""
         if isinstance(part, Image):
-            return self._profile.images
+            types = self._profile.image_types
+            return self._profile.images and (types is None or is_of_a_type(part.url, types))
         return self.dialect in self._profile.documents_in
 
     def _as_taken(self, part: Part) -> Part:
@@ -324,7 +326,7 @@ def _encoding_name(dialect: str, profile: Profile) -> str:
         return dialect
     marks = dialect in profile.cache_marks_in
     rules = (profile.call_ids, profile.openai_schemas, profile.images, profile.reasoning_fields, marks)
-    return f"{dialect} {rules} {profile.needs_properties} {profile.needs_reasoning}"
+    return f"{dialect} {rules} {profile.needs_properties} {profile.needs_reasoning} {profile.image_types}"
 
 
 def digest(text: str) -> str:

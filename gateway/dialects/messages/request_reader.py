@@ -156,8 +156,9 @@ class MessagesRequestReader(RequestReader):
 
     def _read_turn(self, role: Role, content: Any) -> None:
         """Results stand in a user's message here, and become a `tool` message that goes before it."""
-        self._prompt.allows_prefill = role == "assistant"
+        self._prompt.allows_prefill = False
         if isinstance(content, str):
+            self._prompt.allows_prefill = role == "assistant" and bool(content.strip())
             self._add_message(role, [Text(content)])
             return
         said: list[Part] = []
@@ -177,7 +178,9 @@ class MessagesRequestReader(RequestReader):
                 is_attached = role == "assistant" and kind in ("image", "document")
                 said += self._only_texts(parts) if is_attached else parts
             # A turn that a provider paused ends in another block, and is sent back to be carried on.
-            self._prompt.allows_prefill = role == "assistant" and kind == "text"
+            self._prompt.allows_prefill = (
+                role == "assistant" and kind == "text" and bool(block["text"].strip())
+            )
         self._add_message("tool", results)
         self._add_message(role, said)
 

@@ -7,6 +7,7 @@ from collections.abc import MutableMapping
 from msgspec.structs import replace
 
 from gateway.dialects.common.cache_marks import has_marks, with_marked_history, with_marked_opening
+from gateway.dialects.common.inline_images import COMMON_TYPES, inline_image, is_of_a_type
 from gateway.dialects.common.json_values import Json, safe_name, safe_tool_name
 from gateway.dialects.common.losses import Losses
 from gateway.dialects.common.prompt import Prompt, SystemMessage, system_text
@@ -28,15 +29,6 @@ from gateway.dialects.profiles.profile import Profile
 from middleware import Request
 from middleware.messages import Document, Image, Message, Opaque, Part, Reasoning, Text, ToolResult, ToolUse
 
-_DATA_URL = re.compile(r"data:([^;,]+)(?:;[^;,]+)*?;base64,")
-_IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
-_IMAGE_TYPES_BY_START = (
-    ("/9j/", "image/jpeg"),
-    ("iVBORw0KGg", "image/png"),
-    ("R0lGOD", "image/gif"),
-    ("UklGR", "image/webp"),
-)
-"""How each format begins, in base64."""
 _MAX_TEMPERATURE = 1
 _is_opaque_id = re.compile(r"(?!\+)[^@\s]{1,256}").fullmatch
 """Anthropic refuses an email address, and asks that no name or phone number be sent."""
@@ -129,8 +121,7 @@ class MessagesRequestWriter(RequestWriter):
     def _takes(self, part: Attachment) -> bool:
         if isinstance(part, Document):
             return is_pdf(part) and super()._takes(part)
-        inline = _DATA_URL.match(part.url)
-        return (inline is None or _image_type(inline) in _IMAGE_TYPES) and super()._takes(part)
+        return is_of_a_type(part.url, COMMON_TYPES) and super()._takes(part)
 
     def _items(self, message: Message) -> list[Json]:
         if message.role == "tool":
@@ -148,6 +139,9 @@ class MessagesRequestWriter(RequestWriter):
                 blocks.append(self._marks.put(self._with_extra(_call(part), message, part), part.cache_mark))
             elif isinstance(part, Reasoning | Opaque) and message.dialect == self.dialect:
                 blocks.append(part.source)
+        # Claude refuses a message that ends in thinking, as a reply that was cut off or interrupted does.
+        while blocks and blocks[-1].get("type") in ("thinking", "redacted_thinking"):
+            blocks.pop()
         return [{"role": message.role, "content": blocks}] if blocks else []
 
     def _tool(self, function: Function) -> Json:
@@ -253,15 +247,7 @@ def _attachment(part: Attachment) -> Json:
             source = {"type": "base64", "media_type": part.media_type, "data": part.data}
         titled = {"title": part.name} if part.name else {}
         return {"type": "document", "source": source, **titled}
-    inline = _DATA_URL.match(part.url)
+    inline = inline_image(part.url)
     if inline:
-        source = {"type": "base64", "media_type": _image_type(inline), "data": part.url[inline.end() :]}
+        source = {"type": "base64", "media_type": inline.media_type, "data": part.url[inline.data_at :]}
     return {"type": "image", "source": source}
-
-
-def _image_type(inline: re.Match[str]) -> str:
-    """Claude refuses an image under another format's type, which OpenAI lets its clients get away with."""
-    for start, media_type in _IMAGE_TYPES_BY_START:
-        if inline.string.startswith(start, inline.end()):
-            return media_type
-    return inline[1].lower().replace("image/jpg", "image/jpeg")

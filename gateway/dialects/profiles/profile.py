@@ -78,6 +78,8 @@ class Profile(Struct, frozen=True, kw_only=True):
     phases: bool = False
     """Whether each text of the assistant's should have a `phase`, in Responses."""
     images: bool = True
+    image_types: tuple[str, ...] | None = None
+    """The types of inline image that it takes. None if they are not known."""
     documents_in: tuple[str, ...] = ("chat", "responses", "messages")
     """The dialects in which it takes files."""
     cache_marks_in: tuple[str, ...] = ()

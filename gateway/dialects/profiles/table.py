@@ -141,6 +141,8 @@ RULES = (
          source="assumed"),
     Rule("gpt", "chat", since=(5, 0), efforts=(), reasons_by_default=True,
          source=f"{_PYDANTIC_AI}/openai.py"),
+    Rule("gpt o claude", image_types=("image/jpeg", "image/png", "image/gif", "image/webp"),
+         source="anthropic's Base64ImageSourceParam; assumed for OpenAI"),
     Rule("gpt o", verbosity=False,
          source="its error: 'verbosity' does not support 'low' with this model"),
     Rule("gpt", since=(5, 0), verbosity=True,

@@ -4,12 +4,14 @@ One step of the model's, or its results, may come as several messages, and must 
 must have one result, and nothing may come between them.
 """
 
-from collections import Counter
+from collections import deque
 
-from gateway.dialects.common.json_values import PARAGRAPH
+from msgspec.structs import replace
+
+from gateway.dialects.common.json_values import PARAGRAPH, safe_name
 from gateway.dialects.common.losses import Losses
 from gateway.dialects.common.prompt import SystemMessage
-from middleware.messages import Message, Part, Text, ToolResult
+from middleware.messages import Message, Part, Text, ToolResult, ToolUse
 
 _NO_RESULT = "(This call has no result.)"
 
@@ -23,11 +25,11 @@ def regrouped(
     """
     losses = losses or Losses()
     grouped: list[Message | SystemMessage] = []
-    step = _Step(losses)
+    step = _Step(losses, 0)
     for message in history:
         if not step.takes(message):
             grouped += step.messages()
-            step = _Step(losses)
+            step = _Step(losses, len(grouped))
         step.add(message)
     grouped += step.messages()
     if not joins_texts:
@@ -38,11 +40,14 @@ def regrouped(
 class _Step:
     """What the model said at one go, the results of its calls, and all else up to the next time it spoke."""
 
-    def __init__(self, losses: Losses) -> None:
+    def __init__(self, losses: Losses, place: int) -> None:
         self._losses = losses
+        self._place = place
         self._said: list[Part] = []
         self._dialect = ""
-        self._unanswered: Counter[str] = Counter()
+        self._unanswered: dict[str, deque[str]] = {}
+        """For each id that the client gave: the ids under which its calls go on, until each has a result."""
+        self._ids_taken: set[str] = set()
         self._results: list[Part] = []
         self._others: list[Message | SystemMessage] = []
         self._is_over = False
@@ -52,9 +57,9 @@ class _Step:
 
     def add(self, message: Message | SystemMessage) -> None:
         if isinstance(message, Message) and message.role == "assistant":
-            self._said += message.parts
+            for part in message.parts:
+                self._said.append(self._noted(part) if isinstance(part, ToolUse) else part)
             self._dialect = message.dialect
-            self._unanswered.update(call.id for call in message.calls)
         elif isinstance(message, Message) and message.role == "tool":
             self._add_results(message)
             self._is_over = True
@@ -64,7 +69,7 @@ class _Step:
             self._is_over = self._is_over or not is_aside
 
     def messages(self) -> list[Message | SystemMessage]:
-        missing = [ToolResult(call_id, _NO_RESULT) for call_id in self._unanswered.elements()]
+        missing = [ToolResult(call_id, _NO_RESULT) for ids in self._unanswered.values() for call_id in ids]
         if missing:
             self._losses.drop("call_without_result")
         messages: list[Message | SystemMessage] = []
@@ -74,6 +79,15 @@ class _Step:
             messages.append(Message("tool", (*self._results, *missing), self._dialect))
         return messages + self._others
 
+    def _noted(self, call: ToolUse) -> ToolUse:
+        """Some servers give their calls no id, or all the same. Such a call gets one by its place."""
+        waiting = self._unanswered.setdefault(call.id, deque())
+        if not call.id or safe_name(call.id) in self._ids_taken:
+            call = replace(call, id=f"call_{self._place}_{len(self._said)}")
+        self._ids_taken.add(safe_name(call.id))
+        waiting.append(call.id)
+        return call
+
     def _add_results(self, message: Message) -> None:
         """A result that no call of this step waits for is told by the user, with its images and files."""
         strays: list[Part] = []
@@ -81,10 +95,10 @@ class _Step:
         for part in message.parts:
             if not isinstance(part, ToolResult):
                 kept.append(part)
-            elif self._unanswered[part.id] > 0:
-                self._unanswered[part.id] -= 1
+            elif self._unanswered.get(part.id):
+                call_id = self._unanswered[part.id].popleft()
                 kept = self._results
-                kept.append(part)
+                kept.append(part if call_id == part.id else replace(part, id=call_id))
             else:
                 kept = strays
                 call = f"the call {part.id}" if part.id else "a call"

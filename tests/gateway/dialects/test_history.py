@@ -9,6 +9,7 @@ from anthropic.types.beta import BetaContentBlockParam
 from openai.types.beta import BetaResponseInputItemParam
 from typing_extensions import get_type_hints, is_typeddict
 
+from gateway.dialects.common.reasoning_envelope import Signature, wrap
 from tests.support import wire
 from tests.support.agents import heard, hosting, says
 from tests.support.gateway import NO_RETRY
@@ -320,3 +321,35 @@ async def test_any_model_serves_the_route_for_compaction(start, provider, spoken
     asked, after = (seen.body.decode() for seen in provider.seen)
     assert ("noon" in asked, "replaced by a summary" in asked) == (True, True)
     assert ("Be brief." in after, wire.TEXT in after, "noon" in after) == (True, True, False)
+
+
+@pytest.mark.parametrize("ids", [("", ""), ("c", "c"), ("a.b", "a_b")])
+async def test_calls_whose_ids_are_empty_or_alike_keep_their_results(crossing, provider, ids):
+    await crossing("responses", [user(), *map(call, ids), output("first", ids[0]), output("second", ids[1])])
+    for got in map(heard, provider.seen):
+        made = [value for kind, value in got.items if kind == "call"]
+        assert [got.results[each] for each in made] == ["first", "second"]
+
+
+async def test_a_reply_that_was_interrupted_while_it_thought_is_left_out(crossing, provider):
+    envelope = wrap(Signature("signature", "c2ln"), 0)
+    await crossing("responses", [user(), {"type": "reasoning", "encrypted_content": envelope}, user()])
+    assert [b"c2ln" in seen.body for seen in provider.seen] == [False, False]
+
+
+@pytest.mark.parametrize("url", ["data:image/bmp;base64,Qk0=", "data:image/svg+xml,%3Csvg%3E"])
+async def test_an_image_of_a_type_that_the_model_refuses_becomes_a_line(crossing, provider, url):
+    await crossing("chat", [user({"type": "image_url", "image_url": {"url": url}}), assistant(), user()])
+    assert [b"Left out" in seen.body for seen in provider.seen] == [True, True]
+
+
+async def test_a_blank_last_message_is_no_prefill(crossing, provider):
+    await crossing("messages", [user(), assistant({"type": "text", "text": ""})])
+    assert len(provider.seen) == 2
+
+
+async def test_a_chat_template_gets_a_message_of_the_users(start, provider):
+    gateway = await start(provider={"dialects": ["chat"]})
+    provider.otherwise = strictly(answer(), template=True)
+    got = await gateway.call("responses", instructions="Tell the time.", input=[call(), output("noon")])
+    assert got.status == 200, got.body
