@@ -10,8 +10,9 @@ structure to decode in bounded memory. There are two ways to find the spans, and
 This module runs for every call. Spans are plain `(start, end)` tuples and the loops are inline, for speed.
 """
 
+import io
 import re
-from collections.abc import Iterator, KeysView, Mapping
+from collections.abc import Iterable, Iterator, KeysView, Mapping
 from functools import lru_cache
 from itertools import islice
 from typing import Any
@@ -27,6 +28,8 @@ MAX_STRINGS = 1_000_000
 MAX_VALUES = 4_000_000
 _MAX_LONE_SURROGATES = 1_000
 """How many are mended in one text. A text with more fails to decode."""
+_COPIED_AT_ONCE = 4 * 2**20
+_SLICE = 256 * 2**10
 _SPACE = ord(" ")
 
 _Spans = dict[str, tuple[int, int]]
@@ -174,7 +177,8 @@ class Request:
                 spans[name] = (length - (end - start), length)
             previous_end = end
         edited = object.__new__(Request)
-        edited.body = b"".join([*pieces, b"}"])
+        join = b"".join if len(view) <= _COPIED_AT_ONCE else _join_in_slices
+        edited.body = join([*pieces, b"}"])
         edited._spans = spans
         return edited
 
@@ -206,7 +210,8 @@ class Request:
         shift = len(value) - (end - start)
         view = memoryview(self.body)
         edited = object.__new__(Request)
-        edited.body = b"".join((view[:start], lead, value, view[end:]))
+        join = b"".join if len(view) <= _COPIED_AT_ONCE else _join_in_slices
+        edited.body = join((view[:start], lead, value, view[end:]))
         edited._spans = {
             other: span if span[0] <= start else (span[0] + shift, span[1] + shift)
             for other, span in self._spans.items()
@@ -214,6 +219,15 @@ class Request:
         value_start = start + len(lead)
         edited._spans[name] = (value_start, value_start + len(value))
         return edited
+
+
+def _join_in_slices(pieces: Iterable[Any]) -> bytes:
+    """In a thread, this lets the event loop run between slices. One large copy would hold it up."""
+    joined = io.BytesIO()
+    for piece in pieces:
+        for start in range(0, len(piece), _SLICE):
+            joined.write(piece[start : start + _SLICE])
+    return joined.getvalue()
 
 
 def decode_field(name: str, raw: bytes, decoder: msgspec.json.Decoder[Any]) -> Any:

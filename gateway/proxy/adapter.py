@@ -23,7 +23,7 @@ from gateway.proxy.call import ProxiedCall
 from gateway.proxy.refused_reasoning import request_for
 from gateway.transport.errors import StreamError
 from middleware import Reply, Request, Sink, Tap, UpstreamError, Usage
-from middleware.offload import DECODED, offload
+from middleware.offload import DECODED, LARGE, offload
 
 _UNTRANSLATED_HEADERS = (*HEADER_PREFIXES, "content-", "etag")
 """The prefixes of the headers that belong to one dialect, or describe a body that is replaced."""
@@ -301,7 +301,10 @@ async def _direct_adapter(target: Target, call: ProxiedCall, has_envelopes: bool
         # A key of another account is refused with these, and the caller can't know which it gets.
         for name in ACCOUNT_HEADERS:
             call.headers.popall(name, None)
-    head, body, meter = call.prepare(target, request)
+    if len(request.body) > LARGE:
+        head, body, meter = await call.prepare_large(target, request)
+    else:
+        head, body, meter = call.prepare(target, request)
     meter.keeps_reasoning = several_targets
     return Adapter(
         call=call,

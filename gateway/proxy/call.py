@@ -21,7 +21,7 @@ from middleware import ModelCall, Request, UpstreamError
 from middleware.context import Estimate
 from middleware.context.model_call import ProviderSwitch
 from middleware.guardrails.text_locator import TextLocator
-from middleware.offload import SMALL, offload
+from middleware.offload import SMALL, in_a_thread, offload
 from middleware.usage import NO_USAGE
 
 _NO_PARAMS = CallParams("", False, None)
@@ -169,6 +169,12 @@ class ProxiedCall(ModelCall, kw_only=True):
             request = request.without("stream_options")
         head, body = self.outgoing(target, request)
         return head, body, meter
+
+    async def prepare_large(self, target: Target, request: Request) -> tuple[bytes, Pieces, UsageMeter]:
+        """Does as `prepare` does, for a request so large that the copy which an edit makes takes long."""
+        if self.turn is not None:  # preparing a step changes the call, which a thread must not do
+            return self.prepare(target, request)
+        return await in_a_thread(self.team, self.prepare, target, request)
 
     def _outgoing_step(self, target: Target, request: Request) -> tuple[bytes, Pieces]:
         """Fits a hosted agent's request to one target. The next target gets none of the added headers."""

@@ -11,6 +11,7 @@ from gateway.proxy.refused_reasoning import note_refused_reasoning
 from middleware import Reply
 from middleware.clock import Clock
 from middleware.layers.admission import refuse_unpriced
+from middleware.offload import LARGE
 from middleware.store.base import Store
 
 _ENVELOPE_MARK = MARK.encode()
@@ -40,7 +41,10 @@ class ModelTerminal:
         target = targets.first
         if call.attempts:
             call.switch_to(target, call.params.tier)
-        head, body, meter = call.prepare(target, call.request)
+        if len(call.request.body) > LARGE:
+            head, body, meter = await call.prepare_large(target, call.request)
+        else:
+            head, body, meter = call.prepare(target, call.request)
         attempt = Attempt(call, target, meter, call.sink, self._owners, self._now)
         if call.turn is not None:  # no client waits for its opening events, and `retry` can then repeat it
             attempt.holds_opening = True

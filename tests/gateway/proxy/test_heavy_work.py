@@ -125,6 +125,13 @@ async def test_a_large_request_is_cached_and_held_to_its_keys_models(start, prov
     assert (await gateway.call("messages", prompt="x" * LARGE, models=["alias"])).status == 403
 
 
+async def test_a_large_stream_is_asked_for_its_usage_and_keeps_its_other_bytes(gateway, provider):
+    body = json.dumps(wire.request("chat", " ".join(map(str, range(LARGE))), stream=True)).encode()
+    assert (await gateway.send(CHAT, body)).status == 200
+    is_as_sent = provider.seen[0].body == body[:-1] + b',"stream_options":{"include_usage":true}}'
+    assert is_as_sent  # pytest would take minutes to show a difference
+
+
 async def test_an_object_of_options_has_a_bound(gateway):
     refused = await gateway.call(stream=True, stream_options={"padding": "x" * 70_000})
     assert (refused.status, refused.message) == (
