@@ -106,8 +106,24 @@ class Ended(Struct, tag="ended"):
 
 Entry = Began | Noted | Said | Started | Finished | Compacted | Ended
 
+
+class Checkpoint(Struct, frozen=True):
+    """What is still needed of a log before some turn, once a summary covers that. It is stored apart."""
+
+    turn: str = ""
+    """The id of the turn from which the log is played back."""
+    messages: int = 0
+    """How many messages came before that turn."""
+    memory: Note = Note()
+    """All that the notes before it say of the user."""
+    saved: tuple[str, ...] = ()
+    """The ids of other facts, which the model saved and has not been told are gone."""
+    format: int = FORMAT_VERSION
+
+
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(Entry).decode_lines
+_decode_checkpoint = msgspec.json.Decoder(Checkpoint).decode
 
 
 class Log(Protocol):
@@ -115,6 +131,12 @@ class Log(Protocol):
 
     def append(self, line: bytes) -> None:
         """Adds one entry, which is stored at the next flush."""
+
+    def discard(self) -> None:
+        """Drops the entries that no flush has been asked for."""
+
+    def set_checkpoint(self, start: int, checkpoint: bytes) -> None:
+        """Has later turns read from the position `start`, once the entries so far are stored."""
 
     async def flush(self) -> None:
         """Returns once all that was appended is stored."""
@@ -141,21 +163,50 @@ class PlacedNote(NamedTuple):
     position: int
 
 
+class TurnMark(NamedTuple):
+    """Where a turn begins: at the message `start`, and in the log's first chunk from `position`."""
+
+    id: str
+    start: int
+    position: int
+
+
 _NOT_COUNTED = TokenCount(tokens=0, messages=0)
+_NO_CHECKPOINT = Checkpoint()
+_SKIPPED = Message("user", ())
+"""Stands for a message that is not in memory, so that the others keep their indexes."""
 
 
 class Transcript:
     """A conversation, and how far its last turn has come. Without a log, it lasts as long as its turn.
 
     `stored` are the chunks of the log so far. `history` are earlier messages that a client keeps itself.
+    With a `checkpoint`, the chunks begin with the one that has its turn.
     """
 
     def __init__(
-        self, log: Log | None = None, stored: Iterable[bytes] = (), history: Iterable[Message] = ()
+        self,
+        log: Log | None = None,
+        stored: Iterable[bytes] = (),
+        history: Iterable[Message] = (),
+        checkpoint: bytes = b"",
     ) -> None:
         self.log = log
-        self.messages: list[Message] = list(history)
+        self.position = 0
+        """Where in the log the next entry is. Whoever reads the log sets it."""
+        self.replayed_bytes = 0
+        self.is_kept = False
+        """Whether the entries that were added are to be stored, however the turn ends."""
+        self.checkpoint = _decode_checkpoint(checkpoint) if checkpoint else _NO_CHECKPOINT
+        _require_known(self.checkpoint.format)
+        self.skipped = self.checkpoint.messages
+        """How many of the first messages are only placeholders."""
+        self.messages: list[Message] = [_SKIPPED] * self.skipped
+        self.messages += history
+        self.turns: list[TurnMark] = []
         self.notes: list[PlacedNote] = []
+        if self.checkpoint.memory:
+            self.notes.append(PlacedNote(self.checkpoint.memory, 0, 0))
         self.prompt_digests: dict[int, str] = {}
         """What each reply's reasoning is bound to, by the `id` of its parts, which a hook's copy shares."""
         self.compacted = Compacted()
@@ -184,8 +235,27 @@ class Transcript:
         """The calls that are not idempotent and have been started."""
         self._results: dict[str, ToolResult] = {}
 
-        for entry in _decode(b"\n".join(stored)):
-            self._apply(entry)
+        for chunk in stored:
+            self.replay(chunk)
+
+    def replay(self, chunk: bytes | bytearray) -> None:
+        """Applies the next chunk of the stored log."""
+        self.replayed_bytes += len(chunk)
+        for entry in _decode(chunk):
+            # The checkpoint's chunk may begin with the end of the turn before.
+            is_skipped = self.checkpoint.turn and not self.turns
+            if not is_skipped or (isinstance(entry, Began) and entry.turn == self.checkpoint.turn):
+                self._apply(entry)
+
+    def take_messages(self) -> list[Message]:
+        """Returns the messages since it was last called, and lets go of them, for a reader of a long log."""
+        taken = self.messages[self.skipped :]
+        if self.open_calls:  # their results are put in the order of the reply's calls
+            taken = taken[:-1]
+        self.messages[self.skipped : self.skipped + len(taken)] = [_SKIPPED] * len(taken)
+        self.skipped += len(taken)
+        self.notes.clear()
+        return taken
 
     def add(self, entry: Entry) -> None:
         """Applies an entry, and appends it to the log. It is not stored until a flush."""
@@ -195,11 +265,13 @@ class Transcript:
 
     async def flush(self) -> None:
         """Returns once every entry so far is stored."""
+        self.is_kept = True
         if self.log is not None:
             await self.log.flush()
 
     def flush_soon(self) -> None:
         """Has every entry so far stored within a few milliseconds, without waiting for that."""
+        self.is_kept = True
         if self.log is not None:
             self.log.flush_soon()
 
@@ -241,11 +313,10 @@ class Transcript:
             self.spent = entry.result.usage
 
     def _apply_began(self, entry: Began) -> None:
-        if entry.format > FORMAT_VERSION:
-            message = f"This session has format {entry.format}; this release reads up to {FORMAT_VERSION}."
-            raise Refusal(message, code="store_unavailable")
+        _require_known(entry.format)
         self.turn_id = entry.turn
         self.turn_start = len(self.messages)
+        self.turns.append(TurnMark(entry.turn, self.turn_start, self.position))
         if entry.note:
             self.notes.append(PlacedNote(entry.note, self.turn_start, self.turn_start))
         self.steps = 0
@@ -255,7 +326,7 @@ class Transcript:
 
     def _apply_said(self, entry: Said) -> None:
         if entry.reasoning_refused:
-            self._bind(self.messages, REFUSED)
+            self._bind(self.messages[self.skipped :], REFUSED)
         if entry.prompt_digest:
             self._bind([entry.message], entry.prompt_digest)
         self.messages.append(entry.message)
@@ -285,3 +356,15 @@ class Transcript:
         reply = self.messages[-1]
         self._results = {call.id: self._results[call.id] for call in reply.calls}
         self.messages.append(Message("tool", tuple(self._results.values())))
+
+
+def result_in(chunk: bytes | bytearray) -> TurnResult | None:
+    """Returns the result that a chunk ends with, if it ends with one."""
+    (entry,) = _decode(chunk[chunk.rfind(b"\n") + 1 :])
+    return entry.result if isinstance(entry, Ended) else None
+
+
+def _require_known(version: int) -> None:
+    if version > FORMAT_VERSION:
+        message = f"This session has format {version}; this release reads up to {FORMAT_VERSION}."
+        raise Refusal(message, code="store_unavailable")

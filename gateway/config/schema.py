@@ -114,6 +114,7 @@ class Team(Scope, kw_only=True):
     tools: list[str] = field(default_factory=list)
     stack: list[LayerEntry] = field(default_factory=list)
     share: Ratio = 1
+    max_stored: Size | None = None
 
 
 class AdminKey(Section, kw_only=True):
@@ -367,6 +368,7 @@ class Config(Section, kw_only=True):
     policy: list[PolicyRule] = field(default_factory=list)
     approvals: Approvals = field(default_factory=Approvals)
     session_retention: PositiveDuration = 30 * _DAY_SECONDS
+    max_stored: Size = 2**30
 
     listen: ListenAddress = Address("127.0.0.1", 8080)
     admin: Admin = field(default_factory=Admin)

@@ -132,7 +132,10 @@ class Dispatcher:
         if target.quotas:
             quota = await self._reserve_quota(call, target)
         try:
-            return await adapter_for(target, call, has_envelopes), quota
+            adapter = await adapter_for(target, call, has_envelopes)
+            if call.turn is not None:
+                await call.turn.run.before_sending()
+            return adapter, quota
         except BaseException:
             if quota is not None:
                 self._store.withdraw(quota)

@@ -39,6 +39,8 @@ class ModelTerminal:
         # The usual call has one target, in its own dialect. For speed it is sent from here, with no
         # quota or adapter, whatever its breaker says.
         target = targets.first
+        if call.turn is not None:
+            await call.turn.run.before_sending()
         if call.attempts:
             call.switch_to(target, call.params.tier)
         if len(call.request.body) > LARGE:

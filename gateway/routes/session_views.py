@@ -1,18 +1,22 @@
 """Sessions and memories as their routes show them. The field names are public."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any
+
+import msgspec
 
 from middleware.agents import TurnResult
 from middleware.errors import invalid
 from middleware.messages import Message, Reasoning, ToolResult, ToolUse
-from middleware.store.sessions import Fact, SessionInfo, Stored, is_session_id
+from middleware.store.sessions import Fact, SessionInfo, is_session_id
 from middleware.transcript import Transcript
 
 _CURSOR = re.compile(r"([0-9]{1,15})-((?:[2-7][0-9a-f])+)")
 """When a page's last session was created, and its id, which is ASCII, in hexadecimal."""
+_CHARACTERS_A_PART = 128 * 1024
+_encode = msgspec.json.Encoder().encode
 
 
 def result_of(result: TurnResult) -> dict[str, Any]:
@@ -40,20 +44,53 @@ def summary(info: SessionInfo) -> dict[str, Any]:
     }
 
 
-def whole(stored: Stored) -> dict[str, Any]:
-    """A session with its transcript, which includes the results so far of a step that is under way."""
-    transcript = Transcript(stored=stored.chunks)
-    messages = list(transcript.messages)
-    if transcript.open_calls:
-        messages.append(Message("tool", tuple(transcript.results())))
-    items = []
-    for message in messages:
-        if message.role == "tool":
-            items += [_result_item(part) for part in message.parts if isinstance(part, ToolResult)]
-        else:
-            items.append(_message_item(message))
+async def whole(info: SessionInfo, chunks: AsyncIterator[bytes | bytearray]) -> AsyncIterator[bytes]:
+    """Yields the JSON of a session in short parts, and holds no more than a chunk of its log at a time.
+
+    Its transcript includes the results so far of a step that is under way.
+    """
+    yield _encode(summary(info)).removesuffix(b"}") + b',"transcript":['
+    transcript = Transcript()
+    separator = b""
+    async for message in _messages_in(transcript, chunks):
+        for item in _items_of(message):
+            yield separator
+            separator = b","
+            for part in _in_parts(item):
+                yield part
     pending = transcript.result.pending if transcript.result else ()
-    return summary(stored.info) | {"pending": pending, "transcript": items}
+    yield b'],"pending":%b}' % _encode(pending)
+
+
+async def _messages_in(
+    transcript: Transcript, chunks: AsyncIterator[bytes | bytearray]
+) -> AsyncIterator[Message]:
+    async for chunk in chunks:
+        transcript.replay(chunk)
+        for message in transcript.take_messages():
+            yield message
+    if transcript.open_calls:
+        yield transcript.messages[-1]
+        yield Message("tool", tuple(transcript.results()))
+
+
+def _items_of(message: Message) -> list[dict[str, Any]]:
+    if message.role == "tool":
+        return [_result_item(part) for part in message.parts if isinstance(part, ToolResult)]
+    return [_message_item(message)]
+
+
+def _in_parts(item: dict[str, Any]) -> Iterator[bytes]:
+    """Yields an item's JSON. A long `content` is encoded a part at a time, so that other work can go on."""
+    content = item["content"]
+    if len(content) <= _CHARACTERS_A_PART:
+        yield _encode(item)
+        return
+    others = {name: value for name, value in item.items() if name != "content"}
+    yield _encode(others).removesuffix(b"}") + b',"content":"'
+    for start in range(0, len(content), _CHARACTERS_A_PART):
+        yield _encode(content[start : start + _CHARACTERS_A_PART])[1:-1]
+    yield b'"}'
 
 
 def listing(page: Sequence[SessionInfo], limit: int) -> dict[str, Any]:

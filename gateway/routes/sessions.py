@@ -3,12 +3,18 @@
 A caller reaches only its own team's.
 """
 
+import asyncio
+from collections.abc import AsyncIterator
 from typing import Any
 
+from multidict import CIMultiDict
+
+from gateway.http.client_sink import ClientSink
 from gateway.http.parameters import limit_in
 from gateway.http.router import Role, Route
 from gateway.routes import session_views
 from gateway.routes.incoming import Incoming
+from middleware import Reply
 from middleware.agents.runner import Runner
 from middleware.errors import Refusal, invalid
 from middleware.store.sessions import is_session_id, no_session, require_user
@@ -17,6 +23,7 @@ SESSIONS_LABEL = "/v1/sessions*"
 _MEMORIES_LABEL = "/v1/memories*"
 _USUAL_PAGE = 50
 _LARGEST_PAGE = 200
+_BYTES_A_WRITE = 128 * 1024
 
 
 class SessionRoutes:
@@ -43,8 +50,14 @@ class SessionRoutes:
         page = await self._sessions.page(incoming.identity.team, after, limit + 1)
         return session_views.listing(page, limit)
 
-    async def _show(self, incoming: Incoming) -> dict[str, Any]:
-        return session_views.whole(await self._sessions.read(incoming.identity.team, session_in(incoming)))
+    async def _show(self, incoming: Incoming) -> dict[str, Any] | None:
+        team = incoming.identity.team
+        stored = await self._sessions.read(team, session_in(incoming))
+        if incoming.http.method == "HEAD":
+            return session_views.summary(stored.info)
+        async with self._sessions.reading(team, stored):
+            await _send(incoming.sink, session_views.whole(stored.info, self._sessions.chunks(team, stored)))
+        return None
 
     async def _delete(self, incoming: Incoming) -> dict[str, Any]:
         session = session_in(incoming)
@@ -64,6 +77,30 @@ class SessionRoutes:
             if deleted:
                 return {"deleted": 1}
         raise Refusal("This user has no such memory.", code="not_found")
+
+
+async def _send(sink: ClientSink, parts: AsyncIterator[bytes]) -> None:
+    """Sends JSON: whole if it is short, and otherwise as fast as the client reads it."""
+    headers = CIMultiDict({"content-type": "application/json"})
+    unsent = bytearray()
+    try:
+        async for part in parts:
+            unsent += part
+            if len(unsent) < _BYTES_A_WRITE:
+                continue
+            if not sink.started:
+                sink.start(Reply(headers=headers))
+            sink.write(bytes(unsent))
+            unsent.clear()
+            await (sink.drain() if sink.blocked else asyncio.sleep(0))
+    except Exception:
+        if sink.started:
+            sink.abort()  # or part of a transcript could pass for all of it
+        raise
+    if sink.started:
+        sink.write(bytes(unsent))
+    else:
+        sink.send(Reply(headers=headers, body=bytes(unsent)))
 
 
 def session_in(incoming: Incoming) -> str:

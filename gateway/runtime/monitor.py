@@ -41,6 +41,7 @@ class Monitor(TableCollector):
         listeners: Callable[[], Sequence[Listener]],
     ) -> None:
         self._ledger = services.stores.ledger
+        self._sessions = services.stores.sessions
         self._oversight = services.stores.oversight
         self._store_losses = services.store_losses
         self._register = services.issued_keys.register
@@ -54,6 +55,7 @@ class Monitor(TableCollector):
         self._is_leader = False
         self._scraped_at = 0.0
         self._budget_ratios: dict[tuple[str, ...], float] = {}
+        self._stored_by_team: dict[str, int] = {}
         self._loop_lag = Histogram(OVERHEAD_BUCKETS)
         self._reloads = {"ok": 0, "refused": 0}
         self._config_is_current = True
@@ -80,6 +82,7 @@ class Monitor(TableCollector):
             with suppress(StoreError):
                 self._budget_ratios = await self._read_budget_ratios(snapshot)
                 await snapshot.pending_approvals.refresh()
+                self._stored_by_team = await self._sessions.stored_by_team()
 
     async def renew_lease(self) -> None:
         """Keeps a leader leading between scrapes. Raises `StoreError`."""
@@ -97,6 +100,7 @@ class Monitor(TableCollector):
         yield from self._process_metrics()
         yield from self._config_metrics(snapshot)
         if self._is_leader:
+            yield from self._storage_metrics(snapshot)
             yield Table(
                 "gauge",
                 "gateway_budget_remaining_ratio",
@@ -153,6 +157,12 @@ class Monitor(TableCollector):
         yield Table(
             "gauge", "gateway_targets_resting", "Targets whose breaker has tripped.", ("provider",), resting
         )
+
+    def _storage_metrics(self, snapshot: ConfigSnapshot) -> Iterator[Table]:
+        stored = rows_by_name(self._stored_by_team)
+        yield Table("gauge", "gateway_stored_bytes", "Of a team's sessions and memories.", ("team",), stored)
+        bounds = rows_by_name({team: snapshot.runner.max_stored(team) for team in self._stored_by_team})
+        yield Table("gauge", "gateway_max_stored_bytes", "What a team may store.", ("team",), bounds)
 
     async def _read_budget_ratios(self, snapshot: ConfigSnapshot) -> dict[tuple[str, ...], float]:
         ratios: dict[tuple[str, ...], float] = {}

@@ -15,6 +15,7 @@ from middleware.agents.layers.compaction import Compaction
 from middleware.agents.layers.conclusion import Conclusion
 from middleware.agents.layers.event_handler import EventHandler
 from middleware.agents.layers.iteration_cap import IterationCap
+from middleware.agents.layers.limit_check import LimitCheck
 from middleware.agents.layers.memory import Memory
 from middleware.agents.layers.persona import Persona
 from middleware.agents.layers.prepare_step import PrepareStep
@@ -31,6 +32,7 @@ from middleware.clock import Clock
 from middleware.context import ToolHost
 from middleware.governance.oversight import Oversight
 from middleware.layer import Middleware, Next
+from middleware.layers.early_refusal import EarlyRefusal
 from middleware.store.sessions import Sessions
 
 
@@ -42,6 +44,9 @@ class TurnServices:
     """The outermost layers, such as traces and metrics."""
     oversight: Oversight
     sessions: Sessions
+    max_stored: Callable[[str], int]
+    """The bytes of sessions and facts that a team may have."""
+    early_refusals: Mapping[str, EarlyRefusal]
     window_of: WindowOf
     binds_reasoning: Callable[[Agent, str], bool]
     """Whether a model, as an agent calls it, takes reasoning back only after the same prompt."""
@@ -70,9 +75,11 @@ def _around_the_loop(agent: Agent, services: TurnServices) -> list[Middleware]:
     if own_layers and _is_guarded(agent, services.oversight):
         layers.append(AnsweredInput(input_gate))
     layers += own_layers
+    if services.early_refusals and not _may_answer_or_switch_model(agent):
+        layers.append(LimitCheck(services.early_refusals))
     layers.append(input_gate)
     if agent.memory:
-        layers.append(Memory(services.sessions))
+        layers.append(Memory(services.sessions, services.max_stored))
     if agent.retrieval:
         layers.append(Retrieval(agent.retrieval))
     if (agent.memory or agent.retrieval) and _is_guarded(agent, services.oversight):
@@ -98,6 +105,10 @@ def _around_each_step(agent: Agent, tool_chain: Next, services: TurnServices) ->
         layers.append(ReplyGate(services.oversight, agent.resolved_guardrails))
     layers.append(BoundReasoning(partial(services.binds_reasoning, agent)))
     return layers
+
+
+def _may_answer_or_switch_model(agent: Agent) -> bool:
+    return bool(agent.before_step or agent.prepare_step or agent.layers("step") or agent.layers("model"))
 
 
 def _is_guarded(agent: Agent, oversight: Oversight) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from msgspec import Struct, field
 
 from middleware.errors import invalid
-from middleware.events import Pending, Spent
+from middleware.events import Pending, Spent, TurnResult
 from middleware.governance.approval_record import ID_PREFIX
 from middleware.messages import Part
 from middleware.transcript import Transcript
@@ -51,7 +51,14 @@ def broke_off(transcript: Transcript) -> bool:
 
 def awaited_approvals(transcript: Transcript) -> list[str]:
     """Returns the ids of the approvals that the last turn is paused for."""
-    return [pending.id for pending in _pending(transcript, "approval")]
+    return approvals_in(transcript.result)
+
+
+def approvals_in(result: TurnResult | None) -> list[str]:
+    """Returns the ids of the approvals that a turn with this result is paused for."""
+    if result is None:
+        return []
+    return [pending.id for pending in result.pending if pending.kind == "approval"]
 
 
 def answers_by_id(answers: Mapping[str, str] | str, transcript: Transcript) -> dict[str, str]:

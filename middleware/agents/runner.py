@@ -18,6 +18,7 @@ from middleware.agents.layers.tool_run import MAX_SHOWN_NAME
 from middleware.agents.resuming import (
     TurnStart,
     answers_by_id,
+    approvals_in,
     awaited_approvals,
     broke_off,
     has_turn,
@@ -30,10 +31,11 @@ from middleware.events import TurnResult
 from middleware.governance.oversight import Oversight
 from middleware.identity import Identity
 from middleware.layer import Middleware, Next
+from middleware.layers.early_refusal import EarlyRefusal
 from middleware.messages import Message, Text, plain
 from middleware.sink import Sink
 from middleware.stack import Stack, stack_of
-from middleware.store.sessions import OpenSession, SessionInfo, Sessions, require_user
+from middleware.store.sessions import DEFAULT_MAX_STORED, OpenSession, SessionInfo, Sessions, require_user
 from middleware.tools import NotRun
 from middleware.transcript import Transcript
 
@@ -68,6 +70,8 @@ class Runner:
         tool_layers: The org's layers around each tool call. They run inside an agent's own.
         turn_observers: The outermost layers of every turn, such as traces and metrics.
         tool_observers: The outermost layers of every tool call. They also see calls that are not fit to run.
+        max_stored: Gives the bytes of sessions and facts that a team may have.
+        early_refusals: By team, what knows whether its model calls are certain to be refused.
     """
 
     def __init__(
@@ -81,11 +85,14 @@ class Runner:
         tool_layers: Sequence[Middleware],
         turn_observers: Sequence[Middleware] = (),
         tool_observers: Sequence[Middleware] = (),
+        max_stored: Callable[[str], int] = lambda team: DEFAULT_MAX_STORED,
+        early_refusals: Mapping[str, EarlyRefusal] | None = None,
     ) -> None:
         self.sessions = sessions
         self.oversight = oversight
         self.clock = clock
         self.scrub = scrub
+        self.max_stored = max_stored
         self._models = models
         self._tool_layers = tool_layers
         self._tool_observers = tool_observers
@@ -94,6 +101,8 @@ class Runner:
             observers=turn_observers,
             oversight=oversight,
             sessions=sessions,
+            max_stored=max_stored,
+            early_refusals=early_refusals or {},
             window_of=models.window,
             binds_reasoning=self._binds_reasoning,
             clock=clock,
@@ -130,17 +139,18 @@ class Runner:
     ) -> TurnResult:
         """Runs a new turn in `session`, or in a new session if that is empty.
 
-        Raises a `Refusal` if the session is busy or full, or is with another agent or user.
+        Raises a `Refusal` if the session is busy or is with another agent or user, or if there is no room.
         """
-        opened = await self.sessions.open(request.identity.team, session, agent.name, require_user(user))
+        team = request.identity.team
+        opened, transcript = await self.sessions.open(team, session, agent.name, require_user(user))
         async with opened:
             if opened.info.agent != agent.name:
                 raise invalid(f"This session is with the agent `{opened.info.agent}`.")
             if user and opened.info.user != user:
                 raise invalid("This session is with another `user`.")
-            opened.require_room()
             start = TurnStart(input=plain(text))
-            return await self._run_in_session(agent, request, start, opened, opened.transcript())
+            await self.sessions.reserve(opened, _size_of(start.input), self.max_stored(team))
+            return await self._run_in_session(agent, request, start, opened, transcript)
 
     async def resume(
         self, agents: Mapping[str, Agent], session: str, request: RunRequest, answers: Mapping[str, str] | str
@@ -150,12 +160,11 @@ class Runner:
         `agents` are those that the caller may use. `answers` are by the ids in `pending`, and a bare text
         answers the only question.
         """
-        opened = await self.sessions.open(request.identity.team, session)
+        opened, transcript = await self.sessions.open(request.identity.team, session)
         async with opened:
             agent = agents.get(opened.info.agent)
             if agent is None:
                 raise Refusal(f"This session's agent, `{opened.info.agent}`, is no longer yours to use.")
-            transcript = opened.transcript()
             new_answers = answers_by_id(answers, transcript)
             if not has_turn(transcript):
                 raise invalid("This session has no turn to resume.")
@@ -190,10 +199,9 @@ class Runner:
         self, agents: Mapping[str, Agent], session: str, request: RunRequest
     ) -> None:
         """Takes the turn up, already cancelled, so that it ends as any cancelled turn does."""
-        opened = await self.sessions.open(request.identity.team, session)
+        opened, transcript = await self.sessions.open(request.identity.team, session)
         async with opened:
             agent = agents.get(opened.info.agent)
-            transcript = opened.transcript()
             if agent is not None and awaited_approvals(transcript):
                 opened.cancel()
                 await self._run_in_session(agent, request, where_it_left_off(transcript), opened, transcript)
@@ -227,12 +235,11 @@ class Runner:
 
     async def _read_awaited_approvals(self, identity: Identity, session: str) -> list[str]:
         """Returns the ids of the approvals that a session is paused for, without locking it."""
-        info = await self.sessions.describe(identity.team, session)
-        # A session shows as running also while a resume finds that nothing is decided.
-        if info.status not in ("paused", "running"):
-            return []
         stored = await self.sessions.read(identity.team, session)
-        return awaited_approvals(Transcript(stored=stored.chunks))
+        # A session shows as running also while a resume finds that nothing is decided.
+        if stored.info.status not in ("paused", "running"):
+            return []
+        return approvals_in(await self.sessions.last_result(identity.team, stored))
 
     # Turns that are not stored.
 
@@ -334,6 +341,10 @@ class Runner:
             await self._unrun_chain(call)
 
 
+def _size_of(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode())
+
+
 async def _raise_not_run(call: ToolCall) -> None:
     """The terminal of a call that is not fit to run."""
     raise NotRun(call.run.not_run)
@@ -342,6 +353,8 @@ async def _raise_not_run(call: ToolCall) -> None:
 def _abandoned_approvals(turn: Turn, turn_id_before: str, awaited_before: Sequence[str]) -> set[str]:
     """Returns the ids of the approvals that nothing will come back for, now that this run has ended."""
     transcript = turn.run.transcript
+    if turn.run.discarded:
+        return set()
     if not broke_off(transcript):
         asked_for = {*awaited_before, *turn.run.approvals}
         return asked_for - set(awaited_approvals(transcript))

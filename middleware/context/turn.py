@@ -106,6 +106,12 @@ class TurnState(Struct, kw_only=True, eq=False):
     """The error that the turn ended with, or that a cancellation is to end it with."""
     outcome: TurnResult | None = None
     """The result, once the turn has ended."""
+    discarded: bool = False
+    """Whether this run has left the session as it was, because no model was asked."""
+
+    async def before_sending(self) -> None:
+        """Stores the turn so far. It is awaited once a model call has passed its limits and guardrails."""
+        await self.transcript.flush()
 
 
 class Turn(Context, kw_only=True):

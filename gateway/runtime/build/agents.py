@@ -1,6 +1,7 @@
 """Builds a config's agents, and the runner of their turns."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from msgspec.structs import asdict
@@ -23,6 +24,7 @@ _UTF16_BOMS = (b"\xff\xfe", b"\xfe\xff")
 
 
 def build_runner(
+    config: schema.Config,
     *,
     services: Services,
     models: Models,
@@ -49,7 +51,16 @@ def build_runner(
         turn_observers=turn_observers,
         tool_observers=tool_observers,
         tool_layers=stacks.tool_layers,
+        max_stored=partial(_max_stored, config),
+        early_refusals=stacks.early_refusals,
     )
+
+
+def _max_stored(config: schema.Config, name: str) -> int:
+    team = config.teams.get(name)
+    if team is None or team.max_stored is None:
+        return config.max_stored
+    return team.max_stored
 
 
 def build_agents(

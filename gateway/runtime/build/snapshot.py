@@ -93,6 +93,7 @@ def build_snapshot(
     recorders = [Recorder(services.record_readers, clock)] if services.record_readers else []
     models = TeamModels(router, stacks.chains, permissions.model_filter, recorders)
     runner = build_runner(
+        config,
         services=services,
         models=models,
         oversight=build_oversight(config, services=services, approvals=approvals, stacks=stacks),

@@ -105,6 +105,7 @@ class Compaction(Layer):
         if not old or old == [turn_input]:  # the input would be shown beside its own summary
             return shrunk
         summary = await self._summarise(ctx, shrunk.summary, old, limit)
+        transcript.is_kept = True  # or a team that is near a limit would pay for this summary at every turn
         return replace(shrunk, summary=summary, start=first_kept)
 
     async def _summarise(self, ctx: Turn, summary: str, messages: Sequence[Message], limit: int) -> str:

@@ -1,6 +1,7 @@
 """Ends a turn with exactly one result, whatever happened inside.
 
-The result is stored before anyone hears it, unless the caller has left and nobody is there to wait.
+The result is stored before anyone hears it, unless the caller has left and nobody is there to wait. A turn
+that is refused before any model is asked leaves nothing in the store.
 """
 
 import asyncio
@@ -10,13 +11,15 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from middleware.agents.checkpoint import save_checkpoint
 from middleware.agents.layers.recording import close_open_calls, record_input
 from middleware.context import Turn
-from middleware.errors import Failure
+from middleware.errors import Failure, Refusal
 from middleware.events import TurnError, TurnResult
 from middleware.layer import Layer, Next
 from middleware.messages import Message, Text, plain
 from middleware.reply import Answer
+from middleware.store.sessions.records import is_generated_id
 from middleware.transcript import Ended, Said
 
 log = logging.getLogger("scallion.agents")
@@ -45,8 +48,7 @@ class Conclusion(Layer):
             # `Turn.cancel` accounts for one cancellation. Any other is from outside.
             caller_left = not ctx.run.cancel_asked or task.cancelling() > cancellations_before + 1
             if caller_left:
-                _record_end(ctx, result)
-                ctx.emit(result)
+                ctx.emit(_record_end(ctx, result))
                 raise
         except Exception as error:
             result = _failed(ctx, error)
@@ -54,7 +56,7 @@ class Conclusion(Layer):
             ctx.run.task = None
             if ctx.run.cancel_asked:
                 task.uncancel()
-        _record_end(ctx, result)
+        result = _record_end(ctx, result)
         await ctx.run.transcript.flush()
         ctx.emit(result)
         return result
@@ -112,10 +114,18 @@ def _turn_error_of(failure: Failure) -> TurnError:
     )
 
 
-def _record_end(ctx: Turn, result: TurnResult) -> None:
-    """Ends the turn in its transcript, and has the next flush unlock the session."""
-    ctx.run.outcome = result
+def _record_end(ctx: Turn, result: TurnResult) -> TurnResult:
+    """Ends the turn in its transcript, and has the next flush unlock the session. Returns its result."""
     transcript = ctx.run.transcript
+    if transcript.log is not None and _leaves_no_trace(ctx, result):
+        transcript.log.discard()
+        transcript.log.close("")
+        ctx.run.discarded = True
+        if transcript.position == 0 and is_generated_id(result.session):
+            result = replace(result, session="")  # there is no such session, and no caller can make it
+        ctx.run.outcome = result
+        return result
+    ctx.run.outcome = result
     is_resumable = ctx.can_pause and result.status in ("paused", "failed")
     if ctx.run.begun and not is_resumable:
         how = "ended" if result.status == "failed" else result.status
@@ -123,13 +133,26 @@ def _record_end(ctx: Turn, result: TurnResult) -> None:
     new_status = ""
     if _changes_the_session(ctx, result):
         transcript.add(Ended(result))
+        save_checkpoint(transcript)
         new_status = result.status
     if transcript.log is not None:
         transcript.log.close(new_status)
+    return result
+
+
+def _leaves_no_trace(ctx: Turn, result: TurnResult) -> bool:
+    """Whether the run was refused, or its caller left, before it had asked a model or run a tool."""
+    if ctx.run.transcript.is_kept or ctx.run.cancel_asked:
+        return False
+    if result.status == "cancelled":
+        return not ctx.run.resumed
+    if result.status == "blocked" and ctx.run.resumed:  # it ends a turn that is stored already
+        return False
+    return isinstance(ctx.run.failure, Refusal)
 
 
 def _changes_the_session(ctx: Turn, result: TurnResult) -> bool:
-    """A turn that was refused before it began leaves its session as it was, unless that is a new one."""
+    """A turn that failed before it began leaves its session as it was, unless that is a new one."""
     if ctx.run.begun:
         return True
     if ctx.run.held_input:

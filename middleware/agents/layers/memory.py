@@ -5,24 +5,22 @@ each fact once, and is told when it has gone.
 """
 
 import hashlib
-import re
-from collections.abc import Sequence
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from middleware.agents.function_tools import tool
-from middleware.agents.history import memory_after, text_of_note
+from middleware.agents.history import facts_believed, memory_after, text_of_note
 from middleware.context import ToolCall, Turn
+from middleware.errors import Refusal
 from middleware.layer import Layer
-from middleware.messages import Message, ToolResult
+from middleware.messages import Message
 from middleware.store.sessions import MAX_FACTS, Sessions
 from middleware.tools import ToolError
 from middleware.transcript import Note
 
 MAX_FACT = 1_000
 """The most characters in one fact."""
-_SAVED = re.compile(r"Saved as (mem_[0-9a-f]{16})\.")
-"""The result of `remember`."""
 
 
 class Memory(Layer):
@@ -30,7 +28,8 @@ class Memory(Layer):
 
     name = "memory"
 
-    def __init__(self, sessions: Sessions) -> None:
+    def __init__(self, sessions: Sessions, max_stored: Callable[[str], int]) -> None:
+        self._max_stored = max_stored
         self._sessions = sessions
         self._tools = {
             "remember": tool(self.remember, idempotent=True),
@@ -62,7 +61,11 @@ class Memory(Layer):
             raise ToolError(f"Not saved: a fact is 1 to {MAX_FACT:,} characters.")
         # The id follows from the text, so that saving a fact twice keeps it once.
         fact_id = f"mem_{hashlib.sha256(fact.encode()).hexdigest()[:16]}"
-        saved = await self._sessions.add_fact(call.identity.team, call.user, fact_id, fact)
+        team = call.identity.team
+        try:
+            saved = await self._sessions.add_fact(team, call.user, fact_id, fact, self._max_stored(team))
+        except Refusal as refusal:
+            raise ToolError(f"Not saved. {refusal.message}") from None
         if not saved:
             raise ToolError(f"Not saved: there are {MAX_FACTS} facts already. Forget one first.")
         return f"Saved as {fact_id}."
@@ -81,28 +84,13 @@ def _news(ctx: Turn, facts: dict[str, str]) -> Note:
     transcript = ctx.run.transcript
     listed = memory_after(placed.note for placed in transcript.notes).facts
     under_way = transcript.results() if transcript.open_calls else []
-    saved_at = _saved_in([*transcript.messages, Message("tool", tuple(under_way))])
-    believed = dict.fromkeys([*listed, *saved_at])
-    for placed in transcript.notes:
-        for fact_id in placed.note.forgotten:
-            if fact_id not in listed and saved_at.get(fact_id, 0) < placed.position:
-                believed.pop(fact_id, None)
+    messages = [*transcript.messages, Message("tool", tuple(under_way))]
+    believed = facts_believed(transcript, messages, transcript.notes)
 
     known = set(listed)
     if ctx.run.begun:  # what this turn saved is listed at the next
-        known.update(fact_id for fact_id in believed if saved_at.get(fact_id, 0) > transcript.turn_start)
+        known.update(fact_id for fact_id, saved_at in believed.items() if saved_at > transcript.turn_start)
     return Note(
         facts={fact_id: text for fact_id, text in facts.items() if fact_id not in known},
         forgotten=tuple(fact_id for fact_id in believed if fact_id not in facts),
     )
-
-
-def _saved_in(messages: Sequence[Message]) -> dict[str, int]:
-    """Returns the ids of the facts that the model has saved, each with the position of its last saving."""
-    saved_at = {}
-    for position, message in enumerate(messages):
-        for part in message.parts:
-            saved = _SAVED.match(part.content) if isinstance(part, ToolResult) else None
-            if saved:
-                saved_at[saved[1]] = position
-    return saved_at

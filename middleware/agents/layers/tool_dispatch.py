@@ -124,11 +124,13 @@ class ToolDispatch(Layer):
 async def _ask_model(ctx: Turn, call_model: Next) -> Message:
     """Gets the step's reply, records it, and tells whoever listens to the turn of its calls."""
     transcript = ctx.run.transcript
-    await transcript.flush()
+    if transcript.is_kept:  # else nothing is stored until the call is admitted: see `before_sending`
+        await transcript.flush()
     ctx.emit(StepEvent(ctx.step, ctx.session))
     ctx.run.prompt_digest = ""
     ctx.run.reasoning_refused = False
     reply: Message = await call_model(ctx)
+    transcript.is_kept = True  # a cache or a layer may have answered
     reply = _with_distinct_ids(reply, stem=f"{transcript.turn_id[:8]}_{ctx.step}")
     transcript.add(
         Said(reply, ctx.spent, ctx.run.context_tokens, ctx.run.prompt_digest, ctx.run.reasoning_refused)

@@ -102,7 +102,7 @@ class Cache(Layer):
         for _ in range(_MAX_FLIGHTS_JOINED):
             flight = self._joinable_flight(key)
             if flight is None:
-                entry = await self._look_up(key, control.max_age)
+                entry = await self._look_up(key, ctx.team, control.max_age)
                 if entry is not None:
                     return await _replay(ctx, entry)
                 flight = self._joinable_flight(key)  # one may have begun during the look-up
@@ -143,9 +143,9 @@ class Cache(Layer):
             return flight
         return None
 
-    async def _look_up(self, key: str, max_age: float) -> Entry | None:
+    async def _look_up(self, key: str, team: str, max_age: float) -> Entry | None:
         """The stored entry, if it is younger than both the `ttl` and the caller's `max_age`."""
-        packed = await self._entries.get(key)
+        packed = await self._entries.get(key, team)
         if packed is None:
             return None
         entry = unpack(packed)
@@ -198,7 +198,7 @@ class Cache(Layer):
                 cost=cost,
             )
         if packed is not None and len(packed) <= self._max_entry:
-            store = partial(self._entries.put, key, packed, self._ttl)
+            store = partial(self._entries.put, key, packed, self._ttl, ctx.team)
             if isinstance(ctx, ModelCall) and ctx.once_vetted is not None:
                 ctx.once_vetted.append(store)  # a guardrail outside this layer has yet to see the reply
             else:

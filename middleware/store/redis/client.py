@@ -61,10 +61,10 @@ class RedisClient:
         except Exception as error:  # redis-py also lets ssl's errors, and others, through
             raise store_error(error, self.address) from None
 
-    async def get(self, key: str) -> bytes | None:
-        """The value of a key under the prefix. It has no deadline: see `with_timeout`."""
+    async def get(self, key: str, length: int) -> bytes:
+        """Up to `length` bytes of a key under the prefix. It has no deadline: see `with_timeout`."""
         try:
-            value: bytes | None = await self._redis.execute_command("GET", self.prefix + key)
+            value: bytes = await self._redis.execute_command("GETRANGE", self.prefix + key, 0, length - 1)
         except Exception as error:
             raise store_error(error, self.address) from None
         return value

@@ -20,13 +20,17 @@ from middleware.store.redis.errors import PermanentStoreError
 from middleware.store.redis.packing import pairs_of, sortable_time
 from middleware.store.redis.scripts import script_of
 from middleware.store.sessions.base import FACT_RETENTION_MS, MAX_FACTS, Sessions
-from middleware.store.sessions.errors import busy, no_session
+from middleware.store.sessions.errors import busy
 from middleware.store.sessions.records import Fact, SessionInfo, Stored, Write
 
 _POLL_SECONDS = 0.1
 """How often to look for turns of this process that another replica was asked to cancel."""
 _POLLS_A_MASTER_CHECK = 5
 _SWEEP_SECONDS = 60
+_FIRST_COUNT_SECONDS = 1
+_RECOUNT_SECONDS = 3_600
+_RECOUNT_RETRY_SECONDS = 5
+_RECOUNT_PAUSE_SECONDS = 0.005
 _MIN_RENEWALS_A_LEASE = 4
 _MAX_SECONDS_BETWEEN_RENEWALS = 5
 _RENEWED_AT_ONCE = 500
@@ -46,48 +50,78 @@ class RedisSessions(Sessions):
         self._swept_at = -math.inf
 
     async def __aenter__(self) -> Self:
+        is_up = True
         try:
             await self._run("cancels")  # any operation would do, to try the connection and the format
         except PermanentStoreError:
             await self._client.close()
             raise
         except StoreError:
-            pass  # it is tried again at each use
+            is_up = False  # it is tried again at each use
+        counted_once = asyncio.Event()
+        self._recounting = asyncio.create_task(self._recount_now_and_then(counted_once))
+        if is_up:
+            with suppress(TimeoutError):  # a large store is counted on while the gateway serves
+                await asyncio.wait_for(counted_once.wait(), _FIRST_COUNT_SECONDS)
         return await super().__aenter__()
 
     async def __aexit__(self, *_: object) -> None:
+        self._recounting.cancel()
+        await asyncio.wait([self._recounting])
         await super().__aexit__()
         await self._client.close()
 
-    async def read(self, team: str, name: str, chunks: bool = True) -> Stored:
-        found = await self._run("read", _in_team(team, name), "all" if chunks else "")
+    async def _read_head(self, team: str, name: str) -> Stored | None:
+        found = await self._run_for(team, "read", name)
         if found is None:
-            raise no_session()
+            return None
         return _stored(name, found)
 
     async def page(self, team: str, before: tuple[int, str] | None, limit: int) -> list[SessionInfo]:
-        start = "+"  # as ZREVRANGEBYLEX takes it
+        start: Argument = "+"  # as ZREVRANGEBYLEX takes it
         if before:
             created, last_name = before
             start = f"({sortable_time(created)} {last_name}"
-        return [_info(name.decode(), fields) for name, fields in await self._run("page", team, start, limit)]
+        infos: list[SessionInfo] = []
+        while start and len(infos) < limit:  # it reads on past expired sessions
+            async with self._commands.held_by(team):
+                found, start = await self._run("page", team, start, limit - len(infos))
+            infos += [_info(name.decode(), fields) for name, fields in found]
+        return infos
 
     async def facts(self, team: str, user: str) -> list[Fact]:
         facts = []
-        for name, value in pairs_of(await self._run("facts", _in_team(team, user))):
+        for name, value in pairs_of(await self._run_for(team, "facts", user)):
             created, _, text = value.decode().partition(" ")
             if int(created) > self._now() - FACT_RETENTION_MS:
                 facts.append(Fact(name.decode(), text, int(created)))
         return sorted(facts, key=lambda fact: (fact.created, fact.id))
 
-    async def add_fact(self, team: str, user: str, name: str, text: str) -> bool:
-        return bool(await self._run("add_fact", _in_team(team, user), name, text, MAX_FACTS))
+    async def _add_fact(self, team: str, user: str, name: str, text: str) -> bool:
+        return bool(await self._run_for(team, "add_fact", user, name, text, MAX_FACTS))
 
     async def delete_facts(self, team: str, user: str, name: str = "") -> int:
-        return int(await self._run("delete_facts", _in_team(team, user), name))
+        return int(await self._run_for(team, "delete_facts", user, name))
+
+    async def stored_by_team(self) -> dict[str, int]:
+        sizes: dict[str, int] = {}
+        cursor = b"0"
+        while True:
+            cursor, found = await self._run("team_sizes", cursor)
+            sizes |= {team.decode(): int(size) for team, size in pairs_of(found)}
+            if cursor == b"0":
+                return sizes
+
+    async def _read_stored(self, team: str) -> int:
+        async with self._commands.held_by(team):
+            return int(await self._run("team_size", team))
+
+    async def _read_log(self, team: str, info: SessionInfo, start: int, end: int) -> Sequence[bytes]:
+        pieces: list[bytes] = await self._run("log", _in_team(team, info.id), info.created, start, end)
+        return pieces
 
     async def _lock(self, team: str, name: str, token: str, may_make: bool) -> Stored | None:
-        found = await self._run("lock", _in_team(team, name), token, "make" if may_make else "")
+        found = await self._run_for(team, "lock", name, token, "make" if may_make else "")
         if found == b"busy":
             raise busy()
         if found is None:
@@ -106,15 +140,17 @@ class RedisSessions(Sessions):
                 "unlock" if write.unlock else "",
                 write.info.agent,
                 write.info.user,
+                write.start,
+                write.checkpoint,
             )
         return [bool(accepted) for accepted in await self._run("write", *arguments)]
 
     async def _delete(self, team: str, name: str) -> None:
-        if await self._run("delete", _in_team(team, name)) == b"busy":
+        if await self._run_for(team, "delete", name) == b"busy":
             raise busy()
 
     async def _cancel_elsewhere(self, team: str, name: str) -> None:
-        await self._run("cancel", _in_team(team, name))
+        await self._run_for(team, "cancel", name)
 
     async def _maintain(self) -> None:
         for polls in count():
@@ -151,9 +187,38 @@ class RedisSessions(Sessions):
         if time.monotonic() - self._swept_at <= _SWEEP_SECONDS:
             return
         self._swept_at = time.monotonic()
-        removed = await self._run("sweep", FACT_RETENTION_MS)
-        if removed:
-            self._swept_at = -math.inf  # there may be more
+        if await self._sweep():
+            self._swept_at = -math.inf
+
+    async def _sweep(self) -> bool:
+        return bool(await self._run("sweep", FACT_RETENTION_MS))
+
+    async def _recount_now_and_then(self, counted_once: asyncio.Event) -> None:
+        """Counts what an earlier release has stored or deleted, which it may still do in a rolling deploy."""
+        while True:
+            try:
+                for operation in ("recount_sessions", "recount_facts", "recount_gone"):
+                    await self._scan(operation)
+                pause = _RECOUNT_SECONDS
+            except StoreError:
+                pause = _RECOUNT_RETRY_SECONDS
+            counted_once.set()
+            await asyncio.sleep(pause)
+
+    async def _scan(self, operation: str) -> None:
+        """Runs an operation that takes a cursor and returns the next, or nothing if it must be repeated."""
+        cursor = b"0"
+        while True:
+            following = await self._run(operation, cursor)
+            if following == b"0":
+                return
+            cursor = following or cursor
+            await asyncio.sleep(_RECOUNT_PAUSE_SECONDS)
+
+    async def _run_for(self, team: str, operation: str, name: str, *arguments: Argument) -> Any:
+        """Runs an operation on one of a team's sessions or users."""
+        async with self._commands.held_by(team):
+            return await self._run(operation, _in_team(team, name), *arguments)
 
     async def _run(self, operation: str, *arguments: Argument) -> Any:
         # The script reads Redis's clock, unless a test has one of its own.
@@ -161,7 +226,7 @@ class RedisSessions(Sessions):
         head = (operation, now, self._retention_ms, self._lease_ms)
         size = sum(len(argument) for argument in arguments if isinstance(argument, bytes))
         ticks = TIMEOUT_TICKS + size // _BYTES_A_TICK
-        script = script_of("sessions")
+        script = script_of("session_sizes", "sessions")
         return await self._client.with_timeout(lambda: self._client.run(script, *head, *arguments), ticks)
 
 
@@ -171,8 +236,8 @@ def _in_team(team: str, name: str) -> str:
 
 
 def _stored(name: str, found: Any) -> Stored:
-    fields, chunks = found
-    return Stored(_info(name, fields), chunks)
+    fields, length, size, *from_checkpoint = found
+    return Stored(_info(name, fields), length, size, *from_checkpoint)
 
 
 def _info(name: str, fields: Sequence[bytes]) -> SessionInfo:

@@ -2,19 +2,32 @@
 
 A session is known by its team and its id, so no team can reach another's. It is in `_open` from just
 before it is locked until its last write is acknowledged, which keeps out a second turn of this process.
+
+No command is long: logs are read, written and deleted a page at a time. A team has only a few commands under
+way at once, and the teams take turns at the pages of long logs.
 """
 
 import asyncio
+import sys
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Self
+
+from msgspec.structs import replace
 
 from middleware.clock import SECOND, Clock
 from middleware.errors import Refusal, invalid
+from middleware.events import TurnResult
 from middleware.store.base import StoreError
+from middleware.store.command_slots import CommandSlots
+from middleware.store.sessions.chunks import ChunkJoiner, begins_a_chunk, ends_a_chunk
 from middleware.store.sessions.errors import busy, no_session
 from middleware.store.sessions.open_session import OpenSession
+from middleware.store.sessions.quota import Quota
 from middleware.store.sessions.records import (
+    FACT_OVERHEAD,
+    SESSION_OVERHEAD,
     Fact,
     SessionInfo,
     Stored,
@@ -24,10 +37,17 @@ from middleware.store.sessions.records import (
     is_session_id,
 )
 from middleware.store.sessions.writer import SessionWriter
+from middleware.transcript import Transcript, result_in
 
+DEFAULT_MAX_STORED = 2**30
+"""The bytes of sessions and facts that one team may have."""
+PAGE_BYTES = 128 * 1024
+"""A page of a log ends with the piece that takes it past this."""
 MAX_FACTS = 200
 """For one user of one team."""
 FACT_RETENTION_MS = 365 * 86_400_000
+_COMMANDS_AT_ONCE = 24
+_COMMANDS_A_TEAM = 8
 _CLOSING_SECONDS = 5
 _CLOSING_POLLS_A_SECOND = 20
 _CANCEL_PAUSES = (0.002, 0.01, *[0.05] * 10, *[0.25] * 10)
@@ -45,8 +65,12 @@ class Sessions(ABC):
         self._clock = clock
         self._open: dict[tuple[str, str], OpenSession] = {}
         """By team and id."""
-        # `_write` is looked up for each batch, so that a test of crashes can wrap it.
-        self._writer = SessionWriter(write=lambda writes: self._write(writes), on_finished=self._forget)
+        self._writer = SessionWriter(write=self._write_and_count, on_finished=self._forget)
+        self._quota = Quota(read_stored=self._read_stored, sweep=self._sweep_for)
+        self._commands = CommandSlots(_COMMANDS_AT_ONCE, _COMMANDS_A_TEAM)
+        """A store holds this for each command that it runs for a team."""
+        self._pages = CommandSlots(total=1, per_team=1)
+        self._long_reads = CommandSlots(total=sys.maxsize, per_team=1)
 
     async def __aenter__(self) -> Self:
         self._maintenance = asyncio.create_task(self._maintain())
@@ -62,8 +86,10 @@ class Sessions(ABC):
 
     # Turns.
 
-    async def open(self, team: str, name: str, agent: str = "", user: str = "") -> OpenSession:
-        """Locks a session for a turn. Raises `busy()` or `no_session()`.
+    async def open(
+        self, team: str, name: str, agent: str = "", user: str = ""
+    ) -> tuple[OpenSession, Transcript]:
+        """Locks a session for a turn, and reads it from its checkpoint. Raises `busy()` or `no_session()`.
 
         With an `agent`, a session is made if `name` is empty, or is a new one of the caller's own choosing.
         """
@@ -85,9 +111,19 @@ class Sessions(ABC):
             raise busy()
         session = OpenSession(team, info, schedule_write=self._writer.schedule)
         self._open[team, info.id] = session
-        if name:  # nobody else knows an id that was just generated, so that needs no lock
-            await self._lock_and_load(session, may_make=bool(agent) and not is_generated_id(name))
-        return session
+        if not name:  # nobody else knows an id that was just generated, so that needs no lock
+            return session, Transcript(session)
+        return session, await self._lock_and_load(session, may_make=bool(agent) and not is_generated_id(name))
+
+    async def reserve(self, session: OpenSession, input_size: int, max_stored: int) -> None:
+        """Holds room for a new turn's input. Raises a `Refusal` if the session or its team has none.
+
+        Whatever the turn adds later is stored in any case, so that it never breaks off for want of room.
+        """
+        session.require_room()
+        size = input_size if session.position else input_size + SESSION_OVERHEAD
+        await self._quota.reserve(session.team, size, max_stored)
+        session.reserved = size
 
     async def cancel(self, team: str, name: str) -> SessionInfo:
         """Asks a running turn to end, and waits a moment for it to."""
@@ -113,7 +149,7 @@ class Sessions(ABC):
                 break
             await asyncio.sleep(1 / _CLOSING_POLLS_A_SECOND)
 
-    async def _lock_and_load(self, session: OpenSession, may_make: bool) -> None:
+    async def _lock_and_load(self, session: OpenSession, may_make: bool) -> Transcript:
         try:
             stored = await self._lock(session.team, session.info.id, session.token, may_make)
         except Refusal:
@@ -124,11 +160,42 @@ class Sessions(ABC):
             raise
         if stored is not None:
             session.load(stored)
-        elif not may_make:
+            try:
+                return await self._replay(session, stored)
+            except BaseException:
+                session.close("")
+                raise
+        if not may_make:
             self._forget(session)
             raise no_session()
+        return Transcript(session)
+
+    async def _replay(self, session: OpenSession, stored: Stored) -> Transcript:
+        transcript = Transcript(session, checkpoint=stored.checkpoint)
+        transcript.position = stored.start
+        async for chunk, next_position in self._chunks(session.team, stored, stored.start):
+            transcript.replay(chunk)
+            transcript.position = next_position
+        session.size = max(session.size, transcript.replayed_bytes)
+        return transcript
+
+    async def _write_and_count(self, writes: Sequence[Write]) -> Sequence[bool]:
+        accepted = await self._write(writes)
+        for write in writes:
+            size = len(write.chunk)
+            if size and write.position == 0:
+                size += SESSION_OVERHEAD
+            self._quota.note_written(write.team, size)
+            self._release(self._open[write.team, write.info.id], size)
+        return accepted
+
+    def _release(self, session: OpenSession, size: int) -> None:
+        released = min(size, session.reserved)
+        session.reserved -= released
+        self._quota.release(session.team, released)
 
     def _forget(self, session: OpenSession) -> None:
+        self._release(session, session.reserved)
         self._open.pop((session.team, session.info.id), None)
 
     def _now(self) -> int:
@@ -137,9 +204,58 @@ class Sessions(ABC):
 
     # Reading and deleting.
 
-    @abstractmethod
-    async def read(self, team: str, name: str, chunks: bool = True) -> Stored:
-        """A session, with its log unless `chunks` is False. Raises `no_session()`."""
+    async def read(self, team: str, name: str) -> Stored:
+        """A session without its log. Raises `no_session()`."""
+        session = self._open.get((team, name))
+        stored = await self._read_head(team, name)
+        if stored is not None:
+            return stored
+        if session is None or not session.reserved:
+            raise no_session()
+        return Stored(replace(session.info, status="running"), 0, 0)  # its first turn waits for a limit
+
+    def reading(self, team: str, stored: Stored) -> AbstractAsyncContextManager[None]:
+        """Hold this while you use a log's chunks. To bound memory, a team reads one long log at a time."""
+        is_short = stored.size is not None and stored.size <= PAGE_BYTES
+        return nullcontext() if is_short else self._long_reads.held_by(team)
+
+    async def chunks(self, team: str, stored: Stored) -> AsyncIterator[bytes | bytearray]:
+        """Yields the log as far as it went in `stored`. Raises `no_session()` if it is deleted meanwhile."""
+        async for chunk, _ in self._chunks(team, stored, 0):
+            yield chunk
+
+    async def last_result(self, team: str, stored: Stored) -> TurnResult | None:
+        """How a session's last turn ended, unless it has gone on since. It reads only the last chunk."""
+        async with self.reading(team, stored):
+            for position in reversed(range(stored.length)):
+                (piece,) = await self._page_of(team, stored, position, position + 1)
+                if position == stored.length - 1 and not ends_a_chunk(piece):
+                    return None
+                if begins_a_chunk(piece):
+                    async for chunk, _ in self._chunks(team, stored._replace(pieces=[piece]), position):
+                        return result_in(chunk)
+        return None
+
+    async def _chunks(
+        self, team: str, stored: Stored, position: int
+    ) -> AsyncIterator[tuple[bytes | bytearray, int]]:
+        """Yields each chunk from `position`, where `stored.pieces` begin, with the position after it."""
+        joiner = ChunkJoiner()
+        pieces = stored.pieces
+        while position < stored.length:
+            for piece in pieces or await self._page_of(team, stored, position, stored.length):
+                position += 1
+                chunk = joiner.add(piece)
+                if chunk is not None:
+                    yield chunk, position
+            pieces = ()
+
+    async def _page_of(self, team: str, stored: Stored, start: int, end: int) -> Sequence[bytes]:
+        async with self._pages.held_by(team):
+            pieces = await self._read_log(team, stored.info, start, end)
+        if not pieces:
+            raise no_session()
+        return pieces
 
     @abstractmethod
     async def page(self, team: str, before: tuple[int, str] | None, limit: int) -> list[SessionInfo]:
@@ -147,7 +263,7 @@ class Sessions(ABC):
 
     async def describe(self, team: str, name: str) -> SessionInfo:
         """A session without its log. Raises `no_session()`."""
-        stored = await self.read(team, name, chunks=False)
+        stored = await self.read(team, name)
         return stored.info
 
     async def delete(self, team: str, name: str) -> None:
@@ -165,19 +281,58 @@ class Sessions(ABC):
     async def facts(self, team: str, user: str) -> list[Fact]:
         """What is remembered about a user, the oldest first."""
 
-    @abstractmethod
-    async def add_fact(self, team: str, user: str, name: str, text: str) -> bool:
-        """Adds or replaces a fact. Returns False, and does neither, if the user has `MAX_FACTS` others."""
+    async def add_fact(self, team: str, user: str, name: str, text: str, max_stored: int) -> bool:
+        """Adds a fact, whose `name` follows from its text. Returns False if the user has `MAX_FACTS` others.
+
+        Raises a `Refusal` if the team has no room.
+        """
+        size = len(text.encode()) + FACT_OVERHEAD
+        await self._quota.reserve(team, size, max_stored)
+        try:
+            return await self._add_fact(team, user, name, text)
+        finally:
+            self._quota.note_written(team, size)
+            self._quota.release(team, size)
 
     @abstractmethod
     async def delete_facts(self, team: str, user: str, name: str = "") -> int:
         """Deletes one of a user's facts, or with no `name` all of them. Returns how many it deleted."""
 
+    # What teams store.
+
+    @abstractmethod
+    async def stored_by_team(self) -> dict[str, int]:
+        """The bytes that each team's sessions and facts count for. A team with none is left out."""
+
+    async def _sweep_for(self, team: str) -> bool:
+        async with self._pages.held_by(team):
+            return await self._sweep()
+
     # What else each store provides.
 
     @abstractmethod
+    async def _read_head(self, team: str, name: str) -> Stored | None:
+        """A session without its log, if there is one."""
+
+    @abstractmethod
+    async def _read_log(self, team: str, info: SessionInfo, start: int, end: int) -> Sequence[bytes]:
+        """One page of the pieces from `start` and before `end`. It is empty if that session has gone."""
+
+    @abstractmethod
+    async def _read_stored(self, team: str) -> int:
+        """The bytes that a team's sessions and facts count for."""
+
+    @abstractmethod
+    async def _add_fact(self, team: str, user: str, name: str, text: str) -> bool:
+        """Does what `add_fact` does, whether or not the team has room."""
+
+    @abstractmethod
+    async def _sweep(self) -> bool:
+        """Removes some of what has expired. Returns whether there may be more."""
+
+    @abstractmethod
     async def _lock(self, team: str, name: str, token: str, may_make: bool) -> Stored | None:
-        """Locks a session and reads it. Raises `busy()` if another process has it locked.
+        """Locks a session, and reads its checkpoint and first page. Raises `busy()` if it is locked.
 
         If there is no such session it returns None, and locks the name only if `may_make`.
         """

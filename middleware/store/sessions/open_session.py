@@ -6,14 +6,14 @@ unlocks the session. Once a chunk is rejected, the session is lost and nothing m
 
 import asyncio
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Self
 
 from middleware.errors import Refusal
+from middleware.store.sessions.chunks import ends_a_chunk, pieces_of
 from middleware.store.sessions.errors import SessionLost, lock_lost
 from middleware.store.sessions.records import SessionInfo, Stored, Write
-from middleware.transcript import Transcript
 
 MAX_SESSION_BYTES = 64 * 2**20
 _LINGER_SECONDS = 0.01
@@ -35,14 +35,22 @@ class OpenSession:
         self._on_cancel: Callable[[Refusal | None], None] | None = None
         """How to cancel the turn, once there is one."""
         self._schedule_write = schedule_write
-        self._stored_chunks: list[bytes] = []
-        self._position = 0
-        """How many chunks the stored log has."""
+        self.position = 0
+        """How many pieces the stored log has."""
+        self.size = 0
+        """The bytes that the session counted for when it was locked."""
+        self.reserved = 0
+        """The bytes of its team's room that are held for the turn's input."""
 
         self._unsent_lines: list[bytes] = []
+        self._unsent_checkpoint = (0, b"")
+        self._rest_of_chunk: Iterator[Write] = iter(())
+        """The writes that follow the one in flight, if that has a piece of a long chunk."""
         self._in_flight: Write | None = None
         self._closing_status: str | None = None
         """None until `close`."""
+        self._chunk_unlocks = False
+        """Whether the chunk in flight is the last."""
         self._unlocked = False
         self._linger_timer: asyncio.TimerHandle | None = None
         self._linger_is_over = False
@@ -68,20 +76,22 @@ class OpenSession:
             cancel_turn(None)
 
     def require_room(self) -> None:
-        """Refuses a new turn in a session that has grown too large. Call it before `transcript`."""
-        if sum(map(len, self._stored_chunks)) > MAX_SESSION_BYTES:
+        """Refuses a new turn in a session that has grown too large."""
+        if self.size > MAX_SESSION_BYTES:
             message = f"This session has passed {MAX_SESSION_BYTES >> 20} MiB; begin another."
             raise Refusal(message, code="request_too_large")
-
-    def transcript(self) -> Transcript:
-        """The stored log, as a transcript that appends to this session. Call it once."""
-        chunks = self._stored_chunks
-        self._stored_chunks = []
-        return Transcript(self, chunks)
 
     def append(self, line: bytes) -> None:
         """Buffers a line. It is sent at the next flush, or at `close`."""
         self._unsent_lines.append(line)
+
+    def discard(self) -> None:
+        """Drops the lines that are buffered."""
+        self._unsent_lines = []
+
+    def set_checkpoint(self, start: int, checkpoint: bytes) -> None:
+        """Has later turns read the log from the position `start`. It is stored with the buffered lines."""
+        self._unsent_checkpoint = (start, checkpoint)
 
     async def flush(self) -> None:
         """Waits until all that was appended is stored, and after `close`, until the session is unlocked.
@@ -95,7 +105,7 @@ class OpenSession:
         if not has_unsent and self._in_flight is None:
             return
         stored = asyncio.get_running_loop().create_future()
-        if self._in_flight is not None and (self._in_flight.unlock or not has_unsent):
+        if self._in_flight is not None and (self._chunk_unlocks or not has_unsent):
             self._waiting_for_in_flight.append(stored)
         else:
             self._waiting_for_next.append(stored)
@@ -128,8 +138,8 @@ class OpenSession:
     def load(self, stored: Stored) -> None:
         """Takes what the store had when the session was locked."""
         self.info = stored.info
-        self._stored_chunks = stored.chunks
-        self._position = len(stored.chunks)
+        self.position = stored.length
+        self.size = stored.size or 0
 
     async def until_unlocked(self) -> None:
         """Waits for a closed session's last write. If the session isn't closed, it returns at once."""
@@ -139,6 +149,8 @@ class OpenSession:
 
     @property
     def wants_to_write(self) -> bool:
+        if self._in_flight is not None:
+            return True
         return bool(self._waiting_for_next) or self._linger_is_over or self._closing_status is not None
 
     def next_write(self) -> Write:
@@ -150,9 +162,15 @@ class OpenSession:
         status = self._closing_status or ""
         if chunk and not status:  # the turn has no result yet
             status = "interrupted" if unlock else "running"
-        self._in_flight = Write(self.team, self.info, self.token, self._position, chunk, status, unlock)
+        whole = Write(
+            self.team, self.info, self.token, self.position, chunk, status, unlock, *self._unsent_checkpoint
+        )
+        self._rest_of_chunk = _in_pieces(whole)
+        self._in_flight = next(self._rest_of_chunk)
+        self._chunk_unlocks = unlock
 
         self._unsent_lines = []
+        self._unsent_checkpoint = (0, b"")
         self._waiting_for_in_flight = self._waiting_for_next
         self._waiting_for_next = []
         if self._linger_timer is not None:
@@ -165,13 +183,15 @@ class OpenSession:
         """Takes the store's answer to the write in flight. Returns whether no more writes will follow."""
         write = self._in_flight
         assert write is not None
-        self._in_flight = None
+        self._in_flight = next(self._rest_of_chunk, None) if accepted else None
         self._unlocked = write.unlock
         if write.chunk:
-            self._position += 1
+            self.position += 1
             if not accepted:
                 self.lost = True
                 self.fail_waiters(lock_lost)
+        if self._in_flight is not None:
+            return False
         for stored in self._waiting_for_in_flight:
             if not stored.done():
                 stored.set_result(None)
@@ -185,3 +205,12 @@ class OpenSession:
                 stored.set_exception(make_error())
         self._waiting_for_in_flight = []
         self._waiting_for_next = []
+
+
+def _in_pieces(whole: Write) -> Iterator[Write]:
+    """Yields the writes of one chunk. All else that it changes goes with the last."""
+    for position, piece in enumerate(pieces_of(whole.chunk), whole.position):
+        if ends_a_chunk(piece):
+            yield whole._replace(position=position, chunk=piece)
+        else:
+            yield Write(whole.team, whole.info, whole.token, position, piece, "running", unlock=False)

@@ -2,12 +2,16 @@
 
 import re
 import secrets
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
 
 from middleware.errors import invalid
 
+SESSION_OVERHEAD = 1_024
+FACT_OVERHEAD = 256
+"""The bytes that a session and a fact count for besides their text, for their keys and indexes."""
 _MAX_USER_LENGTH = 256
 
 is_session_id = re.compile(r"[A-Za-z0-9_][\w.:@+=-]{0,127}", re.ASCII).fullmatch
@@ -28,10 +32,19 @@ class SessionInfo(Struct, array_like=True):
 
 
 class Stored(NamedTuple):
-    """A session as it was read. Each chunk of its log is one or more lines of its transcript."""
+    """A session as it was read. Its log is a list of pieces, which `chunks.py` describes."""
 
     info: SessionInfo
-    chunks: list[bytes]
+    length: int
+    """How many pieces its log has."""
+    size: int | None
+    """The bytes that it counts for. None while some that an earlier release stored are uncounted."""
+    start: int = 0
+    """The position in the log from which a turn reads."""
+    checkpoint: bytes = b""
+    """What a turn needs of the log before `start`."""
+    pieces: Sequence[bytes] = ()
+    """The first page of the log from `start`."""
 
 
 class Fact(NamedTuple):
@@ -51,9 +64,13 @@ class Write(NamedTuple):
     position: int
     """Where the chunk goes in the log. A chunk at 0 makes the session."""
     chunk: bytes
+    """A chunk, or a piece of a long one."""
     status: str
     """The session's new status, or empty to leave it as it is."""
     unlock: bool
+    start: int = 0
+    checkpoint: bytes = b""
+    """If there is one, it and `start` replace the session's."""
 
 
 def generate_id() -> str:

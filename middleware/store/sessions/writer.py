@@ -5,7 +5,8 @@ A batch that fails is tried again until it succeeds. Turns don't wait for that: 
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 
@@ -15,7 +16,7 @@ from middleware.store.sessions.open_session import OpenSession
 from middleware.store.sessions.records import Write
 
 _MAX_WRITES_AT_ONCE = 256
-_MAX_BYTES_AT_ONCE = 2**20
+_MAX_BYTES_AT_ONCE = 256 * 1024
 """A batch ends with the write that takes it past this."""
 _RETRY_SECONDS = 0.2
 
@@ -32,7 +33,8 @@ class SessionWriter:
     ) -> None:
         self._write = write
         self._on_finished = on_finished
-        self._queued: dict[OpenSession, None] = {}
+        self._queued: dict[str, dict[OpenSession, None]] = {}
+        """By team. A team or a session that has had its turn goes to the back."""
         self.task: asyncio.Task[None] | None = None
         """Runs only while there is something to write."""
         self.failing = False
@@ -42,7 +44,7 @@ class SessionWriter:
         """Puts the session's next write in a coming batch."""
         if session.lost:
             return
-        self._queued[session] = None
+        self._queued.setdefault(session.team, {})[session] = None
         if self.task is None:
             self.task = asyncio.create_task(self._write_queued())
 
@@ -58,22 +60,38 @@ class SessionWriter:
                     continue
                 self.failing = False
                 for session, accepted in zip(batch, answers, strict=True):
-                    del self._queued[session]
+                    self._dequeue(session)
                     finished = session.acknowledge(accepted)
                     if finished:
                         self._on_finished(session)
                     elif session.wants_to_write:
-                        self._queued[session] = None
+                        self.schedule(session)
         finally:
             self.task = None
+
+    def _dequeue(self, session: OpenSession) -> None:
+        of_its_team = self._queued.pop(session.team)
+        del of_its_team[session]
+        if of_its_team:
+            self._queued[session.team] = of_its_team
+
+    def _in_turn(self) -> Iterator[OpenSession]:
+        """Yields the first session of each team, then the second of each, and so on."""
+        teams = deque(iter(sessions) for sessions in self._queued.values())
+        while teams:
+            sessions = teams.popleft()
+            session = next(sessions, None)
+            if session is not None:
+                teams.append(sessions)
+                yield session
 
     def _next_batch(self) -> dict[OpenSession, Write]:
         batch = {}
         size = 0
-        for session in islice(self._queued, _MAX_WRITES_AT_ONCE):
+        for session in islice(self._in_turn(), _MAX_WRITES_AT_ONCE):
             write = session.next_write()
             batch[session] = write
-            size += len(write.chunk)
+            size += len(write.chunk) + len(write.checkpoint)
             if size > _MAX_BYTES_AT_ONCE:
                 break
         return batch
@@ -82,5 +100,5 @@ class SessionWriter:
         if not self.failing:
             log.error("sessions can't be stored, so turns fail until they can: %s", error)
         self.failing = True
-        for session in self._queued:
+        for session in self._in_turn():
             session.fail_waiters(partial(not_stored, session.info.id))

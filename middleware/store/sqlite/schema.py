@@ -63,10 +63,38 @@ _MIGRATIONS = {
     CREATE INDEX audit_by_shelf ON audit (shelf, number);
     CREATE TABLE register (name TEXT PRIMARY KEY, data BLOB);
     """,
+    # A `size` is in bytes, and includes 1,024 for each session and 256 for each fact.
     4: """
     CREATE INDEX usage_by_team ON usage (team, day, key, model);
     CREATE INDEX session_spend_by_holder ON session_spend (holder, end_day, budget);
     CREATE INDEX owners_by_team ON owners (team, object, provider);
+    CREATE TABLE checkpoints (team TEXT, id TEXT, start INTEGER, checkpoint BLOB, UNIQUE (team, id));
+    CREATE TABLE team_sizes (team TEXT PRIMARY KEY, size INTEGER) WITHOUT ROWID;
+    ALTER TABLE sessions ADD COLUMN size INTEGER NOT NULL DEFAULT 1024;
+    UPDATE sessions SET size = size + (
+        SELECT total(length(chunk)) FROM session_log WHERE (team, id) = (sessions.team, sessions.id)
+    );
+    INSERT INTO team_sizes SELECT team, sum(size) FROM (
+        SELECT team, size FROM sessions UNION ALL SELECT team, 256 + length(CAST(text AS BLOB)) FROM facts
+    ) GROUP BY team;
+    CREATE TRIGGER chunk_added AFTER INSERT ON session_log BEGIN
+        UPDATE sessions SET size = size + length(new.chunk) WHERE (team, id) = (new.team, new.id);
+        UPDATE team_sizes SET size = size + length(new.chunk) WHERE team = new.team;
+    END;
+    CREATE TRIGGER session_added AFTER INSERT ON sessions BEGIN
+        INSERT INTO team_sizes VALUES (new.team, new.size)
+        ON CONFLICT (team) DO UPDATE SET size = size + excluded.size;
+    END;
+    CREATE TRIGGER session_removed AFTER DELETE ON sessions BEGIN
+        UPDATE team_sizes SET size = size - old.size WHERE team = old.team;
+    END;
+    CREATE TRIGGER fact_added AFTER INSERT ON facts BEGIN
+        INSERT INTO team_sizes VALUES (new.team, 256 + length(CAST(new.text AS BLOB)))
+        ON CONFLICT (team) DO UPDATE SET size = size + excluded.size;
+    END;
+    CREATE TRIGGER fact_removed AFTER DELETE ON facts BEGIN
+        UPDATE team_sizes SET size = size - 256 - length(CAST(old.text AS BLOB)) WHERE team = old.team;
+    END;
     """,
 }
 """The statements that take a file from each format to the next."""

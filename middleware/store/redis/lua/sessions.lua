@@ -1,10 +1,11 @@
--- Sessions and remembered facts. It is a script of its own, which `redis/sessions.py` calls.
+-- Sessions and remembered facts. It follows `session_sizes.lua` in the script that `redis/sessions.py` calls.
 --
 -- ARGV: the operation, the time or '', the retention, the lease, and the operation's own arguments. Times
 -- are milliseconds. A session's NAME is its team and its id, and a USER is a team and a user's name, each
 -- with a line break between. The keys are:
---   session:NAME  a hash of agent, user, status, created and updated, and of the lock's token and `until`
---   log:NAME      the list of its chunks
+--   session:NAME  a hash of agent, user, status, created and updated, and of the lock's token and `until`.
+--                 If it has a `checkpoint`, a turn reads its log from the position `start`.
+--   log:NAME      the list of its chunks, and of the pieces of long ones
 --   team:TEAM     an index of a team's sessions, in the order of its members: the time of creation in 15
 --                 digits, a space and the id
 --   used          every session, scored by its last use
@@ -15,16 +16,16 @@
 -- * Only the token that last locked a session can write to it, even after its lease has run out.
 -- * A chunk is appended only at the position that its writer names, so a write that is repeated applies once.
 -- * No key has a TTL. What has expired is not read, and `sweep` removes it.
+-- * Every operation's work has a bound, however much is stored.
 
 local FORMAT = '1'
 local ID_IN_MEMBER = 17 -- where the id begins in a member of a team's index
 local FIRST_ARGUMENT = 5 -- of the operation's own
 local MAX_NAMED_ARGUMENTS = 5 -- an operation reads any more from ARGV itself
-local ARGUMENTS_A_WRITE = 8
+local ARGUMENTS_A_WRITE = 10
 local MIN_CANCEL_LASTS = 10000
-local SWEPT_AT_ONCE = 200
+local SWEPT_AT_ONCE = 100
 
-local prefix = KEYS[1]
 local retention = tonumber(ARGV[3])
 local lease = tonumber(ARGV[4])
 
@@ -54,6 +55,7 @@ local function remove(name)
   if created then redis.call('ZREM', index_entry(name, created)) end
   redis.call('UNLINK', prefix .. 'session:' .. name, prefix .. 'log:' .. name)
   redis.call('ZREM', prefix .. 'used', name)
+  set_size(SESSION .. name, 0)
 end
 
 -- Returns { agent, user, status, created, updated }, or false if there is no such session or it has expired.
@@ -71,12 +73,12 @@ local function describe(name)
   return { agent, user, status, created, updated }
 end
 
--- Returns { description, chunks }, or false. The chunks are left out unless `with_log`.
-local function read(name, with_log)
+-- Returns { description, the length of its log, its size or false }, or false.
+local function read(name)
   local info = describe(name)
   if not info then return false end
-  if not with_log then return { info, {} } end
-  return { info, redis.call('LRANGE', prefix .. 'log:' .. name, 0, -1) }
+  local length = redis.call('LLEN', prefix .. 'log:' .. name)
+  return { info, length, counted_of(name) == length and size_of(SESSION .. name) }
 end
 
 local function create(name, token, agent, user)
@@ -88,7 +90,7 @@ local function create(name, token, agent, user)
 end
 
 -- Applies one `Write`. Returns 1 if it is accepted, now or before, and 0 if it is rejected.
-local function write(name, token, position, chunk, status, unlock, agent, user)
+local function write(name, token, position, chunk, status, unlock, agent, user, start, checkpoint)
   local session = prefix .. 'session:' .. name
   local log = prefix .. 'log:' .. name
   local owner = read_lock(name)
@@ -107,6 +109,8 @@ local function write(name, token, position, chunk, status, unlock, agent, user)
     local locked_until = now + lease
     if unlock ~= '' then locked_until = 0 end
     redis.call('RPUSH', log, chunk)
+    count_pieces(name, position, { chunk })
+    if checkpoint ~= '' then redis.call('HSET', session, 'start', start, 'checkpoint', checkpoint) end
     redis.call('HSET', session, 'status', status, 'updated', now, 'until', locked_until)
     redis.call('ZADD', prefix .. 'used', now, name)
   elseif unlock ~= '' and owner then
@@ -119,23 +123,32 @@ local function write(name, token, position, chunk, status, unlock, agent, user)
   return 1
 end
 
-local operations = {}
+operations.read = read
 
-function operations.read(name, chunks)
-  return read(name, chunks ~= '')
+-- Returns a page of the log of the session that was made at `created`.
+function operations.log(name, created, start, stop)
+  if redis.call('HGET', prefix .. 'session:' .. name, 'created') ~= created then return {} end
+  return read_page(name, tonumber(start), tonumber(stop))
 end
 
--- Returns 'busy', or else what `read` does. A name with no session is locked only if `may_make`.
+-- Returns 'busy', or else what `read` does, followed by the start, the checkpoint and the page from there.
+-- A name with no session is locked only if `may_make`.
 function operations.lock(name, token, may_make)
   local owner, is_locked = read_lock(name)
   if is_locked and owner ~= token then return 'busy' end
-  local stored = read(name, true)
-  if not stored then remove(name) end -- it may have expired, and not been swept yet
-  if stored or may_make ~= '' then
-    redis.call('HSET', prefix .. 'session:' .. name, 'token', token, 'until', now + lease, 'updated', now)
+  local session = prefix .. 'session:' .. name
+  local stored = read(name)
+  if not stored then
+    remove(name) -- it may have expired, and not been swept yet
+    if may_make == '' then return false end
     redis.call('ZADD', prefix .. 'used', now, name)
   end
-  return stored
+  redis.call('HSET', session, 'token', token, 'until', now + lease)
+  if not stored then return false end
+  local info, length, size = unpack(stored)
+  local start, checkpoint = unpack(redis.call('HMGET', session, 'start', 'checkpoint'))
+  start = tonumber(start) or 0
+  return { info, length, size, start, checkpoint or '', read_page(name, start, length) }
 end
 
 -- Takes any number of writes, and returns whether each was accepted.
@@ -176,21 +189,18 @@ function operations.delete(name)
   return 1
 end
 
--- Returns up to `limit` of { id, description }, the newest first. It reads on past expired sessions.
+-- Looks at up to `limit` sessions, the newest first. Returns { id, description } for each that has not expired,
+-- and the `before` from which to go on, or '' at the end.
 function operations.page(team, before, limit)
-  local index = prefix .. 'team:' .. team
+  local members = redis.call('ZREVRANGEBYLEX', prefix .. 'team:' .. team, before, '-', 'LIMIT', 0, limit)
   local found = {}
-  while #found < tonumber(limit) do
-    local members = redis.call('ZREVRANGEBYLEX', index, before, '-', 'LIMIT', 0, limit - #found)
-    if #members == 0 then break end
-    for _, member in ipairs(members) do
-      local id = member:sub(ID_IN_MEMBER)
-      local info = describe(team .. '\n' .. id)
-      if info then found[#found + 1] = { id, info } end
-      before = '(' .. member
-    end
+  for _, member in ipairs(members) do
+    local id = member:sub(ID_IN_MEMBER)
+    local info = describe(team .. '\n' .. id)
+    if info then found[#found + 1] = { id, info } end
   end
-  return found
+  if #members < tonumber(limit) then return { found, '' } end
+  return { found, '(' .. members[#members] }
 end
 
 function operations.facts(user)
@@ -205,6 +215,7 @@ function operations.add_fact(user, id, text, max_facts)
   redis.call('SET', prefix .. 'format', FORMAT)
   redis.call('HSET', facts, id, string.format('%d', now) .. ' ' .. text)
   redis.call('ZADD', prefix .. 'fact_ages', now, id .. ' ' .. user)
+  count_fact(user, id)
   return 1
 end
 
@@ -217,6 +228,7 @@ function operations.delete_facts(user, only_id)
   for _, id in ipairs(ids) do
     count = count + redis.call('HDEL', facts, id)
     redis.call('ZREM', prefix .. 'fact_ages', id .. ' ' .. user)
+    count_fact(user, id)
   end
   return count
 end
