@@ -3,15 +3,18 @@
 import asyncio
 import json
 import random
+from contextlib import closing
 
 import aiohttp
 import pytest
+from redis import Redis
 
 from gateway.host import Host
 from middleware import Refusal
-from tests.middleware.store.test_formats import restore
-from tests.support import toys
+from middleware.store.redis.address import parse_redis_url
+from tests.support import toys, wire
 from tests.support.agents import calls, heard, hosting, resume, says, session, turn
+from tests.support.formats import restore
 from tests.support.gateway import OTHER_KEY, model
 from tests.support.ledger import rows
 from tests.support.oversight import BY_WORD, guarded
@@ -21,7 +24,7 @@ pytestmark = pytest.mark.usefixtures("agent_setup")
 
 TURNS = "/v1/agents/helper/turns"
 PREFIX = "{scallion:sessions}:"
-ONE_A_DAY = {"rate_limit": {"requests": "1/day"}}
+ONE_A_DAY = {"limits": {"requests": "1/day"}}
 
 
 class SqliteContents:
@@ -50,13 +53,18 @@ class SqliteContents:
 
 
 class RedisContents:
-    def __init__(self, client):
-        self._client = client
+    def __init__(self, url):
+        address = parse_redis_url(url)
+        self._client = Redis(*address.nodes[0], db=address.db)
+        self._prefix = f"{{{address.prefix}:sessions}}:"
+
+    def close(self):
+        self._client.close()
 
     def everything(self):
         """A lock leaves its token, in place of the last."""
         found = {}
-        for key in self._client.keys(f"{PREFIX}*"):
+        for key in self._client.keys(f"{self._prefix}*"):
             if b":session:" in key:
                 found[key] = self._client.hgetall(key) | {b"token": b""}
             else:
@@ -64,23 +72,25 @@ class RedisContents:
         return found
 
     def log(self, name):
-        return self._client.lrange(f"{PREFIX}log:a\n{name}", 0, -1)
+        return self._client.lrange(f"{self._prefix}log:a\n{name}", 0, -1)
 
     def spoil(self, name, position):
-        self._client.lset(f"{PREFIX}log:a\n{name}", position, b"{")
+        self._client.lset(f"{self._prefix}log:a\n{name}", position, b"{")
 
     def cut(self, name, length):
-        self._client.ltrim(f"{PREFIX}log:a\n{name}", 0, length - 1)
+        self._client.ltrim(f"{self._prefix}log:a\n{name}", 0, length - 1)
 
     def drop_checkpoint(self, name):
-        self._client.hdel(f"{PREFIX}session:a\n{name}", "start", "checkpoint")
+        self._client.hdel(f"{self._prefix}session:a\n{name}", "start", "checkpoint")
 
 
 @pytest.fixture
 def contents(request, store_url, tmp_path):
     if request.node.callspec.params["store_url"] == "embedded":
-        return SqliteContents(tmp_path)
-    return RedisContents(request.getfixturevalue("redis").client)
+        yield SqliteContents(tmp_path)
+    else:
+        with closing(RedisContents(store_url)) as in_redis:
+            yield in_redis
 
 
 async def stored_bytes(gateway, team="a"):
@@ -92,7 +102,7 @@ def refusing(provider):
     limited = {"base_url": provider.url, "dialects": ["chat"], **ONE_A_DAY}
     return {
         "rate": (hosting(team=ONE_A_DAY), "rate_limit_exceeded"),
-        "budget": (hosting(team={"budget": {"requests": "1/day"}}), "insufficient_quota"),
+        "budget": (hosting(team={"budget": {"tokens": "10k/day"}}), "insufficient_quota"),
         "provider": (hosting() | {"providers": {"p": limited}}, "rate_limit_exceeded"),
         "guardrail": (hosting() | guarded(check=BY_WORD, at="input"), "guardrail_blocked"),
     }
@@ -103,6 +113,7 @@ def refusing(provider):
 async def test_a_refused_turn_stores_nothing(start, provider, clock, contents, by):
     config, code = refusing(provider)[by]
     gateway = await start(**config)
+    provider.will(says("Done.", counts=wire.Counts(10, 10_000)))
     assert (await turn(gateway, session="old"))["status"] == "completed"
     before = contents.everything()
     clock.advance(1)
@@ -153,11 +164,12 @@ async def test_a_refused_turn_leaves_a_paused_one_as_it_was(start, provider, clo
 
 async def test_a_large_turn_that_is_out_of_requests_is_not_scanned(start, log):
     toys.gates["check"].set()
-    gateway = await start(**hosting(team=ONE_A_DAY), **guarded(check="tests.support.checks:slow", at="input"))
-    await turn(gateway)
-    checks = len(log)
+    guardrails = [{"check": "tests.support.checks:slow", "at": "input"}]
+    gateway = await start(**hosting(team=ONE_A_DAY, guardrails=guardrails))
+    assert ((await turn(gateway, "x" * 100_000))["status"], log) == ("blocked", ["checking"])
+    await gateway.call()
     assert (await turn(gateway, "x" * 100_000))["error"]["code"] == "rate_limit_exceeded"
-    assert len(log) == checks > 0
+    assert log == ["checking"]
 
 
 @on_both_stores
@@ -211,7 +223,7 @@ async def test_a_memory_counts_once_until_it_is_deleted(start, provider):
 @pytest.mark.parametrize("name", ["sqlite_3.sql", "redis_sessions_1.json"])
 async def test_what_an_earlier_release_stored_is_counted(start, tmp_path, redis, name):
     gateway = await start(max_stored="5kB", **restore(name, tmp_path, redis), **hosting())
-    contents = SqliteContents(tmp_path) if name.startswith("sqlite") else RedisContents(redis.client)
+    contents = SqliteContents(tmp_path) if name.startswith("sqlite") else RedisContents(redis.url)
     fact = 256 + len("Likes tea.")
     assert await stored_bytes(gateway) == 1_024 + sum(map(len, contents.log("s"))) + fact
     assert (await gateway.send(TURNS, {"input": "Hi"})).code == "storage_full"

@@ -1,32 +1,14 @@
 """What each release stored opens whole. The files were written by the first release of each format."""
 
-import base64
-import json
-import sqlite3
-from contextlib import closing
-from pathlib import Path
-
 import pytest
 
 from middleware import Refusal
 from middleware.agents.history import view_of
 from middleware.transcript import Transcript
 from tests.support.agents import SIGNATURE, heard, hosting, resume, says, session
+from tests.support.formats import FORMATS, restore
 from tests.support.ledger import BUDGETS, SESSION, imported, spent
 from tests.support.oversight import audited, decide, pending
-
-FORMATS = Path(__file__).parent / "formats"
-
-
-def restore(name, tmp_path, redis):
-    """Returns the config's `store`."""
-    text = (FORMATS / name).read_text()
-    if name.startswith("sqlite"):
-        with closing(sqlite3.connect(tmp_path / "scallion.db")) as connection:
-            connection.executescript(text)
-    for command in json.loads(text) if name.startswith("redis") else ():
-        redis.do(*map(base64.b64decode, command))
-    return {"store": redis.url} if name.startswith("redis") else {}
 
 
 @pytest.mark.parametrize("name", ["sqlite_2.sql", "redis_1.json", "export_1.jsonl"])
