@@ -31,6 +31,7 @@ from middleware.agents.layers.turn_gates import AnsweredInput, InputGate, NoteGa
 from middleware.clock import Clock
 from middleware.context import ToolHost
 from middleware.governance.oversight import Oversight
+from middleware.guardrails.guardrail import Guardrail
 from middleware.layer import Middleware, Next
 from middleware.layers.early_refusal import EarlyRefusal
 from middleware.store.sessions import Sessions
@@ -108,7 +109,9 @@ def _around_each_step(agent: Agent, tool_chain: Next, services: TurnServices) ->
 
 
 def _may_answer_or_switch_model(agent: Agent) -> bool:
-    return bool(agent.before_step or agent.prepare_step or agent.layers("step") or agent.layers("model"))
+    own_layers = [*agent.layers("step"), *agent.layers("model")]
+    only_guardrails = all(type(layer) is Guardrail for layer in own_layers)
+    return bool(agent.before_step or agent.prepare_step) or not only_guardrails
 
 
 def _is_guarded(agent: Agent, oversight: Oversight) -> bool:
