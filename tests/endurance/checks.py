@@ -6,6 +6,7 @@ from bisect import bisect_right
 from collections import Counter
 
 from tests.endurance.callers import CAP, LONGEST_PROMPT
+from tests.endurance.neighbours import PATIENCE
 from tests.endurance.teams import CALLERS_BY_TEAM, CALLS_PER_SECOND, CONCURRENCY, LEASE
 from tests.support.gateway import PRICE
 
@@ -34,6 +35,38 @@ async def most_calls_succeed(soak):
         own = {key[2]: count for key, count in soak.callers.outcomes.items() if key[:2] == ("wild", mode)}
         parts[mode] = round(own.get(good, 0) / sum(own.values()), 2)
     return min(parts.values()) >= 0.5, f"of the calls under no tight limit, these parts succeeded: {parts}"
+
+
+def _met_a_fault(soak, call):
+    """Whether the call's error is one that a killed worker or a frozen Redis explains."""
+    if call.outcome == "cut off":
+        killed = any(call.began - 0.5 <= kill <= call.ended for kill in soak.kills)
+        return killed and call.replica is not soak.single_worker
+    frozen = any(began <= call.ended and call.began <= ended + 1 for began, ended in soak.freezes)
+    return frozen and call.outcome in ("store_unavailable", "gave up")
+
+
+async def the_quiet_team_is_unharmed(soak):
+    neighbours = soak.neighbours
+    outcomes = Counter(call.outcome for call in neighbours.quiet if not _met_a_fault(soak, call))
+    return outcomes.keys() == {"steady"} and len(neighbours.noise) == 6, (
+        f"the quiet team's calls, by provider or error: {dict(outcomes)}; "
+        f"the noisy team's rounds: {dict(neighbours.noise)}"
+    )
+
+
+async def the_mute_providers_traffic_moved(soak):
+    neighbours = soak.neighbours
+    calls = [call for call in neighbours.impatient if not _met_a_fault(soak, call)]
+    noticed_by = neighbours.mute_from + 3 * PATIENCE
+    during = Counter(call.outcome for call in calls if noticed_by <= call.began < neighbours.mute_until)
+    after = Counter(call.outcome for call in calls if call.began >= neighbours.mute_until)
+    free = await soak.single_worker.metric("gateway_upstream_attempts_total", outcome="unanswered")
+    moved = during["standby"] >= 0.8 * during.total() > 0
+    return bool(moved and after["mute"] and soak.mute_warnings and free), (
+        f"once a provider had been mute for {3 * PATIENCE} s, its calls were {dict(during)}, "
+        f"and when it was back {dict(after)}; it was logged {soak.mute_warnings} times"
+    )
 
 
 async def reloads_were_taken(soak):
@@ -145,6 +178,8 @@ async def resources_are_level(soak):
 CHECKS = (
     answers_are_clear,
     most_calls_succeed,
+    the_quiet_team_is_unharmed,
+    the_mute_providers_traffic_moved,
     reloads_were_taken,
     rates_held,
     concurrency_held,

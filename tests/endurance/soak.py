@@ -18,6 +18,7 @@ import uvloop
 from tests.endurance import teams
 from tests.endurance.callers import Callers
 from tests.endurance.checks import CHECKS
+from tests.endurance.neighbours import Neighbours
 from tests.endurance.upstream import Upstream
 from tests.support.gateway import served
 from tests.support.provider import Provider
@@ -28,7 +29,10 @@ class Soak:
     def __init__(self, seed, seconds, folder):
         self.seconds, self.folder, self.chance = seconds, folder, random.Random(seed)
         self.upstream = Upstream(random.Random(seed))
+        self.neighbours = Neighbours(random.Random(seed), seconds)
         self.kills = []
+        self.freezes = []
+        self.mute_warnings = 0
         self.resource_samples = []
         self.tracebacks = []
         self.budget = round(teams.USD_PER_MINUTE * seconds / 60, 4)
@@ -36,6 +40,7 @@ class Soak:
 
     def write_configs(self):
         config = teams.config(self.provider.url, self.redis.url, self.budget, self.reloads)
+        config = self.neighbours.add_to(config)
         for workers in (1, 2):
             (new := self.folder / "new").write_text(json.dumps(config | {"workers": workers}))
             new.rename(self.folder / f"{workers}.json")
@@ -45,6 +50,7 @@ class Soak:
             self.redis = running.enter_context(Server(self.folder, "appendonly yes"))
             self.provider = await running.enter_async_context(Provider().running())
             self.provider.otherwise, self.provider.seen = self.upstream, deque(maxlen=0)
+            await self.neighbours.start_providers(running)
             self.write_configs()
             self.replicas = [
                 await running.enter_async_context(served("serve", "-c", self.folder / f"{workers}.json"))
@@ -69,6 +75,7 @@ class Soak:
                     for team, (size, behaviours) in teams.CALLERS_BY_TEAM.items()
                     for _ in range(size)
                 ),
+                self.neighbours.keep_calling(self.replicas, until),
                 self._inject_faults(until - teams.LEASE),
                 self._sample(until),
             )
@@ -77,6 +84,7 @@ class Soak:
     async def _read(self, pipe):
         while data := await pipe.read(2**16):
             self.tracebacks += [data.decode(errors="replace")[:2_000]] * (b"Traceback" in data)
+            self.mute_warnings += data.count(b"at `mute` is unhealthy")
 
     async def _inject_faults(self, until):
         while True:
@@ -90,8 +98,10 @@ class Soak:
                     self.write_configs()
                 elif name == "a frozen Redis":
                     self.redis.freeze()
+                    frozen_at = time.monotonic()
                     await asyncio.sleep(self.chance.uniform(0.5, 3))
                     self.redis.thaw()
+                    self.freezes.append((frozen_at, time.monotonic()))
                 else:
                     self.chance.choice(psutil.Process(self.replicas[1].process.pid).children()).kill()
                     self.kills.append(now := time.monotonic())

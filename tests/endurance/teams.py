@@ -42,7 +42,7 @@ def config(provider_url, redis_url, budget, revision):
         },
         tools={"charge": {"http": f"{provider_url}/charge"}},
         agents={"helper": helper},
-        stack=["metrics", *guardrail, "rate_limit", "budget", "retry", timeout],
+        stack=["metrics", *guardrail, "rate_limit", "budget", "retry", "team", timeout],
         tool_stack=["retry"],
         store=redis_url,
         lease=LEASE,
