@@ -106,14 +106,16 @@ class Register:
             raise Refusal(
                 "Someone else has just changed this. Look, and try again.", code="conflict", status=409
             )
-        # The store may lose the write before anyone has read it back.
+        # The store may lose the write before anyone has read it back, so it goes into the copy at once.
+        written = [_decode(swap.new) for swap in swaps if swap.new]
         async with self._reading:
             self._version = _OUTDATED
-            written = [_decode(swap.new) for swap in swaps if swap.new]
-            own = {entry.stored_name: entry for entry in written}
-            await self._adopt(await asyncio.to_thread(_merged, self._entries, own))
-        with suppress(StoreError):
+            self._entries = _with_later(self._entries, written)
+        try:
             await self.catch_up()
+        except StoreError:
+            async with self._reading:
+                await self._adopt(await asyncio.to_thread(_merged, self._entries, {}))
 
     def _swap(self, name: str, entry: Entry | None) -> Swap:
         new = b"" if entry is None else msgspec.json.encode(entry)
@@ -209,7 +211,7 @@ class Register:
                     return  # another replica is at it, and the next read shows what is left
                 self._version = _OUTDATED
                 del self._unrepaired[: len(names)]
-                self._stored.update({swap.name: swap.new for swap in swaps})
+                self._stored = self._stored | {swap.name: swap.new for swap in swaps}
                 restored += len(entries)
         finally:
             self.restored_count += restored
@@ -230,6 +232,15 @@ def _read(data: bytes) -> Entry | None:
         log.error("an issued key or a grant is of a format that this release can't read, and is left out")
         return None
     return entry
+
+
+def _with_later(entries: Entries, written: Sequence[Entry]) -> Entries:
+    """The entries with those that were written, unless later ones have come meanwhile."""
+    changed = dict(entries)
+    for entry in written:
+        if entry.revision >= changed.get(entry.stored_name, entry).revision:
+            changed[entry.stored_name] = entry
+    return changed
 
 
 def _merged(ours: Entries, theirs: Entries) -> dict[str, Entry]:

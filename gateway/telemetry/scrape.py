@@ -4,6 +4,8 @@ A scrape can have half a million samples. So it is made and sent a few rows at a
 takes it, and its lines are filled into a template: `generate_latest` would take ten times as long.
 """
 
+import sys
+from array import array
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -88,7 +90,9 @@ async def as_snapshot(families: Families, pacer: Pacer) -> AsyncIterator[bytes]:
 def add_to_snapshot(snapshot: Snapshot, line: bytes) -> None:
     """Takes in one line of `as_snapshot`."""
     family, rows = _decode_part(line)
-    snapshot.setdefault(family, {}).update(rows)
+    known = snapshot.setdefault(family, {})
+    for labels, numbers in rows:
+        known[tuple(map(sys.intern, labels))] = array("d", numbers)  # both save most of the memory
 
 
 class _Heading(Collector):

@@ -4,6 +4,7 @@ A snapshot is never changed once it is whole, so a scrape can go on reading one 
 """
 
 import operator
+from array import array
 from collections.abc import Callable, Iterable, Sequence
 
 from gateway.telemetry.output import dropped_lines
@@ -81,4 +82,4 @@ def _cumulative_part(snapshot: Snapshot) -> Snapshot:
 def _merge(totals: dict[tuple[str, ...], Sequence[float]], rows: Iterable[Row], combine: _Combine) -> None:
     for labels, numbers in rows:
         known = totals.get(labels)
-        totals[labels] = numbers if known is None else tuple(map(combine, known, numbers))
+        totals[labels] = numbers if known is None else array("d", map(combine, known, numbers))

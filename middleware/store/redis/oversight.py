@@ -30,6 +30,8 @@ class RedisOversight(OversightStore):
         self._mark = 0
         """The time of this process's latest write that Redis has confirmed."""
         self._answers = False
+        self._register: tuple[str, dict[str, bytes]] = ("", {})
+        """Its version and its entries as they were last read, so that only changes need be."""
 
     async def check(self) -> Loss | None:
         await self._follow_the_master()
@@ -83,10 +85,17 @@ class RedisOversight(OversightStore):
         return sorted(entries, reverse=True)[:limit]
 
     async def read_issued(self, known_version: str) -> tuple[str, dict[str, bytes]] | None:
-        version, packed = await self._run("read_issued", known_version)
-        if version.decode() == known_version:
-            return None
-        return version.decode(), {name: data.encode() for name, data in pairs_of(_unpack(packed))}
+        last_version, last_entries = self._register
+        version, is_whole, packed = await self._run("read_issued", last_version)
+        if version.decode() != last_version:
+            entries = {} if is_whole else dict(last_entries)
+            for name, data in pairs_of(_unpack(packed)):
+                if data:
+                    entries[name] = data.encode()
+                else:
+                    entries.pop(name, None)
+            self._register = (version.decode(), entries)
+        return None if self._register[0] == known_version else self._register
 
     async def swap_issued(
         self, swaps: Sequence[Swap], lines: Sequence[AuditLine], *, even_if_full: bool

@@ -1,15 +1,18 @@
 """The admin listener's answers that grow with the number of teams, and the shares of what teams fill."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
+from gateway.runtime.webhooks import ApprovalAnnouncer, WebhookClient
 from gateway.telemetry.pacing import SharedRefresh
 from middleware import ModelCall, Usage
 from tests.support.gateway import OTHER_KEY, served, until
 from tests.support.oversight import SECRET, admin, audited, guarded
+from tests.support.provider import reply
 from tests.support.servers import on_both_stores, on_redis
 
 TEAMS = {f"t{number}": {"budget": {"usd": "1/day"}} for number in range(250)}
@@ -117,3 +120,16 @@ async def test_one_team_cannot_fill_the_audit_logs_queue(start, redis, monkeypat
     await until(lambda: audited(gateway))
     assert await audited(gateway, "team") == [("a",)] * 3 + [("b",)]
     assert await gateway.metric("gateway_audit_dropped_total") == 5
+
+
+async def test_one_team_cannot_keep_anothers_approvals_from_being_announced(provider, clock, monkeypatch):
+    monkeypatch.setattr("gateway.runtime.webhooks._MAX_PENDING_ANNOUNCEMENTS", 4)
+    monkeypatch.setattr("gateway.runtime.webhooks.view_of", lambda approval: {"team": approval.team})
+    client = WebhookClient()
+    announcer = ApprovalAnnouncer(client, url=f"{provider.url}/hook", headers={}, clock=clock)
+    provider.otherwise = reply({})
+    for number, team in enumerate("aaaaab"):
+        announcer.announce(SimpleNamespace(id=f"apr_{number}", team=team))
+    await announcer.close()
+    await client.close()
+    assert sorted(each.json["team"] for each in provider.seen) == ["a", "a", "b"]

@@ -9,6 +9,7 @@
 --   counts, sizes     how many approvals are pending, and their bytes, by team. Release 0.1.0 keeps no sizes.
 --   audit:CATEGORY    entries, scored by their numbers, which come from `audit_number`
 --   register          issued keys, grants and revocations by name; `register_version` changes with each write
+--   register_changes  the latest writes to it, newest first: the versions before and after, and the names
 --   marks             processes, scored by the time of their latest writes. A process that remembers a later
 --                     one than is here shows that Redis has lost writes.
 --   server            the run id of the Redis that a running process last checked
@@ -23,6 +24,7 @@ local FORMAT = '1'
 local NAME_IN_MEMBER = 17 -- where the name begins in a member of an index
 local MAX_NAMED_ARGUMENTS = 10 -- an operation reads any more from ARGV itself
 local MAX_MARKS = 10000
+local MAX_CHANGES = 100
 
 local prefix = KEYS[1]
 local known_mark = tonumber(table.remove(ARGV))
@@ -114,6 +116,27 @@ local function add_approval(name, revision, team, is_pending, due, data)
   end
 end
 
+-- Returns the names and values that differ between two versions of the register, where '' is for one that
+-- is removed. Returns nil if the recorded changes don't lead from the one to the other.
+local function register_changes(known_version, version)
+  local changes = {}
+  for _, packed in ipairs(redis.call('LRANGE', prefix .. 'register_changes', 0, -1)) do
+    local before, after, names = cmsgpack.unpack(packed)
+    if after ~= version then return nil end
+    for _, name in ipairs(names) do
+      changes[#changes + 1] = name
+      changes[#changes + 1] = redis.call('HGET', prefix .. 'register', name) or ''
+    end
+    if before == known_version then return changes end
+    version = before
+  end
+  return nil
+end
+
+local function register_version()
+  return redis.call('GET', prefix .. 'register_version') or 'none'
+end
+
 local operations = {}
 
 -- Returns the latest loss, if any: its `since`, its `noticed`, and 1 for the first process that is told.
@@ -192,12 +215,14 @@ function operations.read_audit(before, limit, ...)
   return found
 end
 
--- Returns the version, and unless the caller knows that one, the whole register. That is packed,
--- since a client takes long over a reply of many parts.
+-- Returns the version, 1 if the whole register follows or 0 if only its changes do, and names and values.
+-- Those are packed, since a client takes long over a reply of many parts.
 function operations.read_issued(known_version)
-  local version = redis.call('GET', prefix .. 'register_version') or 'none'
-  if version == known_version then return { version, '' } end
-  return { version, cmsgpack.pack(redis.call('HGETALL', prefix .. 'register')) }
+  local version = register_version()
+  if version == known_version then return { version, 0, cmsgpack.pack({}) } end
+  local changes = known_version ~= '' and register_changes(known_version, version)
+  if changes then return { version, 0, cmsgpack.pack(changes) } end
+  return { version, 1, cmsgpack.pack(redis.call('HGETALL', prefix .. 'register')) }
 end
 
 -- A name, its old value and its new one follow for each of `count` swaps, and then the entries.
@@ -210,13 +235,17 @@ function operations.swap_issued(version, even_if_full, max_entries, count)
   end
   if even_if_full == '1' then go_on_even_if_full() end
   append_audit(max_entries, last + 1)
+  local names = {}
   for i = first, last, 3 do
+    names[#names + 1] = ARGV[i]
     if ARGV[i + 2] == '' then
       redis.call('HDEL', key, ARGV[i])
     else
       redis.call('HSET', key, ARGV[i], ARGV[i + 2])
     end
   end
+  redis.call('LPUSH', prefix .. 'register_changes', cmsgpack.pack(register_version(), version, names))
+  redis.call('LTRIM', prefix .. 'register_changes', 0, MAX_CHANGES - 1)
   redis.call('SET', prefix .. 'register_version', version)
   return 1
 end
