@@ -250,8 +250,8 @@ class Approvals:
             if await self._swap(replacing, approval, "requested", reason=request.reason):
                 self._announce(approval)
         except TooManyPending:
-            most = f"{MAX_PENDING:,}, or {MAX_PENDING_BYTES >> 20} MiB"
-            raise self._refuse(ctx, request, f"the team already has the most pending ({most})") from None
+            most = f"{MAX_PENDING:,} pending, or {MAX_PENDING_BYTES >> 20} MiB of them"
+            raise self._refuse(ctx, request, f"the team already has {most}") from None
 
     def _refuse(self, ctx: Context, request: ApprovalRequest, why: str) -> Refusal:
         """Records that an approval could not be asked for, and returns the error to raise."""
