@@ -57,6 +57,10 @@ class Sink:
     async def drain(self) -> None:
         """Wait until the sink is no longer blocked."""
 
+    def bytes_held(self) -> int:
+        """How much of the stream the sink keeps in memory. The gateway counts it against `max_buffered`."""
+        return 0
+
 
 class Tap(Sink):
     """A sink that passes everything on to `inner`. Override what you want to watch, change or hold back.
@@ -113,3 +117,7 @@ class Tap(Sink):
     async def drain(self) -> None:
         """Wait until `inner` is no longer blocked."""
         await self.inner.drain()
+
+    def bytes_held(self) -> int:
+        """What `inner` keeps. An override that holds events back adds their size."""
+        return self.inner.bytes_held()

@@ -17,7 +17,7 @@ from email.utils import formatdate
 from functools import lru_cache
 from http import HTTPStatus
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import msgspec
 from aiohttp import HttpVersion11, web
@@ -42,7 +42,11 @@ _LAST_CHUNK = b"0\r\n\r\n"
 
 
 class _AlreadySent(web.StreamResponse):
-    """A response on which aiohttp writes nothing, and then closes the connection."""
+    """A response on which aiohttp writes nothing."""
+
+    def __init__(self, keep_alive: bool = True) -> None:
+        super().__init__()
+        self._keep_alive = keep_alive
 
     async def prepare(self, request: HttpRequest) -> None:
         pass
@@ -51,12 +55,18 @@ class _AlreadySent(web.StreamResponse):
         pass
 
 
-class _AlreadySentKeepAlive(_AlreadySent):
-    keep_alive = True
+class _CatchingUp(_AlreadySent):
+    """The same, but the connection first catches up with its client."""
+
+    def __init__(self, keep_alive: bool, was_refused: bool) -> None:
+        super().__init__(keep_alive)
+        self._was_refused = was_refused
+
+    async def prepare(self, request: HttpRequest) -> None:
+        await cast(ClientConnection, request.protocol).catch_up(request, self._was_refused)
 
 
-_CLOSE = _AlreadySent()
-_KEEP_ALIVE = _AlreadySentKeepAlive()
+_KEEP_ALIVE = _AlreadySent()
 
 
 class RateSource(NamedTuple):
@@ -90,7 +100,7 @@ class ClientSink(Sink):
 
     @property
     def blocked(self) -> bool:
-        return self._connection.writing_paused
+        return self._connection.holding.blocked
 
     def start(self, head: Reply) -> None:
         chunked = self._request.version == HttpVersion11
@@ -132,6 +142,7 @@ class ClientSink(Sink):
         elif len(body) < _ONE_WRITE_BELOW:
             self._put(head + body)
         else:
+            self._connection.holding.writing_reply()
             self._put(head)
             self._put(body)
 
@@ -169,8 +180,12 @@ class ClientSink(Sink):
             rest = b"".join(self._held or ())
             self._put(rest + _LAST_CHUNK if self._chunked else rest)
         self.call = None  # it refers back to us
-        self._connection.served(last=not self._keep_alive)
-        return _KEEP_ALIVE if self._keep_alive else _CLOSE
+        connection = self._connection
+        connection.served(last=not self._keep_alive)
+        was_refused = self.status >= 400
+        if self._keep_alive and not was_refused and not connection.holding.blocked:
+            return _KEEP_ALIVE
+        return _CatchingUp(self._keep_alive, was_refused)
 
     def _put(self, data: bytes) -> None:
         transport = self._connection.transport

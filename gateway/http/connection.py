@@ -1,20 +1,21 @@
 """One client's connection: aiohttp's protocol, with deadlines and a share of the listener's capacity.
 
-A connection serves one request at a time. What `admit` and `reserve` take from the listener's capacity,
-`served` gives back.
+A connection serves one request at a time. What that takes through `holding`, `served` gives back.
 """
 
 import asyncio
 import logging
-import sys
-from dataclasses import dataclass
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 from aiohttp import StreamReader, web
-from aiohttp.http_exceptions import LineTooLong
+from aiohttp.http_exceptions import HttpProcessingError, LineTooLong
 
 from gateway.dialects import MESSAGES
+from gateway.http.capacity import Capacity
+from gateway.http.holding import CURRENT_HOLDING, Holding
+from gateway.http.pacer import SECONDS_TO_COPY_A_BYTE
 from middleware.clock import SECOND, Clock
 from middleware.errors import Refusal, invalid
 
@@ -24,6 +25,13 @@ _MAX_HEADER_LINE = 32 * 1024
 _MAX_HEADERS = 128
 _SLOWEST_UPLOAD = 8 * 1024
 """Bytes a second, on average, once `read_timeout` has passed."""
+_DISCARD_SECONDS = 600
+_DISCARD_GAP_SECONDS = 10
+"""The rest of a refused body is taken for so long in all, and with no gap longer than this."""
+_REFUSAL_SECONDS = 150e-6
+"""About what the loop spends on a refused call, for the team's pacer."""
+_MOST_PIPELINED = 2**20
+"""About the most that the queue of requests and the parser hold, when a request has just ended."""
 _REQUEST_TIMEOUT_HEAD = (
     b"HTTP/1.1 408 Request Timeout\r\ncontent-type: application/json\r\nconnection: close\r\n"
 )
@@ -33,34 +41,12 @@ _quiet = logging.Logger("aiohttp", logging.CRITICAL)
 log = logging.getLogger("scallion.http")
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class ListenerLimits:
-    """The config's keys of the same names. The timeouts are in seconds."""
-
-    read_timeout: float
-    write_timeout: float
-    max_calls: int = sys.maxsize
-    max_buffered: int = sys.maxsize
-
-
-@dataclass(slots=True)
-class Capacity:
-    """What all the connections of one listener share."""
-
-    limits: ListenerLimits
-    calls: int = 0
-    """Requests in flight."""
-    buffered: int = 0
-    """Bytes of their bodies."""
-    draining: bool = False
-    """Whether each reply closes its connection."""
-
-
 class ClientConnection(web.RequestHandler):
     """Notes when its client was last heard, so that the listener's watchdog can end one that stalls."""
 
     __slots__ = (
         "capacity",
+        "holding",
         "cached_auth",
         "serving",
         "awaited_body",
@@ -70,8 +56,6 @@ class ClientConnection(web.RequestHandler):
         "_served_its_last",
         "_unsent",
         "_unsent_since",
-        "_admitted",
-        "_reserved",
     )
 
     def __init__(self, server: web.Server, capacity: Capacity, clock: Clock) -> None:
@@ -83,10 +67,15 @@ class ClientConnection(web.RequestHandler):
             max_field_size=_MAX_HEADER_LINE,
             max_headers=_MAX_HEADERS,
             auto_decompress=False,
+            lingering_time=0,  # `catch_up` does that
             access_log=None,  # type: ignore[arg-type]
             logger=_quiet,
         )
+        # aiohttp would read 32 requests ahead, each with its body.
+        self._max_msg_queue_size = 2
+        self._msg_queue_resume_size = 0
         self.capacity = capacity
+        self.holding = Holding(capacity)
         self.cached_auth: Any = None
         """The routes keep here who last called on this connection."""
         self.serving = False
@@ -100,15 +89,29 @@ class ClientConnection(web.RequestHandler):
         self._served_its_last = False
         self._unsent = 0
         self._unsent_since = 0
-        self._admitted = False
-        self._reserved = 0
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self.holding.open(self)
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        super().connection_lost(exc)
+        self.holding.close(self.serving)
+
+    async def start(self) -> None:
+        CURRENT_HOLDING.set(self.holding)  # each request's task inherits it
+        await super().start()
 
     def data_received(self, data: bytes) -> None:
+        request = self._current_request
+        is_pipelined = request is not None and request.content.is_eof()
         if data:
             self._heard_at = self._now()
             if self._began_at is None and data != b"\r\n":
                 self._began_at = self._heard_at
         super().data_received(data)
+        if data and (is_pipelined or not (self._messages or self.serving or self._served_its_last)):
+            self.holding.count_unasked(self.holding.unasked + len(data))
         # aiohttp queues a framing error as if it were the next request, and leaves the body waiting.
         if self.awaited_body is not None and self._messages and not self.awaited_body.is_eof():
             self.awaited_body.set_exception(web.RequestPayloadError())
@@ -118,42 +121,99 @@ class ClientConnection(web.RequestHandler):
         if self._reading_paused:
             super().resume_reading(resume_parser)
 
-    def admit(self) -> None:
-        """Counts the request as a call in flight, or refuses it if the listener has too many."""
-        capacity = self.capacity
-        if capacity.calls >= capacity.limits.max_calls:
-            raise _overloaded(f"{capacity.limits.max_calls:,} calls in flight (max_calls)")
-        capacity.calls += 1
-        self._admitted = True
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self.holding.blocked = True
+        self._count_unsent(self._now())
 
-    def reserve(self, size: int) -> None:
-        """Makes room for the request's body to have this size. A body that is alone may have any."""
-        more = size - self._reserved
-        if more <= 0:
-            return
-        capacity = self.capacity
-        max_buffered = capacity.limits.max_buffered
-        if capacity.buffered + more > max_buffered and capacity.buffered > self._reserved:
-            raise _overloaded(f"{max_buffered:,} bytes of requests in flight (max_buffered)")
-        capacity.buffered += more
-        self._reserved = size
-
-    def release(self) -> None:
-        """Gives back the body's room early, once nothing refers to the body."""
-        self.capacity.buffered -= self._reserved
-        self._reserved = 0
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self.holding.blocked = False
+        self.holding.count_unsent(0)
 
     def served(self, last: bool) -> None:
         """Ends a request. After the `last` one, the connection closes."""
-        capacity = self.capacity
-        if self._admitted:
-            capacity.calls -= 1
-            self._admitted = False
-        capacity.buffered -= self._reserved
-        self._reserved = 0
+        holding = self.holding
         self.serving = False
         self._served_its_last = last
         self._began_at = None
+        is_unread = self._paused and self.transport is not None
+        if is_unread:
+            self._count_unsent(self._now())  # the call counts on, until `catch_up` has seen its reply leave
+        holding.end_request(reply_has_left=not is_unread)
+        if holding.unasked:
+            self._forget_unasked()
+
+    async def catch_up(self, request: web.BaseRequest, was_refused: bool) -> None:
+        """Is awaited after a reply that is unread, a refusal, or a request whose body is still coming.
+
+        The next request waits for it, so a client can't pile up replies, nor flood the loop with refusals.
+        """
+        with suppress(ConnectionError, TimeoutError, web.RequestPayloadError, HttpProcessingError):
+            if not request.content.is_eof():
+                await self._discard(request.content)
+        with suppress(ConnectionError):
+            await request.writer.drain()
+        self.holding.end_call()
+        if was_refused:
+            await self.holding.share.pacer.spend(_REFUSAL_SECONDS)
+
+    async def _discard(self, body: StreamReader) -> None:
+        """Most clients read no reply until they have sent it all, and a close would reset the connection."""
+        async with asyncio.timeout(_DISCARD_SECONDS):
+            while True:
+                async with asyncio.timeout(_DISCARD_GAP_SECONDS):
+                    size = len(await body.readany())
+                if not size:
+                    return
+                await self.pace_upload(size)
+
+    async def pace_upload(self, size: int) -> None:
+        """Is awaited after `size` bytes were read, so that a team's large uploads take turns."""
+        pacer = self.holding.share.pacer
+        seconds = size * SECONDS_TO_COPY_A_BYTE
+        if pacer.try_spend(seconds):
+            return
+        self._pause_transport_reading()  # or the buffer would fill again during the wait
+        try:
+            await pacer.spend(seconds)
+        finally:
+            if not self._reading_paused and not self._buffer_paused:
+                self._resume_transport_reading()
+
+    def stalled_since(self) -> int | None:
+        if self.holding.unsent:
+            return self._unsent_since
+        if self.awaited_body is not None or not self.serving:
+            return self._heard_at
+        return None
+
+    def cut(self, refusal: Refusal) -> bool:
+        body = self.awaited_body
+        if body is not None and body.exception() is None:
+            body.set_exception(refusal)
+            return False
+        if self.transport is not None:
+            self.transport.abort()
+        return True
+
+    def _count_unsent(self, now: int) -> None:
+        """The transport keeps the whole of each write until the last of it has left."""
+        unsent = 0 if self.transport is None else self.transport.get_write_buffer_size()
+        if unsent != self._unsent or not self.holding.unsent:
+            self._unsent = unsent
+            self._unsent_since = now
+        if unsent or self.holding.unsent:
+            self.holding.count_unsent(max(unsent, self.holding.unsent) if unsent else 0)
+
+    def _forget_unasked(self) -> None:
+        holding = self.holding
+        if self._messages:
+            holding.count_unasked(min(holding.unasked, _MOST_PIPELINED))
+            return
+        if holding.unasked > _MOST_PIPELINED:
+            self.close()  # an idle connection keeps the head of its last request
+        holding.count_unasked(0)
 
     def is_busy(self) -> bool:
         """Whether a request is arriving, is being served, or has a reply that is not yet sent."""
@@ -192,11 +252,8 @@ class ClientConnection(web.RequestHandler):
         transport = self.transport
         if transport is None:
             return
-        unsent = transport.get_write_buffer_size()
-        if unsent != self._unsent or not unsent:
-            self._unsent = unsent
-            self._unsent_since = now
-        elif now - self._unsent_since >= self.capacity.limits.write_timeout * SECOND:
+        self._count_unsent(now)
+        if self._unsent and now - self._unsent_since >= self.capacity.limits.write_timeout * SECOND:
             transport.abort()
             return
         if self._began_at is not None and not self._served_its_last:
@@ -210,7 +267,7 @@ class ClientConnection(web.RequestHandler):
             earned = self.awaited_body.total_bytes * SECOND // _SLOWEST_UPLOAD
             if silence >= timeout or elapsed >= timeout + earned:
                 self.awaited_body.set_exception(self._too_slow("body"))
-        elif not self.serving:
+        elif not self.serving and not self._messages:
             if self._heard_at:
                 body = _in_any_dialect(self._too_slow("headers"))
                 transport.write(_REQUEST_TIMEOUT_HEAD + b"content-length: %d\r\n\r\n%b" % (len(body), body))
@@ -220,10 +277,6 @@ class ClientConnection(web.RequestHandler):
         seconds = self.capacity.limits.read_timeout
         message = f"The request's {part} came too slowly (read_timeout is {seconds:g} s)."
         return Refusal(message, code="request_timeout")
-
-
-def _overloaded(most: str) -> Refusal:
-    return Refusal(f"This gateway process takes at most {most}. Try again.", code="overloaded", retry_after=1)
 
 
 def _in_any_dialect(refusal: Refusal) -> bytes:

@@ -11,7 +11,8 @@ from typing import cast
 
 from aiohttp import web
 
-from gateway.http.connection import Capacity, ClientConnection, ListenerLimits
+from gateway.http.capacity import Capacity, ListenerLimits
+from gateway.http.connection import ClientConnection
 from gateway.http.sockets import BACKLOG
 from gateway.http.types import Handler
 from middleware.clock import Clock, Timer
@@ -37,12 +38,12 @@ class Listener(web.Server):
 
     @property
     def buffered(self) -> int:
-        """The bytes of the bodies of the requests in flight."""
+        """The bytes of the requests and replies that are in memory."""
         return self._capacity.buffered
 
     def set_limits(self, limits: ListenerLimits) -> None:
         """Applies a reloaded config, also to the connections that are open."""
-        self._capacity.limits = limits
+        self._capacity.set_limits(limits)
 
     async def listen(self, sockets: Sequence[socket.socket]) -> None:
         loop = asyncio.get_running_loop()
@@ -99,3 +100,4 @@ class Listener(web.Server):
         now = self._clock.now()
         for client in self._clients():
             client.enforce_deadlines(now)
+        self._capacity.cut_what_holds_up_replies(now)

@@ -159,6 +159,9 @@ class _ReplyListener(Sink):
     async def drain(self) -> None:
         await self._turn_sink.drain()
 
+    def bytes_held(self) -> int:
+        return self._size
+
     def write(self, event: bytes) -> None:
         self._started = True
         self._size += len(event)

@@ -1,12 +1,13 @@
 """One request to a provider, and its reply: returned whole, or relayed into a sink as it comes.
 
 Every request to a provider is sent by `Exchange.run`, so that is where credentials are applied. The reply
-is handled in the connection's read callback. The task in `run` sleeps until the reply has ended or the sink
-is full, so an event costs no task switch.
+is handled in the connection's read callback. The task in `run` sleeps until the reply has ended or must be
+held back, so an event costs no task switch.
 """
 
 import asyncio
 import re
+import sys
 import time
 
 from multidict import CIMultiDict
@@ -14,8 +15,11 @@ from multidict import CIMultiDict
 from gateway.dialects import Dialect
 from gateway.dialects.common.meter import Malformed, UsageMeter
 from gateway.dialects.profiles.replies import is_failure
+from gateway.http.collector import Collector
+from gateway.http.holding import CURRENT_HOLDING, Holding
 from gateway.providers.accounts import ProviderAccount
 from gateway.proxy.failures import error_in_a_200, failed_ending, http_error, stream_error
+from gateway.proxy.intake import SLICE, Intake
 from gateway.proxy.opening import HoldingRelay
 from gateway.proxy.relay import ErrorEvent, Relay
 from gateway.proxy.signing import signed_head
@@ -56,6 +60,11 @@ class Exchange:
     _closing_timer: asyncio.TimerHandle | None = None
     _sink_is_full = False
     _size = 0
+    _collected: Collector | None = None
+    _holding: Holding | None = None
+    _intake: Intake | None = None
+    _unasked_bytes = SLICE
+    """How much more of the reply may be handled before the intake is asked."""
 
     def __init__(self, account: ProviderAccount, meter: UsageMeter, sink: Sink, stream: bool) -> None:
         """`stream` is whether the request asks for a stream. A provider may do otherwise."""
@@ -63,7 +72,6 @@ class Exchange:
         self.meter = meter
         self._sink = sink
         self._wants_stream = stream
-        self._parts: list[bytes] = []
 
     @property
     def client(self) -> Dialect | None:
@@ -80,6 +88,7 @@ class Exchange:
         if account.signer is not None:
             head = await signed_head(account, head, body, self.connect_seconds)
         self._body = body
+        self._holding = CURRENT_HOLDING.get()
         loop = asyncio.get_running_loop()
         reused = account.pool.take_idle()
         while True:  # twice at most: the second time is on a new connection
@@ -93,7 +102,9 @@ class Exchange:
                     if self._sink_is_full:
                         await self._sink.drain()
                         self._sink_is_full = False
-                        connection.pause(self, False)
+                        self._read_on()
+                    elif self._intake is not None and self._intake.backlog:
+                        await self._work_off_backlog(self._intake)
                     else:
                         self._waiter = loop.create_future()
                         await self._waiter
@@ -110,6 +121,9 @@ class Exchange:
                 if self.holds_opening and isinstance(self._relay, HoldingRelay):
                     self._relay.stop_timer()
                     self.held_events = self._relay.has_events
+                if self._intake is not None:
+                    self._intake.end(kept=self._held_bytes() if isinstance(self._result, Reply) else 0)
+                    self._collected = None
                 # Both refer back to us, and a cycle would have to wait for the garbage collector.
                 self._result = None
                 self._relay = None
@@ -129,6 +143,53 @@ class Exchange:
             return False
         return time.monotonic() - sent_at <= connection.handshake_seconds + _STALE_MARGIN_SECONDS
 
+    def _held_bytes(self) -> int:
+        """How much of the reply is in memory, here or in the sinks."""
+        if self._relay is None:
+            return self._size
+        return self._relay.bytes_held() + self._sink.bytes_held()
+
+    def _declared_length(self) -> int:
+        """The parser has checked that it is a number. It is 0 if there is none."""
+        return min(int(self._content_length or 0), MAX_REPLY)
+
+    def _holds_back(self, data: bytes, ended: bool) -> bool:
+        """Asks the intake. If `data` must wait in its backlog, so does the provider."""
+        if self._holding is None:  # no client of a listener has asked for this
+            self._unasked_bytes = sys.maxsize
+            return False
+        if self._intake is None:
+            self._intake = Intake(self._holding, self._relay is not None, self._declared_length())
+        if self._intake.takes(data, ended, self._held_bytes()):
+            self._unasked_bytes = SLICE
+            return False
+        self._connection.pause(self, True)
+        if self._result is None:
+            self._wake(None)
+        return True
+
+    async def _work_off_backlog(self, intake: Intake) -> None:
+        """Handles one slice of it, as the connection would have."""
+        if await intake.wait_for_room(self._held_bytes()):
+            await self._sink.drain()  # after which a deadline on silence starts afresh
+        await intake.wait_for_time()
+        if self._result is not None:
+            return
+        self._unasked_bytes = sys.maxsize
+        try:
+            intake.feed_slice(self.on_body)
+        except Exception as error:
+            self._fail(error)
+        self._unasked_bytes = -1
+        if intake.error is not None and not intake.backlog:
+            self._fail(intake.error)
+        elif not self._sink_is_full:
+            self._read_on()
+
+    def _read_on(self) -> None:
+        if self._intake is None or not self._intake.backlog:
+            self._connection.pause(self, False)
+
     def on_start(self) -> None:
         """Is called when a stream's first event has been read, and is about to be written."""
         self.started = True
@@ -138,6 +199,7 @@ class Exchange:
 
     def on_head(self, status: int, headers: CIMultiDict[str]) -> None:
         self.status = status
+        self._content_length = headers.get("content-length")
         drop(headers, NOT_FROM_PROVIDERS)
         self._reply = Reply(status=status, headers=headers)
         if status >= 300:
@@ -147,11 +209,14 @@ class Exchange:
         if "event-stream" in content_type or (self._wants_stream and not _is_unstreamed_type(content_type)):
             if self.holds_opening:
                 self._relay = HoldingRelay(self.account, self._reply, self.meter, self._sink, self.on_start)
-                self._relay.watch(self.on_error)
+                self._relay.watch(self._fail)
             else:
                 self._relay = Relay(self.account, self._reply, self.meter, self._sink, self.on_start)
 
     def on_body(self, data: bytes, ended: bool) -> None:
+        self._unasked_bytes -= len(data)
+        if self._unasked_bytes < 0 and self._holds_back(data, ended):
+            return
         relay = self._relay
         if relay is None:
             self._collect(data, ended)
@@ -174,6 +239,12 @@ class Exchange:
             self._wake(None)
 
     def on_error(self, error: Exception) -> None:
+        if self._intake is not None and self._intake.backlog:
+            self._intake.error = self._intake.error or error
+        else:
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
         if self._result is not None:
             return
         self._connection.abandon(self)
@@ -206,15 +277,19 @@ class Exchange:
 
     def _collect(self, data: bytes, ended: bool) -> None:
         """Gathers an unstreamed reply, and meters it when it has ended."""
-        self._parts.append(data)
         self._size += len(data)
         if self._size > MAX_REPLY:
             raise BadReply(f"sent a reply of more than {MAX_REPLY >> 20} MiB")
-        if not ended:
-            return
+        if not ended or self._collected is not None:
+            if self._collected is None:
+                self._collected = Collector(self._declared_length())
+            self._collected.add(data)
+            if not ended:
+                return
+            data = self._collected.whole()
+            self._collected = None
         reply = self._reply
-        reply.body = b"".join(self._parts)
-        self._parts.clear()
+        reply.body = data
         if reply.status >= 300 and reply.status != 304:
             raise http_error(self.account, reply.status, reply.headers, reply.body, self.client)
         try:

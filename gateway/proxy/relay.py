@@ -76,6 +76,10 @@ class Relay:
         if len(self._framer.rest) > MAX_EVENT:
             raise BadReply(f"sent an event of more than {MAX_EVENT >> 20} MiB")
 
+    def bytes_held(self) -> int:
+        """The size of the event that is not yet whole."""
+        return len(self._framer.rest)
+
     def finish(self) -> Reply:
         """Ends the sink's stream and returns its head. Raises `BadReply` if the reply was cut short."""
         if self._framer.rest:

@@ -159,7 +159,7 @@ class InferenceRoutes:
         if auth.authentication.expires:
             auth.authentication.require_unexpired(self._clock.wall())
         record.note_caller(auth.access.identity, auth.session)
-        connection.admit()
+        connection.holding.admit(record.team)
 
     async def _why_there_is_no_route(
         self, request: HttpRequest, match: Match[Incoming] | None, record: RequestRecord

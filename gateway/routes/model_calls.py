@@ -105,7 +105,7 @@ class ModelCallRoutes:
         sink = incoming.sink
         sink.call = call
         if call.stream and call.team not in self._teams_that_keep_requests:
-            call.on_request_freed = incoming.http.protocol.release  # type: ignore[attr-defined]
+            call.on_request_freed = incoming.http.protocol.holding.free_request  # type: ignore[attr-defined]
         _deliver(await self._chains[call.team](call), call, sink)
 
     async def _count_tokens(self, endpoint: Endpoint, incoming: Incoming) -> None:

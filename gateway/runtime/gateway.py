@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 
 from gateway.config import ConfigError, Loaded
 from gateway.config.schema import Config
-from gateway.http.connection import ListenerLimits
+from gateway.http.capacity import ListenerLimits
 from gateway.http.listener import Listener
 from gateway.http.sockets import Sockets, bound, url_of
 from gateway.http.types import Handler

@@ -141,7 +141,7 @@ class Monitor(TableCollector):
             "gateway_log_dropped", "Lines of the process's own output that nobody took.", dropped_lines()
         )
         buffered = sum(listener.buffered for listener in self._listeners())
-        yield GaugeMetricFamily("gateway_buffered_bytes", "Of the requests in flight.", buffered)
+        yield GaugeMetricFamily("gateway_buffered_bytes", "Of the requests and replies in memory.", buffered)
 
     def _config_metrics(self, snapshot: ConfigSnapshot) -> Iterator[Table | Metric]:
         yield GaugeMetricFamily(

@@ -170,7 +170,7 @@ class HeldStream:
         self._locator = locator
         self._walk = locator.stream()
         self._events: deque[_HeldEvent] = deque()
-        self._size = 0
+        self.size = 0
         self._open_texts: dict[Channel, HeldText] = {}
 
     def hold(self, event: Any) -> tuple[list[HeldText], list[HeldText]]:
@@ -185,8 +185,8 @@ class HeldStream:
             self._open_texts.clear()
         held = _HeldEvent(event, len(document or "") + _EVENT_OVERHEAD)
         self._events.append(held)
-        self._size += held.size
-        if self._size > _MAX_HELD:
+        self.size += held.size
+        if self.size > _MAX_HELD:
             raise CheckFailed(f"it would have to hold more than {_MAX_HELD_MIB} MiB of the stream")
 
         grown = []
@@ -214,7 +214,7 @@ class HeldStream:
         """Yield the events that may leave, with their edits made. It raises as `with_edits` does."""
         while self._events and not self._events[0].unchecked_pieces:
             held = self._events.popleft()
-            self._size -= held.size
+            self.size -= held.size
             if held.edits is None:
                 yield held.event
             else:

@@ -63,6 +63,9 @@ class StreamGuard(Tap, ABC):
     async def finish(self, on_hold: OnHold) -> None:
         """Do whatever needs the whole stream, or needs to await."""
 
+    def bytes_held(self) -> int:
+        return self._stream.size + self.inner.bytes_held()
+
     def stop(self) -> None:
         """Send no more keep-alive events."""
         if self._keep_alive_timer is not None:

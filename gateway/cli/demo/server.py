@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, cast
 from gateway.cli.demo import stand_in, traffic
 from gateway.config.load import loads
 from gateway.config.values import Address
-from gateway.http.connection import ListenerLimits
+from gateway.http.capacity import ListenerLimits
 from gateway.http.listener import Listener
 from gateway.http.sockets import bound
 from gateway.runtime import process

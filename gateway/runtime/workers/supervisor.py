@@ -15,7 +15,7 @@ from typing import Any
 import aiohttp
 
 from gateway.config import ConfigError, Loaded
-from gateway.http.connection import ListenerLimits
+from gateway.http.capacity import ListenerLimits
 from gateway.http.listener import Listener
 from gateway.http.sockets import ListenError, bound, url_of
 from gateway.runtime.config_watcher import watch_config_file

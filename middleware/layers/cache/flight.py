@@ -71,6 +71,10 @@ class Flight(Sink):
         """While it is recorded, a stream is bounded anyway, and one slow reader needn't hold up the rest."""
         return self.events is None and any(sink.blocked for sink in self._waiters.values())
 
+    def bytes_held(self) -> int:
+        """The recording, and what the waiters' sinks keep. It all counts against the leader."""
+        return self._reserved_bytes + sum(sink.bytes_held() for sink in self._waiters.values())
+
     async def join(self, sink: Sink) -> None:
         """Write the stream so far to `sink`, and the rest as it comes, until the task is done.
 

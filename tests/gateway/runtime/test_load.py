@@ -191,7 +191,8 @@ async def test_an_open_stream_keeps_its_request_only_for_a_layer_that_may_read_i
 
 async def test_an_admin_request_that_is_abandoned_gives_its_bytes_back(gateway):
     admin = Client(gateway.admin_url, gateway.admin_url, gateway.http)
-    async with admin.socket(raw_head("/admin/ledger", 10**6).replace(b"team-a-secret", b"admin-secret")):
+    begun = raw_head("/admin/ledger", 10**6).replace(b"team-a-secret", b"admin-secret") + b"{"
+    async with admin.socket(begun):
         await until(lambda: gateway.metric("gateway_buffered_bytes"))
 
     async def is_free():
