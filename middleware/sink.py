@@ -23,6 +23,8 @@ class Sink:
     """
 
     _started = False
+    last_direct_write = 0
+    """When, by the clock's `now`, an event last came by `direct_sink`, unseen by any tap."""
 
     @property
     def started(self) -> bool:
@@ -60,6 +62,14 @@ class Sink:
     def bytes_held(self) -> int:
         """How much of the stream the sink keeps in memory. The gateway counts it against `max_buffered`."""
         return 0
+
+    def direct_sink(self) -> "Sink | None":
+        """Return a sink that can take, in this one's place, events that only add text to a begun stream.
+
+        It is None unless a subclass says otherwise, so a tap sees every event. A tap that has no use for
+        those can speed a stream up with `return self.inner.direct_sink()`.
+        """
+        return None
 
 
 class Tap(Sink):

@@ -124,6 +124,18 @@ class ClientSink(Sink):
         if transport is not None and not transport.is_closing():
             transport.write(event)
 
+    def direct_sink(self) -> Sink | None:
+        return self if self._chunked else None
+
+    def write_chunk(self, chunk: bytes) -> bool:
+        """Writes an event that is an HTTP chunk already. Declines it if the client is behind or gone."""
+        transport = self._connection.transport
+        if transport is None or self._connection.holding.blocked or transport.is_closing():
+            return False
+        transport.write(chunk)
+        self.last_direct_write = self._connection.now()
+        return True
+
     def closing(self) -> None:
         if self._held is None:
             self._held = []

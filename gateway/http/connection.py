@@ -50,7 +50,7 @@ class ClientConnection(web.RequestHandler):
         "cached_auth",
         "serving",
         "awaited_body",
-        "_now",
+        "now",
         "_began_at",
         "_heard_at",
         "_served_its_last",
@@ -82,7 +82,7 @@ class ClientConnection(web.RequestHandler):
         """Whether a handler is at work on a request."""
         self.awaited_body: StreamReader | None = None
         """Set while a handler waits for the rest of a body."""
-        self._now = clock.now
+        self.now = clock.now
         self._began_at: int | None = clock.now()
         """When the request now being read began. It is None between requests."""
         self._heard_at = 0
@@ -106,7 +106,7 @@ class ClientConnection(web.RequestHandler):
         request = self._current_request
         is_pipelined = request is not None and request.content.is_eof()
         if data:
-            self._heard_at = self._now()
+            self._heard_at = self.now()
             if self._began_at is None and data != b"\r\n":
                 self._began_at = self._heard_at
         super().data_received(data)
@@ -124,7 +124,7 @@ class ClientConnection(web.RequestHandler):
     def pause_writing(self) -> None:
         super().pause_writing()
         self.holding.blocked = True
-        self._count_unsent(self._now())
+        self._count_unsent(self.now())
 
     def resume_writing(self) -> None:
         super().resume_writing()
@@ -139,7 +139,7 @@ class ClientConnection(web.RequestHandler):
         self._began_at = None
         is_unread = self._paused and self.transport is not None
         if is_unread:
-            self._count_unsent(self._now())  # the call counts on, until `catch_up` has seen its reply leave
+            self._count_unsent(self.now())  # the call counts on, until `catch_up` has seen its reply leave
         holding.end_request(reply_has_left=not is_unread)
         if holding.unasked:
             self._forget_unasked()

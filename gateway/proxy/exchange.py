@@ -9,6 +9,7 @@ import asyncio
 import re
 import sys
 import time
+from collections.abc import Callable
 
 from multidict import CIMultiDict
 
@@ -237,6 +238,9 @@ class Exchange:
             self._sink_is_full = True
             self._connection.pause(self, True)
             self._wake(None)
+
+    def shortcut(self) -> Callable[[bytes], bool] | None:
+        return None if self._relay is None else self._relay.shortcut()
 
     def on_error(self, error: Exception) -> None:
         if self._intake is not None and self._intake.backlog:

@@ -10,7 +10,9 @@ from typing import NoReturn
 
 from gateway.dialects import sse
 from gateway.dialects.common.meter import Kind, Malformed, UsageMeter
+from gateway.http.client_sink import ClientSink
 from gateway.providers.accounts import ProviderAccount
+from gateway.proxy.shortcut import Shortcut
 from gateway.transport.errors import BadReply
 from middleware import Reply, Sink
 
@@ -45,6 +47,7 @@ class Relay:
         "_framer",
         "_held",
         "_held_size",
+        "_shortcut",
         "started",
         "closing",
     )
@@ -65,6 +68,7 @@ class Relay:
         self._framer = sse.Framer()
         self._held: list[bytes] = []
         self._held_size = 0
+        self._shortcut: Shortcut | None = None
         self.started = False
         """Whether the sink has been given the head."""
         self.closing = False
@@ -79,6 +83,17 @@ class Relay:
     def bytes_held(self) -> int:
         """The size of the event that is not yet whole."""
         return len(self._framer.rest)
+
+    def shortcut(self) -> Callable[[bytes], bool] | None:
+        """Returns what may take the next HTTP chunk in place of `feed`, if no event is under way."""
+        if not self.started or self.closing or self._framer.rest:
+            return None
+        if self._shortcut is None:
+            client = self._sink.direct_sink()
+            if not isinstance(client, ClientSink) or not self._meter.text_event:
+                return None
+            self._shortcut = Shortcut(self._meter, client)
+        return self._shortcut.take
 
     def finish(self) -> Reply:
         """Ends the sink's stream and returns its head. Raises `BadReply` if the reply was cut short."""

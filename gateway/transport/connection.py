@@ -29,6 +29,12 @@ class Receiver(Protocol):
     def on_body(self, data: bytes, ended: bool) -> None: ...
     def on_error(self, error: Exception) -> None: ...
 
+    def shortcut(self) -> Callable[[bytes], bool] | None:
+        """Is asked between two chunks of a body. What it returns is offered each read, before the parser.
+
+        That may take a read that is one whole chunk. Once it declines one, it is asked for again.
+        """
+
 
 class Connection(asyncio.Protocol):
     """`pause` and `abandon` name their receiver, and do nothing once that receiver's reply has ended.
@@ -52,6 +58,7 @@ class Connection(asyncio.Protocol):
         self.on_body = self._chunks.append  # the parser's callback, with no Python frame for each chunk
         self._parser = httptools.HttpResponseParser(self)
         self._receiver: Receiver | None = None
+        self._shortcut: Callable[[bytes], bool] | None = None
         self._paused = False
         self._used = False
         self._reset()
@@ -68,6 +75,7 @@ class Connection(asyncio.Protocol):
         self._reusable = False
         self._ends_at_close = False
         self._bytes_since_body = 0
+        self._chunk_has_ended = False
         self._inflater: zlib._Decompress | None = None
 
     def send(self, head: bytes, body: Sequence[bytes | memoryview], receiver: Receiver) -> None:
@@ -95,6 +103,7 @@ class Connection(asyncio.Protocol):
 
     def close(self) -> None:
         self._receiver = None
+        self._shortcut = None
         if self.open:
             self.open = False
             self._transport.abort()
@@ -110,6 +119,11 @@ class Connection(asyncio.Protocol):
         self.handshake_seconds = time.monotonic() - self._connecting_since
 
     def data_received(self, data: bytes) -> None:
+        shortcut = self._shortcut
+        if shortcut is not None:
+            if shortcut(data):
+                return
+            self._shortcut = None
         receiver = self._receiver
         if receiver is None:  # nobody asked for these bytes
             self.close()
@@ -123,9 +137,14 @@ class Connection(asyncio.Protocol):
             self._deliver(receiver, "sent a reply that is not valid HTTP")
         else:
             self._deliver(receiver, "")
+            # After a chunk's end, the parser would have told of a further line that had ended.
+            is_between_chunks = self._chunk_has_ended and data.endswith(b"\r\n")
+            if is_between_chunks and self._receiver is receiver and not (self._paused or self._inflater):
+                self._shortcut = receiver.shortcut()
 
     def connection_lost(self, error: Exception | None) -> None:
         self.open = False
+        self._shortcut = None
         del self._parser  # it refers back to us
         receiver = self._receiver
         if receiver is not None:
@@ -218,6 +237,12 @@ class Connection(asyncio.Protocol):
         self._add_header = _ignore_trailer
         if "content-length" not in self._headers:
             self._ends_at_close = "chunked" not in self._headers.get("transfer-encoding", "").lower()
+
+    def on_chunk_header(self) -> None:
+        self._chunk_has_ended = False
+
+    def on_chunk_complete(self) -> None:
+        self._chunk_has_ended = True
 
     def on_message_complete(self) -> None:
         if self._status:

@@ -21,6 +21,7 @@ import aiohappyeyeballs
 
 from gateway.transport.connection import MAX_HEAD, Connection
 from gateway.transport.errors import Unreachable
+from gateway.transport.tls import TlsClient
 
 _MAX_IDLE = 1_024
 _MAX_IDLE_SECONDS = 30
@@ -108,12 +109,11 @@ class Pool:
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _TCP_KEEPALIVE_SECONDS)
             if self._proxy is not None:
                 await self._tunnel(sock, self._proxy)
-            _, connection = await loop.create_connection(
-                lambda: Connection(self._put_back, connecting_since=began),
-                sock=sock,
-                ssl=self._tls,
-                server_hostname=self._host if self._tls else None,
-            )
+            connection = Connection(self._put_back, connecting_since=began)
+            if self._tls is None:
+                await loop.create_connection(lambda: connection, sock=sock)
+            else:
+                await _start_tls(sock, TlsClient(self._tls, self._host, connection))
         except BaseException:
             sock.close()
             raise
@@ -145,6 +145,19 @@ class Pool:
             login = f"{unquote(proxy.username)}:{unquote(proxy.password or '')}"
             head += f"proxy-authorization: Basic {base64.b64encode(login.encode()).decode()}\r\n"
         return f"{head}\r\n".encode()
+
+
+async def _start_tls(sock: socket.socket, client: TlsClient) -> None:
+    try:
+        transport, _ = await asyncio.get_running_loop().create_connection(lambda: client, sock=sock)
+    except BaseException:
+        client.handshake.cancel()
+        raise
+    try:
+        await client.handshake
+    except BaseException:
+        transport.abort()
+        raise
 
 
 def _tls_context(ca_file: Path | None) -> ssl.SSLContext:

@@ -87,6 +87,9 @@ class _Stopwatch(Tap):
             self.first_event_at = self.clock.now()
         self.inner.write(event)
 
+    def direct_sink(self) -> Sink | None:
+        return None if self.first_event_at is None else self.inner.direct_sink()
+
 
 _Baseline = tuple[Usage, int, int]
 """The usage, cost and number of attempts that a call came with, from a layer that repeats this one."""

@@ -25,6 +25,7 @@ class _Watch(Tap):
     """Notes when one call last heard from its provider, and which task to cancel if it is late."""
 
     _opened = False
+    _direct: Sink | None = None
 
     def __init__(self, inner: Sink, clock: Clock) -> None:
         self.inner = inner  # as `Tap.__init__` would, without the call
@@ -53,6 +54,15 @@ class _Watch(Tap):
     async def drain(self) -> None:
         await self.inner.drain()
         self.heard_at = self.now()
+
+    def direct_sink(self) -> Sink | None:
+        self._direct = self.inner.direct_sink()
+        return self._direct
+
+    def silent_seconds(self, now: int) -> float:
+        if self._direct is not None:
+            self.heard_at = max(self.heard_at, self._direct.last_direct_write)
+        return (now - self.heard_at) / SECOND
 
 
 class Timeout(Layer):
@@ -121,8 +131,7 @@ class Timeout(Layer):
         now = self._clock.now()
         for watch in self._watches:
             allowed_seconds = self._idle if watch.has_begun else self._first_event
-            silent_seconds = (now - watch.heard_at) / SECOND
-            if silent_seconds < allowed_seconds or watch.timeout_message:
+            if watch.silent_seconds(now) < allowed_seconds or watch.timeout_message:
                 continue
             if watch.blocked:  # silence while our own reader is behind is not the provider's
                 continue

@@ -92,7 +92,7 @@ def whole(dialect, counts=USUAL, *, tool=None, name="1", words=WORDS):
 
 def event(data, named=True):
     name = f"event: {data['type']}\n" if named else ""
-    return f"{name}data: {json.dumps(data, ensure_ascii=False)}\n\n".encode()
+    return f"{name}data: {json.dumps(data, ensure_ascii=False, separators=(',', ':'))}\n\n".encode()
 
 
 def events(dialect, counts=USUAL, *, tool=None, name="1", words=WORDS, with_usage=True):

@@ -7,6 +7,7 @@ import msgspec
 from gateway.dialects.common.bill import MAX_STEPS, Step
 from gateway.dialects.common.meter import NOTHING, Kind, Unmetered, UsageMeter, decode, text_size
 from gateway.dialects.common.openai.usage import Counts, counts_in
+from gateway.dialects.common.text_events import TEXT, object_with
 from middleware.usage import NO_USAGE
 
 _USUAL_REASONS = ("stop", "tool_calls")
@@ -60,6 +61,21 @@ class _Completion(msgspec.Struct, gc=False):
 _completion = msgspec.json.Decoder(_Completion)
 
 
+def _text_event() -> str:
+    function = object_with(f'"arguments":{TEXT}', _Function)
+    call = object_with(f'"function":{function}', _ToolCall)
+    deltas = [
+        object_with(f'"{name}":{TEXT}', _Message) for name in ("content", "reasoning", "reasoning_content")
+    ]
+    deltas.append(object_with(rf'"tool_calls":\[{call}\]', _Message))
+    choice = object_with(f'"delta":(?:{"|".join(deltas)})', _Choice)
+    chunk = object_with(rf'"choices":\[{choice}\]', _Completion, "service_tier")
+    return rf"data: {chunk}\n\n"
+
+
+_TEXT_EVENT = _text_event()
+
+
 class ChatMeter(UsageMeter):
     """Counts the text of every choice, and finds the usage in whichever chunk has it."""
 
@@ -81,6 +97,7 @@ class ChatMeter(UsageMeter):
         has_usage = chunk.usage or chunk.x_groq
         for choice in chunk.choices or ():
             self._begun = True
+            self.text_event = _TEXT_EVENT
             if choice.delta is not None:
                 size += choice.delta.size()
             if choice.usage:

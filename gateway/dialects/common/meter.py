@@ -73,6 +73,11 @@ class UsageMeter(ABC):
     """Whether unstored reasoning counts among `objects`, since only its maker can decrypt it."""
     objects: tuple[str, ...] = ()
     """The ids of things that the provider now keeps."""
+    text_event = ""
+    """A pattern for a whole event that is content, and that only adds its last group to `text_bytes`.
+
+    From the moment that it is set, such events may be kept from `event`. `text_events.py` has its parts.
+    """
 
     @abstractmethod
     def event(self, name: bytes, data: bytes) -> Kind:

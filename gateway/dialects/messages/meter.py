@@ -6,6 +6,7 @@ import msgspec
 
 from gateway.dialects.common.bill import MAX_STEPS
 from gateway.dialects.common.meter import NOTHING, Kind, UsageMeter, count_in, decode, text_size
+from gateway.dialects.common.text_events import TEXT
 from gateway.dialects.messages.billing import itemize, usage_in
 from gateway.dialects.profiles.usage import GEO_SURCHARGES
 
@@ -55,10 +56,16 @@ _block_start = msgspec.json.Decoder(_BlockStart)
 _message = msgspec.json.Decoder(_Message)
 _event = msgspec.json.Decoder(_Event)
 
+_TEXT_EVENT = (
+    r'event: content_block_delta\ndata: \{"type":"content_block_delta","index":(?:0|[1-9][0-9]*+),"delta":'
+    rf'\{{"type":"\w++","(?:text|thinking|partial_json)":{TEXT} *+\}} *+\}} *+\n\n'
+)
+
 
 class MessagesMeter(UsageMeter):
     """Adds up the usage that a message's first and last events report."""
 
+    text_event = _TEXT_EVENT
     _refusal: Any = None
     """The `stop_details` of a reply that ended in a refusal."""
     _handovers: tuple[Any, ...] = ()

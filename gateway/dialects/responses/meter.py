@@ -7,6 +7,7 @@ import msgspec
 from gateway.dialects.common.bill import Step
 from gateway.dialects.common.meter import MAX_COUNT, NOTHING, Kind, Unmetered, UsageMeter, decode, text_size
 from gateway.dialects.common.openai.usage import Counts
+from gateway.dialects.common.text_events import TEXT, object_with
 from gateway.dialects.profiles.usage import DEFAULT_IMAGE_MODEL, UNBILLED_SEARCH_ACTIONS
 from middleware.usage import NO_USAGE
 
@@ -69,10 +70,15 @@ _tools = msgspec.json.Decoder(_Tools)
 _response = msgspec.json.Decoder(_Response)
 _event = msgspec.json.Decoder(_Event)
 
+_DELTA_TYPE = r"response\.(?!audio\.)\w++\.delta"
+_DELTA = object_with(f'"delta":{TEXT}', _Event, first=f'"type":"{_DELTA_TYPE}",')
+_TEXT_EVENT = rf"(?:event: {_DELTA_TYPE}\n)?data: {_DELTA}\n\n"
+
 
 class ResponsesMeter(UsageMeter):
     """Finds the usage in the last event, and notes the ids of all that the provider keeps."""
 
+    text_event = _TEXT_EVENT
     stored = True
     """Whether the provider keeps the response and its items."""
     _text_before_item = 0
