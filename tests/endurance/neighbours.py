@@ -22,8 +22,8 @@ PATIENCE = 2
 MUTE_FROM, MUTE_UNTIL = 0.15, 0.45
 """As parts of the run."""
 _PATH = wire.PATHS["chat"]
-_UPLOADS = [2**25] * 8
-"""The sizes that they declare."""
+_UPLOADS = [2**25] * 32 + [2**power for power in range(24, 9, -1)]
+"""The sizes that they declare. The smaller ones take whatever room the large ones leave."""
 _FLOOD = 30
 
 
