@@ -1,29 +1,48 @@
-"""What Redis costs: the gateway's CPU beside the embedded store's, and Redis's own for an admission."""
+"""What Redis costs: its own CPU for a small call, and the gateway's beside that on the embedded store.
 
+    python -m bench.redis_cost [../other-checkout]
+
+Another checkout, with its own .venv, gets a Redis of its own, and the two take turns round by round.
+"""
+
+import argparse
 import asyncio
-import logging
 import os
-import secrets
 import statistics
+import sys
 import tempfile
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
+import psutil
 import uvloop
 
 from bench import proxy, work
-from bench.processes import CORES, cpu_microseconds, launch_gateway, pin
-from middleware import ModelCall, Price, Rule, Stack, Usage
-from middleware.layers import Budget, RateLimit
-from middleware.store import RedisStore
+from bench.processes import CORES, cpu_microseconds, kill, launch_gateway, pin
 from tests.support.servers import Server
 
-LIMITS = {"requests": "10M/day", "tokens": "10B/day", "concurrency": 10_000}
-"""For the org, each team and each key. They refill slowly, so that every bucket is in use throughout."""
-PRICE = Price(input=1, output=4)
 GATEWAY_ROUNDS = 31
-REDIS_ROUNDS = 9
+REDIS_ROUNDS = 7
+
+
+class Round(NamedTuple):
+    """So many calls, each with another of the 1,000 keys."""
+
+    name: str
+    calls: int
+    at_once: int
+    longest_ms: int = 0
+
+
+WARM_UP = Round("every key once", 1000, 128)
+ROUNDS = (
+    Round("1 at once", 100, 1),
+    Round("16 at once", 1000, 16),
+    Round("128 at once", 1000, 128),
+    Round("500 at once, of up to 0.2 s", 1000, 500, longest_ms=200),
+)
 
 
 async def compare_gateway_cpu(running, folder, redis):
@@ -56,54 +75,62 @@ async def compare_gateway_cpu(running, folder, redis):
         await proxy.require_booked(gateway.admin_port, log, calls_made)
 
 
-async def terminal(ctx):
-    await asyncio.sleep(0)
-    ctx.charge(Usage(60, 100))
+async def start_ledger(running, folder, python):
+    """Starts a Redis, and a load for it on this Python. Returns what measures a round."""
+    redis = running.enter_context(Server(folder, "appendonly yes"))
+    pipe = asyncio.subprocess.PIPE
+    script = Path(__file__).with_name("ledger_load.py")
+    load = await asyncio.create_subprocess_exec(
+        python, "-P", script, redis.url, stdin=pipe, stdout=pipe, env={}
+    )
+    running.push_async_callback(load.wait)
+    running.callback(kill, load)
+    pin(redis.process.pid, CORES[-1])
+    process = psutil.Process(redis.process.pid)
+
+    async def cpu_per_call(job):
+        before = cpu_microseconds(process)
+        load.stdin.write(f"{job.calls} {job.at_once} {job.longest_ms}\n".encode())
+        if not await load.stdout.readline():
+            raise SystemExit("the load failed")
+        return (cpu_microseconds(process) - before) / job.calls
+
+    await cpu_per_call(WARM_UP)
+    return cpu_per_call
 
 
-async def redis_cpu_per_call(redis, at_once, team_count):
-    """The microseconds of Redis's CPU that it takes to admit and to settle one call."""
-    teams = [str(number) for number in range(team_count)]
-    rules = [Rule(**LIMITS)]
-    for team in teams:
-        rules += [Rule(team=team, **LIMITS), Rule(team=team, key="k", **LIMITS)]
-    calls_each = max(300 // at_once, 10)
-
-    async with RedisStore(f"{redis.url}?prefix={secrets.token_hex(4)}") as store:
-        budget = Budget(store, [Rule(team=team, usd="1M/month") for team in teams])
-        chain = Stack().use(RateLimit(store, rules)).use(budget).run(terminal)
-
-        async def caller(team):
-            for _ in range(calls_each):
-                call = ModelCall(team=team, key="k", model="m", price=PRICE, input_tokens=70, output_cap=200)
-                await chain(call)
-
-        results = []
-        for _ in range(REDIS_ROUNDS):
-            before = cpu_microseconds(redis.process)
-            await asyncio.gather(*(caller(teams[number % team_count]) for number in range(at_once)))
-            used = cpu_microseconds(redis.process) - before
-            results.append(used / calls_each / at_once)
-    return statistics.median(results)
+async def compare_redis_cpu(running, folder, other):
+    """Prints the CPU that Redis takes to admit and to settle one call."""
+    pythons = [sys.executable, *([other / ".venv/bin/python"] if other else [])]
+    ledgers = [await start_ledger(running, folder, python) for python in pythons]
+    print("\nRedis's CPU for a small call, over 200 teams and 1,000 keys, with its append-only file on")
+    print(f"{'':28}{'µs a call':>10}{'calls a second':>16}" + (f"{'other':>8}{'ratio':>7}" if other else ""))
+    for job in ROUNDS:
+        results = [[await cpu_per_call(job) for cpu_per_call in ledgers] for _ in range(REDIS_ROUNDS)]
+        ours = statistics.median(result[0] for result in results)
+        line = f"{job.name:28}{ours:10.0f}{1e6 / ours:16,.0f}"
+        if other:
+            theirs = statistics.median(result[1] for result in results)
+            line += f"{theirs:8.0f}{statistics.median(this / that for this, that in results):7.2f}"
+        print(line, flush=True)
 
 
-async def main():
-    async with AsyncExitStack() as running:
-        folder = Path(running.enter_context(tempfile.TemporaryDirectory()))
-        redis = running.enter_context(Server(folder, "appendonly yes"))
+async def main(arguments):
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
         # Whatever is being measured has the last core to itself.
         pin(os.getpid(), CORES[0])
-        pin(redis.process.pid, CORES[0])
-        await compare_gateway_cpu(running, folder, redis)
-
-        pin(redis.process.pid, CORES[-1])
-        print(f"\nRedis {redis.client.info()['redis_version']}, with its append-only file on")
-        print(f"{'a batch of':>10}{'teams':>7}{'µs a call':>11}{'calls a second a core':>23}")
-        for at_once, team_count in ((1, 1), (16, 1), (128, 1), (16, 16), (128, 128)):
-            cpu = await redis_cpu_per_call(redis, at_once, team_count)
-            print(f"{at_once:10}{team_count:7}{cpu:11.1f}{1e6 / cpu:23,.0f}")
+        if arguments.only != "gateway":
+            async with AsyncExitStack() as running:
+                await compare_redis_cpu(running, folder, arguments.other)
+        if arguments.only != "redis":
+            async with AsyncExitStack() as running:
+                redis = running.enter_context(Server(folder, "appendonly yes"))
+                await compare_gateway_cpu(running, folder, redis)
 
 
 if __name__ == "__main__":
-    logging.disable(logging.WARNING)  # each row begins a ledger, which warns
-    uvloop.run(main())
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("other", nargs="?", type=Path, help="another checkout, to compare Redis's CPU with")
+    parser.add_argument("--only", choices=("redis", "gateway"), help="whose CPU to measure")
+    uvloop.run(main(parser.parse_args()))

@@ -273,7 +273,6 @@ async def measure_shares(folder, redis, limits, replica_count, teams_apart):
 
 
 async def check_fairness(folder, redis):
-    """Only one replica's shares must be right. Those over two are printed."""
     print(f"\nShares of 3 and 1, with {CALLERS_A_TEAM} callers each")
     print(f"{'':58}{'ratio':>6}{'calls a second':>16}")
     layouts = (("1 replica", 1, False), ("2 replicas", 2, False), ("2, a team on each", 2, True))
@@ -282,7 +281,7 @@ async def check_fairness(folder, redis):
         for name, replica_count, teams_apart in layouts:
             ratio, rate = await measure_shares(folder, redis, limits, replica_count, teams_apart)
             print(f"{json.dumps(limits):34}{name:24}{ratio:6.2f}{rate:16.0f}")
-            if replica_count == 1 and abs(ratio / 3 - 1) > 0.1:
+            if abs(ratio / 3 - 1) > 0.1:
                 fair = False
     return fair
 

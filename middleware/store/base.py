@@ -10,6 +10,8 @@ from collections.abc import AsyncIterator, Collection, Iterable, Sequence
 from enum import IntEnum
 from typing import NamedTuple, Protocol, Self
 
+from msgspec import Struct
+
 from middleware.context import ModelCall
 from middleware.errors import Refusal
 from middleware.limits.counter_set import CounterSet
@@ -32,14 +34,25 @@ class StoreError(Exception):
 
 
 class AdmissionMode(IntEnum):
-    """How a call asks to be admitted. It matters where replicas take turns. The Lua has the same numbers."""
+    """How a call asks to be admitted. It matters where replicas take turns."""
 
     NOW_OR_NEVER = 0
     """The call won't wait, and takes any room that there is."""
     WILLING_TO_WAIT = 1
     """The call leaves alone the room that other replicas' waiting calls are due."""
-    WAITING = 2
-    """The call is in a queue. If it is refused, its replica gets a turn at the limit."""
+
+
+class Place(Struct):
+    """Where a call stands in its queue. With it, a shared store serves all replicas' queues as one."""
+
+    team: str
+    share: float
+    tokens: int
+    """The call's size, or zero if what is scarce is calls."""
+    calls: int
+    """How many wait in its line, itself included."""
+    shared_tags: tuple[float, float] | None = None
+    """Set by a shared store when it answers: the team's tag and the virtual time, over all replicas."""
 
 
 class Report(NamedTuple):
@@ -84,10 +97,13 @@ class Store(ABC):
     # Admitting calls, and ending them.
 
     @abstractmethod
-    def request(self, call: ModelCall, mode: AdmissionMode) -> asyncio.Future[Reservation]:
+    def request(
+        self, call: ModelCall, mode: AdmissionMode, place: Place | None = None
+    ) -> asyncio.Future[Reservation]:
         """Admits a call against all of its limits or none, after the calls that asked before it.
 
-        The future fails with a `Refusal`. Await it through `granted`.
+        The future fails with a `Refusal`. Await it through `granted`. If a call that has a `place` in a
+        queue is refused, its replica gets a turn at the limit.
         """
 
     async def granted(self, admission: asyncio.Future[Reservation]) -> Reservation:

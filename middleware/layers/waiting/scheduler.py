@@ -1,7 +1,8 @@
 """Chooses which waiting calls ask the store next, and acts on the answers.
 
 One task does that in rounds, and runs only while some call may be able to go on. A team's tag moves on
-when its call is picked, and moves back unless the call is admitted.
+when its call is picked, and moves back unless the call is admitted. A shared store keeps the tags of all
+replicas, and each of its answers replaces ours.
 """
 
 import asyncio
@@ -14,7 +15,7 @@ from middleware.layers.waiting.state import CounterKey, Team, Waiter, counters_o
 from middleware.limits.counters import Full
 from middleware.limits.reservation import MAX_EXPECTED_OUTPUT, Reservation
 from middleware.limits.rules import CALLS, ORG_DEPTH
-from middleware.store.base import AdmissionMode, Store
+from middleware.store.base import AdmissionMode, Place, Store
 
 _POLL_SECONDS = 0.02
 """Another replica may have made room, and can't say so."""
@@ -65,11 +66,15 @@ class Scheduler:
                 self.lines.unpark_some(at_once)
                 picked = self._pick(at_once)
                 if picked:
-                    answers = [self._store.request(waiter.call, AdmissionMode.WAITING) for waiter in picked]
+                    answers = [
+                        self._store.request(waiter.call, AdmissionMode.WILLING_TO_WAIT, waiter.place)
+                        for waiter in picked
+                    ]
                     pending = [answer for answer in answers if not answer.done()]
                     if pending:
                         await asyncio.wait(pending)
                     useful = self._apply_answers(picked, answers)
+                    self._follow_shared_tags(picked)
                     at_once = min(2 * useful + 1, _MAX_AT_ONCE)
                 elif self.lines.unblocked:
                     at_once = _MAX_AT_ONCE  # none of the unparked lines could go on, so try many more
@@ -95,8 +100,9 @@ class Scheduler:
             waiter = self._next_of(team, blocked)
             if waiter is None:
                 continue
+            waiter.place = self._place_of(waiter)
             self.lines.take_first(waiter.line)
-            self._advance_tag(waiter)
+            self._advance_tag(waiter, waiter.place.tokens)
             picked.append(waiter)
             if not waiter.blocks:
                 newcomers -= 1
@@ -129,18 +135,23 @@ class Scheduler:
             self.lines.park(line)
         return found
 
-    def _advance_tag(self, waiter: Waiter) -> None:
+    def _place_of(self, waiter: Waiter) -> Place:
+        tokens = 0
+        if self._tokens_are_scarce:
+            estimate = waiter.call.estimate()
+            tokens = estimate.input_tokens + min(estimate.most_output_tokens, MAX_EXPECTED_OUTPUT) + 1
+        return Place(waiter.call.team, waiter.line.team.share, tokens, len(waiter.line.waiters))
+
+    def _advance_tag(self, waiter: Waiter, tokens: int) -> None:
         team = waiter.line.team
         waiter.start_tag = max(team.tag, self.virtual_time)
-        waiter.tag_advance = waiter.start_tag - team.tag + self._size_of(waiter.call) / team.share
+        waiter.tag_advance = waiter.start_tag - team.tag + self._size_of(tokens) / team.share
         team.tag += waiter.tag_advance
 
-    def _size_of(self, call: ModelCall) -> float:
+    def _size_of(self, tokens: int) -> float:
         """A call's size in average calls, so that tags stay comparable when another kind of limit binds."""
-        if not self._tokens_are_scarce:
+        if not tokens:
             return 1
-        estimate = call.estimate()
-        tokens = estimate.input_tokens + min(estimate.most_output_tokens, MAX_EXPECTED_OUTPUT) + 1
         if self._average_tokens:
             self._average_tokens += (tokens - self._average_tokens) / _CALLS_IN_AVERAGE
         else:
@@ -160,10 +171,11 @@ class Scheduler:
             self.lines.unblock(waiter)
 
             if error is None and not has_left:
-                self.virtual_time = max(self.virtual_time, waiter.start_tag)
                 waiter.admission.set_result(answer.result())
                 if self._store.shared:  # otherwise there is no round trip to spare
                     useful += 1
+                else:
+                    self.virtual_time = max(self.virtual_time, waiter.start_tag)
                 continue
 
             waiter.line.team.tag -= waiter.tag_advance
@@ -187,6 +199,18 @@ class Scheduler:
         for waiter in reversed(refused):
             self._put_back(waiter)
         return useful
+
+    def _follow_shared_tags(self, picked: list[Waiter]) -> None:
+        """Takes on the store's tags, which also count what other replicas have admitted."""
+        for waiter in picked:
+            if waiter.place is None or waiter.place.shared_tags is None:
+                continue
+            tag, virtual_time = waiter.place.shared_tags
+            if virtual_time < self.virtual_time:  # the store's has begun again, after a quiet spell
+                for team in self.lines.teams.values():
+                    team.tag -= self.virtual_time - virtual_time
+            self.virtual_time = virtual_time
+            waiter.line.team.tag = tag
 
     def _block_until_retry(self, waiter: Waiter, refusal: Full) -> None:
         """Has a refused waiter block the narrowest counters that refused it, and sets when it asks again."""

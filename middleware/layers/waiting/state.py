@@ -16,6 +16,7 @@ from middleware.limits.counters import Full
 from middleware.limits.lookup import partition_of
 from middleware.limits.reservation import Reservation
 from middleware.limits.rules import ORG_DEPTH, Limit
+from middleware.store.base import Place
 
 
 class CounterKey(Struct, frozen=True, gc=False):
@@ -79,8 +80,10 @@ class Waiter:
     """The counters that nobody may ask for before it does."""
     retry_timer: Timer | None = None
     """Runs from a refusal until it asks again, unless a call that ends makes room sooner."""
+    place: Place | None = None
+    """What it told the store in its latest request."""
     start_tag: float = 0
-    """The virtual time of its latest request to the store."""
+    """The virtual time of that request."""
     tag_advance: float = 0
     """How far that request moved its team's tag. It is taken back unless the call is admitted."""
 

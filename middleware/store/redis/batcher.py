@@ -2,7 +2,7 @@
 
 Batches are numbered, and Redis applies only the one that it expects next. After any fault the replica
 joins again, which tells it the last batch that Redis has. It sends again the spend of those after that,
-even of ones that a master acknowledged before it failed over, and restates all of its reservations.
+even of ones that a master acknowledged before it failed over, and mends the records of its lease.
 
 Waits are counted in ticks: see `TICK_SECONDS`.
 """
@@ -22,11 +22,13 @@ from middleware.limits.periods import earliest_kept_day
 from middleware.store.base import StoreError
 from middleware.store.redis.changes import Spend
 from middleware.store.redis.client import TICK_SECONDS, TIMEOUT_TICKS, RedisClient
+from middleware.store.redis.connection import Connection
 from middleware.store.redis.errors import timed_out
 from middleware.store.redis.journal import Journal
 from middleware.store.redis.ledger import Batch, ReplicaLedger, Verdicts
 from middleware.store.redis.packing import pack
-from middleware.store.redis.scripts import LEDGER_FILES, script_of
+from middleware.store.redis.scripts import BATCH_FILES, LEDGER_FILES, script_of
+from middleware.store.redis.specs import Parts, names_by_id
 
 _WATCHER_TIMEOUT_TICKS = 3
 _REJOIN_TIMEOUT_TICKS = 100
@@ -51,6 +53,11 @@ class _Joined(NamedTuple):
     """The number of this replica's last batch that Redis has."""
     last_verdicts: Any
     """Its answer to that batch, which may never have arrived."""
+    reserved: list[str]
+    """The ids of the records that are under this replica's lease."""
+    estimated: list[str]
+    """Those of the records that were charged by estimate, because the lease ran out."""
+    is_upgrading: bool
 
 
 class _InFlight(Struct):
@@ -72,7 +79,11 @@ class Batcher:
         self.resets = 0
 
         self._client = client
+        self._connection = Connection(client.address, client.keys)
         self._script = script_of(*LEDGER_FILES)
+        self._batch_script = script_of(*BATCH_FILES)
+        self._is_upgrading = False
+        """Whether the ledger still has counters of format 1, which only the whole script knows."""
         self._clock = clock
         self._refuse_when_down = refuse_when_down
         self._replica = secrets.token_hex(8)
@@ -93,6 +104,7 @@ class Batcher:
         """The tick at which the first thing in the exchange under way began to wait."""
         self._deadline: asyncio.Timeout | None = None
         self._sweep_due = True
+        self._sweep_is_behind = False
         self._no_sweep_before = 0
         self._backlog_aged_at_ms = clock.now() // MILLISECOND
 
@@ -106,6 +118,7 @@ class Batcher:
                 served = await self._serve_until_fault()
                 if not self.up:
                     self._waiting_since = None
+                self._connection.close()
                 await self._client.disconnect()
                 # A connection that was closed while idle is no outage, so a first fault gets a second try.
                 if not (self.up and served):
@@ -114,6 +127,7 @@ class Batcher:
                     self._age_backlog()
         finally:
             self._ticker.cancel()
+            self._connection.close()
             self.up = False
             self._answer_unchecked()
 
@@ -133,20 +147,32 @@ class Batcher:
         if not self.up:
             raise StoreError(str(self.fault or "the store is not open"))
 
-    async def query(self, operation: str, *arguments: object) -> Any:
-        """Runs one of the script's operations beside the batches, and decodes its answer."""
+    async def query(self, operation: str, *arguments: object, parts: Parts | None = None) -> Any:
+        """Runs one of the script's operations beside the batches, and decodes its answer.
+
+        `parts` are those whose counters it reads.
+        """
         self.require_up()
-        answer = await self._client.with_timeout(lambda: self._run_script(operation, *arguments))
+        command = self._command(operation, arguments, parts)
+        answer = await self._client.with_timeout(lambda: self._client.run(self._script, *command))
         return msgspec.msgpack.decode(answer)
 
-    def interrupt(self) -> None:
+    async def follow_the_master(self) -> None:
+        """Joins again if Sentinel has named another master."""
+        if await self._client.has_moved(self._connection.node):
+            self._interrupt()
+
+    def _interrupt(self) -> None:
         """Gives up on the connection, and joins again."""
         if self._deadline is not None and not self._deadline.expired():
             self._deadline.reschedule(0)
 
     async def leave(self) -> None:
         """Ends the lease. Redis forgets which batches it has seen, so call it once, with nothing unsent."""
-        await self._run_script("leave", self._replica)
+        has_more = True
+        while has_more:
+            answer = await self._client.run(self._script, *self._command("leave", (self._replica,)))
+            has_more = msgspec.msgpack.decode(answer)
 
     # Joining, and exchanging batches.
 
@@ -161,7 +187,9 @@ class Batcher:
                 served = True
                 while True:
                     await self._has_work.wait()
-                    await self._exchange(self.ledger.take_batch())
+                    number = await self._exchange(self.ledger.take_batch())
+                    if self._sweep_due:
+                        await self._sweep(number)
         except TimeoutError:
             self.fault = timed_out(self._client.address)
         except Exception as error:
@@ -175,14 +203,17 @@ class Batcher:
         if self._waiting_since is None:
             self._waiting_since = self._ticks
         id_if_new = secrets.token_hex(16)
-        answer = await self._run_script("join", self._replica, next(self._numbers), self._lease_ms, id_if_new)
-        joined = msgspec.msgpack.decode(answer, type=_Joined)
+        command = self._command("join", (self._replica, next(self._numbers), self._lease_ms, id_if_new))
+        joined = msgspec.msgpack.decode(await self._client.run(self._script, *command), type=_Joined)
+        self._is_upgrading = joined.is_upgrading
         self._follow_clock(joined.now)
         self._resolve_in_flight(joined)
         self._check_for_loss(joined, id_if_new)
         self.ledger_id = joined.ledger_id
         for spend in self._journal.rewind_to(joined.last_applied):
             self.ledger.batch.spend.merge(spend)
+        self.ledger.restate_lease(joined.reserved, joined.estimated)
+        await self._connection.open(self._client.node())
 
     def _resolve_in_flight(self, joined: _Joined) -> None:
         """Finishes the batch that a fault cut off: it has either run, or now never will."""
@@ -213,14 +244,13 @@ class Batcher:
             self._report_loss("came back with an OLD copy of the ledger")
 
     async def _send_backlog(self) -> None:
-        """Sends what has piled up, in small parts, and with the last of it all the open reservations."""
+        """Sends what has piled up, in small parts."""
         while True:
             part = self.ledger.take_part_of_backlog()
             if part is None:
                 break
             await self._exchange(part)
-        self.ledger.restate_lease()
-        await self._exchange(self.ledger.take_batch(), restate=True)
+        await self._exchange(self.ledger.take_batch())
 
     async def _probe_until_quick(self) -> None:
         """Brings the store up once Redis answers quickly, so that a slow one doesn't come and go."""
@@ -235,8 +265,8 @@ class Batcher:
                     self.fault = StoreError(f"{self._client.address} is too slow")
                 self.tried.set()
 
-    async def _exchange(self, batch: Batch, restate: bool = False) -> None:
-        """Sends one batch, and acts on the answer. With `restate`, it replaces all that the lease covers."""
+    async def _exchange(self, batch: Batch) -> int:
+        """Sends one batch, acts on the answer, and returns the batch's number."""
         number = next(self._numbers)
         self._in_flight = _InFlight(number, batch)
         if self._waiting_since is None:
@@ -247,43 +277,60 @@ class Batcher:
         self._has_work.clear()
         self._work_since = None
 
-        sweep_before: int | bool = False  # the first day whose usage is kept, or False for no sweep
-        if self._sweep_due and self.up and self._clock.now() >= self._no_sweep_before:
-            sweep_before = earliest_kept_day(self.ledger.today())
-            self._sweep_due = False
-
-        packed_spend = pack(batch.spend)
-        plans, calls = batch.encode_requests()
-        answer = await self._run_script(
-            "exchange",
+        calls = batch.encode_requests()
+        arguments = (
             self._replica,
             number,
             self._lease_ms,
-            restate,
-            sweep_before,
-            msgspec.Raw(packed_spend),
+            batch.scopes,
+            batch.spend.flattened(),
             batch.lease,
-            batch.rates,
-            plans,
+            batch.rates.flattened(),
             calls,
+            list(batch.parts.values()),
         )
+        script = self._script if self._is_upgrading else self._batch_script
+        answer = await self._connection.run(script, *self._command("exchange", arguments, batch.parts))
         verdicts = _decode_verdicts(answer)
         if isinstance(verdicts, bool):
-            raise StoreError(f"{self._client.address} has lost track of this replica")
+            raise self._lost_track()
 
         self._in_flight = None
         self._waiting_since = None
-        if sweep_before:
+        if self._sweep_due:
             self._follow_clock(verdicts.now)
         if batch.spend:
-            self._journal.add(number, self._ticks, packed_spend)
+            self._journal.add(number, self._ticks, pack(batch.spend))
         self.ledger.apply_verdicts(batch, verdicts)
+        return number
 
-    async def _run_script(self, operation: str, *arguments: object) -> bytes:
+    async def _sweep(self, last_number: int) -> None:
+        """Has Redis end some of the leases that have run out, and remove some of what is old."""
+        self._sweep_due = False
+        self._sweep_is_behind = False
+        if self._clock.now() < self._no_sweep_before:
+            return
+        self._waiting_since = self._ticks
+        arguments = (self._replica, last_number, self._lease_ms, earliest_kept_day(self.ledger.today()))
+        answer = msgspec.msgpack.decode(
+            await self._connection.run(self._script, *self._command("sweep", arguments))
+        )
+        if not answer:
+            raise self._lost_track()
+        self._sweep_is_behind, self._is_upgrading = answer
+        self._waiting_since = None
+
+    def _command(
+        self, operation: str, arguments: tuple[object, ...], parts: Parts | None = None
+    ) -> tuple[str | int | bytes, ...]:
         # The script reads Redis's clock, unless a test has one of its own.
         now = "" if self._clock is SYSTEM_CLOCK else self._clock.wall() // MILLISECOND
-        answer: bytes = await self._client.run(self._script, operation, now, pack(arguments))
-        return answer
+        if self._is_upgrading and parts:
+            return operation, now, pack(arguments), pack(names_by_id(parts))
+        return operation, now, pack(arguments)
+
+    def _lost_track(self) -> StoreError:
+        return StoreError(f"{self._client.address} has lost track of this replica")
 
     def _follow_clock(self, redis_milliseconds: int) -> None:
         if self._clock is SYSTEM_CLOCK:
@@ -301,8 +348,10 @@ class Batcher:
         """Renews the lease now and then, and gives up on an exchange that takes too long."""
         self._ticker = asyncio.get_running_loop().call_later(TICK_SECONDS, self._tick)
         self._ticks += 1
-        if self._ticks % self._heartbeat_ticks == 0:
+        if self._ticks % self._heartbeat_ticks == 0 or self._sweep_is_behind:
             self._sweep_due = True
+            self._wake()
+        elif self.ledger.batch.lease:  # changes that were in no hurry
             self._wake()
         if self._waiting_since is None:
             return
@@ -314,7 +363,7 @@ class Batcher:
         if waited >= timeout:
             self.fault = timed_out(self._client.address)
             self._go_down()
-            self.interrupt()
+            self._interrupt()
 
     def _open_batches(self) -> list[Batch]:
         """The batch in flight, if any, and then the one that is being gathered."""

@@ -1,36 +1,24 @@
-"""What Redis has yet to be told, kept as sums. So an outage of any length takes bounded memory.
+"""What Redis has yet to be told. Spend and rates are kept as sums, so any outage takes bounded memory.
 
-Each struct is sent as an array, so the order of its fields is that of the arguments of its `apply_`
-function in `lua/operations.lua`.
+Each kind is sent as an array, which is the arguments of its `apply_` function in `lua/ledger/exchange.lua`.
 """
 
-from collections import defaultdict
-from collections.abc import Sequence
 from itertools import islice
-from operator import add, sub
 from typing import Any
 
-from msgspec import Struct, field
+from msgspec import Raw, Struct, field
+from msgspec.structs import astuple
 
 from middleware.limits.counters import SessionKey
-from middleware.limits.daily_usage import ANY_MODEL, Totals, UsageKey, measures
+from middleware.limits.daily_usage import ANY_MODEL, Totals, UsageKey
 from middleware.store.base import Ownership
-from middleware.store.redis.specs import BucketRef, PlanSpec
+from middleware.store.redis.specs import BucketRef
 from middleware.usage import Usage
 
 MAX_UNSENT = 200_000
 """Of each kind of change. Beyond it, usage loses its model's name, and the other kinds are dropped."""
-MAX_IN_PART = 500
+MAX_IN_PART = 200
 """Of each kind in one part of a backlog, so that catching up doesn't keep Redis from the other replicas."""
-
-Expected = tuple[int, ...]
-"""What to assume of calls in flight. It is a plain tuple, because it is summed for every call.
-
-The first six are what to record if they are never heard of again, as in `Totals`: the calls, the four
-counts of tokens, and the cost. The last two are the tokens and the cost to report as held.
-"""
-NOTHING_EXPECTED: Expected = (0,) * 8
-_EXPECTED_TOTALS = slice(0, 6)
 
 
 class Spend(Struct, array_like=True):
@@ -67,6 +55,14 @@ class Spend(Struct, array_like=True):
             self.record_session(session_key, amount)
         self.owners |= other.owners
 
+    def flattened(self) -> tuple[list[object], dict[SessionKey, int], set[Ownership]]:
+        """As the script takes it. The usage is one list, which is quicker to decode than a map of arrays."""
+        usage: list[object] = []
+        for usage_key, totals in self.usage.items():
+            usage += usage_key
+            usage += astuple(totals)
+        return usage, self.sessions, self.owners
+
     def take_part(self) -> "Spend":
         """Removes up to `MAX_IN_PART` changes of each kind, and returns them."""
         owner_count = min(len(self.owners), MAX_IN_PART)
@@ -75,36 +71,34 @@ class Spend(Struct, array_like=True):
 
 
 class LeaseChanges(Struct, array_like=True):
-    """Changes to the sums of what this replica has reserved, all of which are under its one lease."""
+    """Changes to the records that are under this replica's lease. A record that changes gets a new id."""
 
-    reserved: dict[str, int] = field(default_factory=lambda: defaultdict(int))
-    """Of concurrency limits and budgets, by the counter's name."""
-    expected: dict[UsageKey, Expected] = field(default_factory=dict)
-    expected_sessions: dict[SessionKey, int] = field(default_factory=lambda: defaultdict(int))
+    begun: dict[str, Raw] = field(default_factory=dict)
+    """By id. They are reserved whether or not there is room."""
+    ended: list[str] = field(default_factory=list)
 
-    def change(
-        self, sign: int, usage_key: UsageKey, plan: PlanSpec, sizes: Sequence[int], expected: Expected
-    ) -> None:
-        """Adds one reservation to the sums, or with a `sign` of -1 takes it out."""
-        reserved = self.reserved
-        for name in plan.slots:
-            reserved[name] += sign
-        for index, name in enumerate(plan.accounts, start=len(plan.token_buckets)):
-            reserved[name] += sign * sizes[index]
-        combine = add if sign > 0 else sub
-        so_far = self.expected.get(usage_key, NOTHING_EXPECTED)
-        self.expected[usage_key] = tuple(map(combine, so_far, expected))
-        for session_key, measure in plan.sessions.items():
-            totals = Totals(*expected[_EXPECTED_TOTALS])
-            self.expected_sessions[session_key] += sign * measures(totals, totals.cost)[measure]
+    def __len__(self) -> int:
+        return len(self.begun) + len(self.ended)
+
+    def end(self, record_id: str) -> None:
+        if self.begun.pop(record_id, None) is None:
+            self.ended.append(record_id)
+
+    def take_part(self, may_end: bool) -> "LeaseChanges":
+        """Removes and returns up to `MAX_IN_PART` of each kind. None ends before all have begun."""
+        part = LeaseChanges(_take_part(self.begun))
+        if may_end and not self.begun:
+            part.ended = self.ended[-MAX_IN_PART:]
+            del self.ended[-MAX_IN_PART:]
+        return part
 
 
-class RateChanges(Struct, array_like=True):
+class RateChanges(Struct):
     """Changes to buckets, each in its own scale. They are floats, because they can pass 64 bits."""
 
-    refunds: dict[tuple[BucketRef, int], float] = field(default_factory=lambda: defaultdict(float))
+    refunds: dict[tuple[BucketRef, int], float] = field(default_factory=dict)
     """By the bucket, and the time at which the reservation was taken from it."""
-    takes: dict[BucketRef, float] = field(default_factory=lambda: defaultdict(float))
+    takes: dict[BucketRef, float] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.refunds) + len(self.takes)
@@ -112,15 +106,26 @@ class RateChanges(Struct, array_like=True):
     def resize(self, bucket: BucketRef, reserved: int, size: int, taken_at: int) -> None:
         """Corrects what a call took from a bucket, from `reserved` to `size`."""
         if size < reserved:
-            self.refunds[bucket, taken_at] += (reserved - size) * bucket.scale
-        elif size > reserved and len(self.takes) < MAX_UNSENT:
-            self.takes[bucket] += (size - reserved) * bucket.scale
+            refund = (bucket, taken_at)
+            self.refunds[refund] = self.refunds.get(refund, 0.0) + (reserved - size) * bucket.scale
+        elif size > reserved and (len(self.takes) < MAX_UNSENT or bucket in self.takes):
+            self.takes[bucket] = self.takes.get(bucket, 0.0) + (size - reserved) * bucket.scale
 
     def merge(self, other: "RateChanges") -> None:
         for refund, amount in other.refunds.items():
-            self.refunds[refund] += amount
+            self.refunds[refund] = self.refunds.get(refund, 0.0) + amount
         for bucket, amount in other.takes.items():
-            self.takes[bucket] += amount
+            self.takes[bucket] = self.takes.get(bucket, 0.0) + amount
+
+    def flattened(self) -> tuple[list[object], list[object]]:
+        """The refunds and the takes, as the script takes them."""
+        refunds: list[object] = []
+        for (bucket, taken_at), amount in self.refunds.items():
+            refunds += (bucket.packed, taken_at, amount)
+        takes: list[object] = []
+        for bucket, amount in self.takes.items():
+            takes += (bucket.packed, amount)
+        return refunds, takes
 
     def take_part(self) -> "RateChanges":
         """Removes up to `MAX_IN_PART` changes of each kind, and returns them."""

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from middleware.store.redis.address import RedisAddress
+from middleware.store.redis.address import Node, RedisAddress
 from middleware.store.redis.errors import PermanentStoreError, store_error, timed_out
 from middleware.store.redis.scripts import Script
 
@@ -44,7 +44,7 @@ class RedisClient:
         self.prefix = prefix
         # A script is given a count of two keys, and neither exists. While a cluster moves their slot, it
         # answers a script that names two missing keys with TRYAGAIN. So none runs on half of the ledger.
-        self._keys = (2, prefix, f"{prefix}-")
+        self.keys = (2, prefix, f"{prefix}-")
         self._no_script_error = NoScriptError
         self._redis, self._sentinel = _new_clients(address)
         self._connections = asyncio.Semaphore(_MAX_AT_ONCE)
@@ -55,9 +55,9 @@ class RedisClient:
         """Runs a script, and sends its source if Redis lacks that. It has no deadline: see `with_timeout`."""
         try:
             try:
-                return await self._redis.execute_command("EVALSHA", script.digest, *self._keys, *arguments)
+                return await self._redis.execute_command("EVALSHA", script.digest, *self.keys, *arguments)
             except self._no_script_error:
-                return await self._redis.execute_command("EVAL", script.source, *self._keys, *arguments)
+                return await self._redis.execute_command("EVAL", script.source, *self.keys, *arguments)
         except Exception as error:  # redis-py also lets ssl's errors, and others, through
             raise store_error(error, self.address) from None
 
@@ -121,11 +121,20 @@ class RedisClient:
                 found |= await self._redis.config_get("save", **options)
         return found
 
-    async def has_moved(self) -> bool:
+    def node(self) -> Node:
+        """The server that has the prefix's keys, as far as is known since the last command."""
+        if self.address.kind == "cluster":
+            node = self._redis.get_node_from_key(self.prefix)
+            return Node(node.host, node.port)
+        if self.address.kind == "sentinel":
+            return Node(*self._redis.connection_pool.master_address)
+        return self.address.nodes[0]
+
+    async def has_moved(self, known_master: Node | None = None) -> bool:
         """Whether Sentinel names another master. The old one can go on taking writes for some seconds."""
         if self._sentinel is None:
             return False
-        known_master = self._redis.connection_pool.master_address
+        known_master = known_master or self._redis.connection_pool.master_address
         if known_master:
             with suppress(Exception):
                 return bool(await self._sentinel.discover_master(self.address.service) != known_master)

@@ -4,7 +4,6 @@ import ssl
 
 from middleware.store.base import StoreError
 from middleware.store.redis.address import RedisAddress
-from middleware.store.redis.scripts import FORMAT_VERSION
 
 _MAX_CAUSES = 8
 _MAX_TEXT = 300
@@ -31,7 +30,7 @@ def store_error(error: BaseException, address: RedisAddress) -> StoreError:
         return PermanentStoreError(f"{address} refuses the user name or password, or wants one")
     if str(error).startswith("FORMAT "):  # from our own scripts
         version = text.split()[1]
-        return PermanentStoreError(f"{address} has format {version}; this release reads {FORMAT_VERSION}")
+        return PermanentStoreError(f"{address} has format {version}, which is a newer release's")
     if isinstance(error, exceptions.MovedError) and address.kind != "cluster":
         return PermanentStoreError(f"{address} is part of a cluster: use redis+cluster://")
     if type(error).__name__ == "MasterNotFoundError":

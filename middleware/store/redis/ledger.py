@@ -6,33 +6,29 @@ the same batch as the release of its reservation, or in an earlier one, so no bu
 
 import asyncio
 from collections.abc import Callable, Sequence
+from itertools import count
+from operator import gt
 from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from middleware.clock import DAY, Clock
 from middleware.context import ModelCall
 from middleware.limits.counter_set import CounterSet
 from middleware.limits.counters import Counter
-from middleware.limits.daily_usage import NOTHING_USED, UsageKey, measures
+from middleware.limits.daily_usage import NOTHING_USED, measures
 from middleware.limits.plan import Plan
 from middleware.limits.reservation import Reservation
-from middleware.store.base import AdmissionMode, unavailable
-from middleware.store.redis.changes import (
-    MAX_IN_PART,
-    NOTHING_EXPECTED,
-    Expected,
-    LeaseChanges,
-    RateChanges,
-    Spend,
-)
-from middleware.store.redis.specs import mirror, spec_of, update_amount
+from middleware.store.base import AdmissionMode, Place, unavailable
+from middleware.store.redis.changes import MAX_IN_PART, LeaseChanges, RateChanges, Spend
+from middleware.store.redis.packing import as_string, pack_run
+from middleware.store.redis.specs import Parts, mirror, scope_of, spec_of, update_amount
 from middleware.usage import Usage
 
 _NOT_TAKEN = 0
 """As `taken_at`: Redis's buckets don't have the reservation, so they are charged only what the call uses."""
-_ADD = 1
-_REMOVE = -1
+_NOT_BOOKED = (0, 0, False, "", "", "", 0, 0, 0, 0, 0)
+"""How the record of a call that counts only towards rates begins."""
 
 
 class Verdicts(NamedTuple):
@@ -41,55 +37,61 @@ class Verdicts(NamedTuple):
     now: int
     """Redis's clock, in milliseconds."""
     full: list[list[int]]
-    """For each call, the positions in its plan of the counters that had no room."""
-    readings: list[list[float]]
-    """For each plan, where its counters stand after the batch."""
+    """For each call, the positions in its plan's spec of the counters that had no room."""
+    readings: list[float]
+    """Where the counters of the batch's `parts` stand after it."""
+    tags: list[tuple[float, float]]
+    """For each call that has a `Place`, its team's tag and the virtual time."""
 
 
 class LeasedReservation(Reservation):
     """A reservation that is part of this replica's lease. Its `taken_at` is in Redis's milliseconds."""
 
-    __slots__ = ("_ledger", "declared")
+    __slots__ = ("_ledger", "record_id")
 
     def __init__(self, call: ModelCall, day: int, plan: Plan, ledger: "ReplicaLedger") -> None:
         super().__init__(call, day, plan, _NOT_TAKEN, ledger.clock)
         self._ledger = ledger
-        self.declared = self._declare()
-        """What Redis is told to assume of the call. The same is taken out of the lease when it ends."""
+        self.record_id = ""
 
     def correct(self, prompt: Usage) -> None:
         self._ledger.correct(self, prompt)
 
-    def redeclare(self) -> None:
-        self.declared = self._declare()
-
-    def _declare(self) -> Expected:
+    def record(self) -> Raw:
+        """What Redis keeps of the call while it runs. See `lua/ledger/reservations.lua`."""
+        spec = spec_of(self.plan)
+        sizes = map([*self.sizes, 1].__getitem__, spec.size_order)
         if not self.call.booked:
-            return NOTHING_EXPECTED
+            return as_string(pack_run((*_NOT_BOOKED, spec.packed, *sizes)))
         usage, cost = self.expected()
-        held_tokens, held_cost = self.held(usage, cost)
-        return (
-            1,
+        values = (
+            *self.held(usage, cost),
+            *self.usage_key,
             usage.input_tokens,
             usage.output_tokens,
             usage.cache_read_tokens,
             usage.cache_write_tokens,
             cost,
-            held_tokens,
-            held_cost,
+            spec.packed,
+            *sizes,
         )
+        return as_string(pack_run(values))
 
 
 class AdmissionRequest(Struct):
     """A call that asks to be admitted. Its future is done early if it leaves, or if Redis goes down."""
 
     reservation: LeasedReservation
-    mode: AdmissionMode
+    record: Raw
+    is_willing_to_wait: bool
+    place: Place | None
     admission: asyncio.Future[Reservation]
 
 
 class Batch:
     """What one round trip carries: the changes since the last, and the calls that ask to be admitted."""
+
+    __slots__ = ("spend", "lease", "rates", "requests", "watchers", "scopes", "parts")
 
     def __init__(self) -> None:
         self.spend = Spend()
@@ -98,19 +100,31 @@ class Batch:
         self.requests: list[AdmissionRequest] = []
         self.watchers: list[asyncio.Future[None]] = []
         """Each waits for this batch to be applied, or given up on."""
-        self.plans: dict[tuple[Plan, UsageKey], int] = {}
-        """The plans that were sent, each once, and their numbers. Lua counts from 1."""
+        self.scopes: set[str] = set()
+        """Those that the script should read in one command. It reads any others one by one."""
+        self.parts: Parts = {}
+        """Those of the calls that were sent."""
 
-    def encode_requests(self) -> tuple[list[object], list[object]]:
-        """Drops the requests that are over, and returns the plans and the calls as the script takes them."""
+    def add_scopes_of(self, reservation: LeasedReservation) -> None:
+        self.scopes |= spec_of(reservation.plan).scopes
+        _, team, key, _ = reservation.usage_key
+        self.scopes.add(scope_of(team, None))
+        self.scopes.add(scope_of(team, key))
+
+    def encode_requests(self) -> list[object]:
+        """Drops the requests that are over, and returns the others as the script takes them."""
         self.requests = [request for request in self.requests if not request.admission.done()]
-        plans = self.plans
         calls: list[object] = []
         for request in self.requests:
             reservation = request.reservation
-            plan_number = plans.setdefault((reservation.plan, reservation.usage_key), len(plans) + 1)
-            calls.append((plan_number, reservation.sizes, reservation.declared, request.mode))
-        return [(spec_of(plan).packed, usage_key) for plan, usage_key in plans], calls
+            self.parts.update(reservation.plan.spec.parts)
+            self.add_scopes_of(reservation)
+            place = request.place
+            waits = (
+                (place.team, place.share, place.tokens, place.calls) if place else request.is_willing_to_wait
+            )
+            calls += (reservation.record_id, request.record, waits)
+        return calls
 
     def release_watchers(self) -> None:
         for watcher in self.watchers:
@@ -120,24 +134,33 @@ class Batch:
 
 
 class ReplicaLedger(CounterSet):
-    """Gathers all that happens into `batch`, and calls `on_change` when that is worth sending."""
+    """Gathers all that happens into `batch`, and calls `on_change` when that should be sent at once."""
 
     def __init__(self, clock: Clock, on_change: Callable[[], None]) -> None:
         super().__init__(clock)
         self.batch = Batch()
         self._reservations: dict[LeasedReservation, None] = {}
         """Those of the calls in flight, as an ordered set."""
+        self._record_ids = map(str, count())
         self._on_change = on_change
 
     # Admitting calls.
 
-    def request(self, call: ModelCall, mode: AdmissionMode, admission: asyncio.Future[Reservation]) -> None:
+    def request(
+        self,
+        call: ModelCall,
+        mode: AdmissionMode,
+        place: Place | None,
+        admission: asyncio.Future[Reservation],
+    ) -> None:
         """Puts a call in the next batch. `admission` gets the answer."""
         day = self.today()
         plan = self._plans.get(call.claims) or self._new_plan(call)
-        self.batch.requests.append(
-            AdmissionRequest(LeasedReservation(call, day, plan, self), mode, admission)
-        )
+        reservation = LeasedReservation(call, day, plan, self)
+        reservation.record_id = next(self._record_ids)
+        is_willing_to_wait = mode is not AdmissionMode.NOW_OR_NEVER
+        request = AdmissionRequest(reservation, reservation.record(), is_willing_to_wait, place, admission)
+        self.batch.requests.append(request)
         self._on_change()
 
     def answer_unchecked(self, call: ModelCall, admission: asyncio.Future[Reservation], refuse: bool) -> None:
@@ -149,7 +172,7 @@ class ReplicaLedger(CounterSet):
         plan = self._plans.get(call.claims) or self._new_plan(call)
         reservation = LeasedReservation(call, day, plan, self)
         self._reservations[reservation] = None
-        self._change_lease(reservation, _ADD)
+        self._begin_record(reservation)
         for bucket in spec_of(plan).call_buckets:
             self.batch.rates.resize(bucket, reserved=0, size=1, taken_at=_NOT_TAKEN)
         admission.set_result(reservation)
@@ -157,18 +180,23 @@ class ReplicaLedger(CounterSet):
     def apply_verdicts(self, batch: Batch, verdicts: Verdicts) -> None:
         """Acts on Redis's answer to a batch. Redis has put the calls that it admitted in the lease."""
         now = self.clock.now()
-        for (plan, _), readings in zip(batch.plans, verdicts.readings, strict=True):
-            mirror(plan.spec.counters, readings, now)
+        readings = iter(verdicts.readings)
+        for counters in batch.parts:
+            mirror(counters, readings, now)
+        tags = iter(verdicts.tags)
         for request, full_positions in zip(batch.requests, verdicts.full, strict=True):
             reservation = request.reservation
             admission = request.admission
+            if request.place is not None:
+                request.place.shared_tags = next(tags)
             if full_positions:
-                counters = reservation.plan.spec.counters
-                refusal = reservation.refusal([counters[position] for position in full_positions], now)
+                in_order = reservation.plan.spec.counters
+                refusal = reservation.refusal([in_order[position] for position in full_positions], now)
                 if refusal is not None:
                     if not admission.done():
                         admission.set_exception(refusal)
                     continue
+                self._replace_record(reservation)  # with one that lacks the shadows that had no room
             reservation.taken_at = verdicts.now
             self._reservations[reservation] = None
             if admission.done():  # it has left, or was answered without Redis
@@ -181,16 +209,16 @@ class ReplicaLedger(CounterSet):
 
     def correct(self, reservation: LeasedReservation, prompt: Usage) -> None:
         """Reserves the provider's count of the prompt in place of the estimate."""
-        self._change_lease(reservation, _REMOVE)
         old_sizes = reservation.resize(prompt)
-        reservation.redeclare()
-        self._change_lease(reservation, _ADD)
+        self._replace_record(reservation)
         if reservation.taken_at != _NOT_TAKEN:
             buckets = reservation.plan.spec.token_buckets
-            # The sizes go on with those of the accounts, which the lease has.
+            # The sizes go on with those of the accounts, which the record has.
             for bucket, old_size, size in zip(buckets, old_sizes, reservation.sizes, strict=False):
                 self.batch.rates.resize(bucket, old_size, size, reservation.taken_at)
-        self._on_change()
+        # This comes with a stream's first event. If it only gives room back, it can wait for the next tick.
+        if any(map(gt, reservation.sizes, old_sizes)):
+            self._on_change()
 
     def settle(self, reservation: LeasedReservation) -> None:
         """Replaces what the call reserved with what it used, and records that."""
@@ -216,21 +244,27 @@ class ReplicaLedger(CounterSet):
     def _end(self, reservation: LeasedReservation, used: Sequence[int]) -> None:
         """Takes a reservation out of the lease, and corrects its token buckets to what it `used`."""
         del self._reservations[reservation]
-        self._change_lease(reservation, _REMOVE)
+        batch = self.batch
+        batch.lease.end(reservation.record_id)
+        batch.add_scopes_of(reservation)
         plan = reservation.plan
-        rates = self.batch.rates
         taken_at = reservation.taken_at
         buckets = zip(plan.token_buckets, plan.spec.token_buckets, reservation.sizes, strict=False)
         for mirrored, bucket, reserved in buckets:
             taken = 0 if taken_at == _NOT_TAKEN else reserved
             size = used[mirrored.measure]
-            rates.resize(bucket, taken, size, taken_at)
+            batch.rates.resize(bucket, taken, size, taken_at)
             mirrored.level += (taken - size) * DAY  # for this reply's headers
         self._on_change()
 
-    def _change_lease(self, reservation: LeasedReservation, sign: int) -> None:
-        plan = spec_of(reservation.plan)
-        self.batch.lease.change(sign, reservation.usage_key, plan, reservation.sizes, reservation.declared)
+    def _begin_record(self, reservation: LeasedReservation) -> None:
+        reservation.record_id = next(self._record_ids)
+        self.batch.lease.begun[reservation.record_id] = reservation.record()
+
+    def _replace_record(self, reservation: LeasedReservation) -> None:
+        self.batch.lease.end(reservation.record_id)
+        self.batch.add_scopes_of(reservation)
+        self._begin_record(reservation)
 
     def _set_amount(self, counter: Counter, amount: int, now: int) -> None:
         super()._set_amount(counter, amount, now)
@@ -245,12 +279,14 @@ class ReplicaLedger(CounterSet):
         return batch
 
     def take_part_of_backlog(self) -> Batch | None:
-        """After an outage, hands over some of the spend and the rates. None once what is left is small."""
-        if len(self.batch.spend) + len(self.batch.rates) <= MAX_IN_PART:
+        """After an outage, hands over some of the changes. None once what is left is small."""
+        backlog = self.batch
+        if len(backlog.spend) + len(backlog.rates) + len(backlog.lease) <= MAX_IN_PART:
             return None
         part = Batch()
-        part.spend = self.batch.spend.take_part()
-        part.rates = self.batch.rates.take_part()
+        part.spend = backlog.spend.take_part()
+        part.rates = backlog.rates.take_part()
+        part.lease = backlog.lease.take_part(may_end=not backlog.spend and not backlog.rates)
         return part
 
     def take_back(self, batch: Batch) -> None:
@@ -263,13 +299,23 @@ class ReplicaLedger(CounterSet):
     def age_backlog(self, milliseconds: int) -> None:
         """Keeps the batch small while an outage goes on for so much longer."""
         self.batch.lease = LeaseChanges()  # it will be restated
+        self.batch.scopes.clear()
         self.batch.rates.age(milliseconds)
 
-    def restate_lease(self) -> None:
-        """Puts all the open reservations in the next batch, in place of changes to them."""
+    def restate_lease(self, reserved: Sequence[str], estimated: Sequence[str]) -> None:
+        """Puts in the next batch what makes Redis's records those of the open reservations.
+
+        Redis has the records with the ids `reserved`, and has charged those `estimated` by estimate.
+        """
         self.batch.lease = LeaseChanges()
+        self.batch.scopes.clear()
+        stale = set(reserved)
         for reservation in self._reservations:
-            self._change_lease(reservation, _ADD)
+            if reservation.record_id in stale:
+                stale.remove(reservation.record_id)
+            else:
+                self._begin_record(reservation)
+        self.batch.lease.ended = [*stale, *estimated]
 
     def forget_takes(self) -> None:
         """Notes that Redis has lost the buckets that the open reservations were taken from."""

@@ -6,6 +6,8 @@ from typing import Any
 import msgspec
 
 _LARGEST = 2**62
+_STRING_TAG = b"\xdb"
+"""MessagePack's, for a string with four bytes of length."""
 _encode = msgspec.msgpack.Encoder().encode
 
 
@@ -29,6 +31,20 @@ def pack(value: Any) -> bytes:
         return _encode(value)
     except (OverflowError, UnicodeEncodeError):
         return _encode(_encodable(value))
+
+
+def pack_run(values: Sequence[Any]) -> bytes:
+    """Encodes values one after another, which the script decodes faster than an array of them."""
+    packed = pack(values)
+    count = len(values)
+    if count < 2**4:
+        return packed[1:]
+    return packed[3:] if count < 2**16 else packed[5:]
+
+
+def as_string(data: bytes) -> msgspec.Raw:
+    """Bytes to be encoded as a string, since Redis's MessagePack has no type for bytes."""
+    return msgspec.Raw(_STRING_TAG + len(data).to_bytes(4) + data)
 
 
 def _encodable(value: Any) -> Any:

@@ -4,26 +4,28 @@ A script holds up every replica while it runs, so whatever can be large goes in 
 arrive as floats.
 """
 
-from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator, Sequence
+from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
 
 from middleware.limits.counters import Counter
 from middleware.limits.daily_usage import Totals, UsageKey
+from middleware.limits.lookup import team_of
 from middleware.limits.periods import date_of, day_of, earliest_kept_day
 from middleware.store.base import Ownership, Payer, Report
 from middleware.store.redis.batcher import Batcher
-from middleware.store.redis.specs import mirror, scope_of, specs_of
+from middleware.store.redis.specs import mirror, parts_of, scope_of
 from middleware.store.transfer import ByOrigin, ObjectRecord, Record, SessionRecord, UsageRecord, by_origin
 
-# How many of each go in one script.
+# The most of each that go in one script.
 _OBJECTS_AT_ONCE = 500
-_COUNTERS_AT_ONCE = 100
-_PAYERS_AT_ONCE = 50
-_PAGES_AT_ONCE = 50
-_RECORDS_AT_ONCE = 200
+_SCOPES_AT_ONCE = 100
+_RECORDS_AT_ONCE = 100
 
-_FAR_FUTURE_DAY = 10**6
+_PAGE_DAYS = 32
+"""As in `lua/ledger/usage.lua`."""
+_ANY_KEY = "key\n"
+"""How the name of every key's scope begins."""
 _CURSOR_AT_START_AND_END = "0"
 
 Item = TypeVar("Item")
@@ -33,11 +35,6 @@ class _UsageRow(NamedTuple):
     usage_key: UsageKey
     totals: Totals
     imported: ByOrigin
-
-    @property
-    def day(self) -> int:
-        day, _, _, _ = self.usage_key
-        return day
 
 
 class LedgerQueries:
@@ -55,47 +52,46 @@ class LedgerQueries:
 
     async def refresh(self, counters: Sequence[Counter]) -> None:
         """Sets this process's counters to where they stand in Redis."""
-        specs_of(counters)  # all together first, so that counters in different parts get different names
-        for part in _in_parts(counters, _COUNTERS_AT_ONCE):
-            readings = await self._query("read_counters", specs_of(part))
-            mirror(part, readings, self._clock.now())
+        unread = parts_of(counters)
+        while unread:
+            parts = dict(islice(unread.items(), _SCOPES_AT_ONCE))
+            answers = await self._query("read_counters", list(parts.values()), parts=parts)
+            for part, readings in zip(parts, answers, strict=False):
+                mirror(part, iter(readings), self._clock.now())
+                del unread[part]
 
     async def teams_near(self, days: range) -> list[str]:
         """The teams that have a page of usage with any of these days. They may have no usage on those."""
-        teams = set()
-        for page in await self._page_names(days[0], days[-1], "team"):
-            _, _, team = page.split("\n", 2)
-            teams.add(team)
+        start = scope_of("", None)
+        teams: set[str] = set()
+        for number in _pages_with(days):
+            async for scopes in self._paged_scopes(number, start):
+                teams.update(scope.removeprefix(start) for scope in scopes)
         return sorted(teams)
 
     async def reports(self, payers: Sequence[Payer], days: range) -> list[Report]:
-        held_tokens: dict[Payer, int] = defaultdict(int)
-        held_cost: dict[Payer, int] = defaultdict(int)
-        for team, key, tokens, cost in await self._query("held"):
-            for payer in ((team, key), (team, None)):
-                held_tokens[payer] += int(tokens)
-                held_cost[payer] += int(cost)
+        scopes = [scope_of(team, key) for team, key in payers]
         reports = []
-        for part in _in_parts(payers, _PAYERS_AT_ONCE):
-            scopes = [scope_of(team, key) for team, key in part]
-            rows = await self._query("totals", scopes, days.start, days.stop)
-            for payer, row in zip(part, rows, strict=True):
-                reports.append(Report(_totals(row), held_tokens[payer], held_cost[payer]))
+        async for answers in self._ask_of_each(scopes, "reports", days.start, days.stop):
+            reports += [Report(_totals(totals), int(tokens), int(cost)) for totals, tokens, cost in answers]
         return reports
 
-    async def usage(self, days: range) -> AsyncIterator[list[tuple[UsageKey, Totals]]]:
-        async for rows in self._usage_rows(days.start, days.stop - 1):
-            yield [(row.usage_key, row.totals) for row in rows if row.day in days]
+    async def usage(self, days: range, team: str | None) -> AsyncIterator[list[tuple[UsageKey, Totals]]]:
+        async for rows in self._usage_rows(days, team, with_imports=False):
+            yield [(row.usage_key, row.totals) for row in rows]
 
-    async def export(self, today: int) -> AsyncIterator[list[Record]]:
-        """Every record that hasn't expired, a page at a time."""
-        first_day = earliest_kept_day(today)
-        async for usage_rows in self._usage_rows(first_day, _FAR_FUTURE_DAY):
+    async def export(self, today: int, team: str | None) -> AsyncIterator[list[Record]]:
+        """The records that haven't expired, a page at a time. Some may be another team's."""
+        # An import can have days that are yet to come.
+        end_day = max(today + 1, (await self._query("last_page") + 1) * _PAGE_DAYS)
+        async for usage_rows in self._usage_rows(range(earliest_kept_day(today), end_day), team, True):
             usage_rows.sort(key=lambda row: row.usage_key)
-            yield [UsageRecord.of(*row) for row in usage_rows if row.day >= first_day]
-        async for rows in self._scan("scan", "session_spend"):
+            yield [UsageRecord.of(*row) for row in usage_rows]
+        while team is not None and await self._query("sort_by_team"):
+            pass
+        async for rows in self._scan("session_spend", team and team_of(f"{team} key ")):
             yield _session_records(rows, today)
-        async for rows in self._scan("scan", "owners"):
+        async for rows in self._scan("owners", team):
             yield _object_records(rows)
 
     async def import_records(self, source: str, records: Sequence[Record]) -> bool:
@@ -117,29 +113,47 @@ class LedgerQueries:
                 return False
         return True
 
-    async def _usage_rows(self, first_day: int, last_day: int) -> AsyncIterator[list[_UsageRow]]:
-        """The rows of every page that has any of these days. So some are of other days."""
-        pages = sorted(await self._page_names(first_day, last_day, "key"))
-        for part in _in_parts(pages, _PAGES_AT_ONCE):
-            rows = []
-            for usage_key, totals, imported in await self._query("rows", part):
-                rows.append(_UsageRow(tuple(usage_key), _totals(totals), imported or {}))
-            yield rows
+    async def _usage_rows(
+        self, days: range, team: str | None, with_imports: bool
+    ) -> AsyncIterator[list[_UsageRow]]:
+        start = _ANY_KEY if team is None else scope_of(team, "")
+        for number in _pages_with(days):
+            async for scopes in self._paged_scopes(number, start):
+                arguments = (number, days.start, days.stop, with_imports)
+                async for pages in self._ask_of_each(scopes, "rows", *arguments):
+                    yield [
+                        _UsageRow(tuple(usage_key), _totals(totals), imported or {})
+                        for usage_key, totals, imported in chain.from_iterable(pages)
+                    ]
 
-    async def _page_names(self, first_day: int, last_day: int, scope_kind: str) -> set[str]:
-        names = set()  # a scan can give a name twice
-        async for found in self._scan("pages", first_day, last_day, scope_kind):
-            names.update(found)
-        return names
+    async def _paged_scopes(self, number: int, start: str) -> AsyncIterator[list[str]]:
+        """The scopes that have the page with this number, and whose names begin with `start`."""
+        next_name = start
+        while next_name:
+            scopes, next_name = await self._query("paged_scopes", number, start, next_name)
+            yield scopes
 
-    async def _scan(self, operation: str, *arguments: object) -> AsyncIterator[list[Any]]:
-        """Repeats an operation whose last argument is one of Redis's cursors, until that has come round."""
+    async def _ask_of_each(
+        self, scopes: Sequence[str], operation: str, *arguments: object
+    ) -> AsyncIterator[list[Any]]:
+        """Repeats an operation that answers for only the first few of its scopes, until it has for all."""
+        done = 0
+        while done < len(scopes):
+            answers = await self._query(operation, scopes[done : done + _SCOPES_AT_ONCE], *arguments)
+            done += len(answers)
+            yield answers
+
+    async def _scan(self, hash_name: str, team: str | None) -> AsyncIterator[list[Any]]:
         cursor = _CURSOR_AT_START_AND_END
         while True:
-            cursor, found = await self._query(operation, *arguments, cursor)
+            cursor, found = await self._query("scan", hash_name, team or False, cursor)
             yield found
             if cursor == _CURSOR_AT_START_AND_END:
                 return
+
+
+def _pages_with(days: range) -> range:
+    return range(days.start // _PAGE_DAYS, (days.stop - 1) // _PAGE_DAYS + 1)
 
 
 def _session_records(rows: list[Any], today: int) -> list[Record]:

@@ -1,100 +1,96 @@
-"""Describes counters to `lua/admission.lua`, and mirrors what it says of them.
+"""Describes counters to the ledger's script, and mirrors what it says of them.
 
-The real counters are in Redis. A spec is sent as an array, so the order of its fields is the Lua's too.
-A counter's name has neither its rule's amount nor the rule's own name, so that replicas agree on it while
-a rule is being edited. The names are stored.
+The real counters are in Redis, each in the one value of its scope. A counter is known there by an id, which
+is a hash of its name. The name has neither its rule's amount nor the rule's own name, so that replicas agree
+on it while a rule is being edited. Ids, scopes' names and parts are stored.
 """
 
-from collections.abc import Iterable, Sequence
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
-from typing import Final, NamedTuple
+from typing import Final
 
-import msgspec
+from msgspec import Raw
 
 from middleware.clock import DAY
-from middleware.limits.counters import Account, Bucket, Counter, SessionKey, Slots, TokenBucket
+from middleware.limits.counters import Account, Bucket, Counter, Slots, TokenBucket
 from middleware.limits.plan import Plan
-from middleware.store.redis.packing import pack
+from middleware.store.redis.packing import as_string, pack_run
 from middleware.units import SECONDS_IN
 
-# The kinds of counter.
-_SLOTS: Final = 0
+# The kinds of counter, numbered as in `lua/ledger/scopes.lua`.
 _CALL_BUCKET: Final = 1
 _TOKEN_BUCKET: Final = 2
-_ACCOUNT: Final = 3
+_SLOTS: Final = 3
 _SESSION_ACCOUNT: Final = 4
+_ACCOUNT: Final = 5
+_MODELS_ACCOUNT: Final = 6
+
+_ID_DIGITS = 11
+"""In hexadecimal. An id need be unique only in its scope, and Lua writes out at most 14 decimal digits."""
 
 
-class _SlotsSpec(NamedTuple):
-    """The other specs begin with these same fields."""
+class CounterSpec:
+    """How the script knows one counter."""
 
-    kind: int
-    name: str
-    amount: float
-    shadow: bool
-    depth: int
+    __slots__ = ("name", "id", "scope", "packed", "bucket")
 
-
-class _BucketSpec(NamedTuple):
-    kind: int
-    name: str
-    amount: float
-    shadow: bool
-    depth: int
-    period_ms: int
-    by_session: bool
+    def __init__(self, counter: Counter, name: str) -> None:
+        self.name = name
+        digest = hashlib.sha256(name.encode(errors="backslashreplace")).hexdigest()
+        self.id = int(digest[:_ID_DIGITS], 16)
+        self.scope = _scope_of_counter(counter)
+        kind, detail = _kind_and_detail(counter)
+        self.packed = Raw(pack_run((self.id, kind, counter.amount, counter.limit.rule.shadow, detail)))
+        self.bucket = (
+            BucketRef(self, kind, counter.amount, detail) if isinstance(detail, int) and detail else None
+        )
 
 
-class _AccountSpec(NamedTuple):
-    kind: int
-    name: str
-    amount: float
-    shadow: bool
-    depth: int
-    scope: str
-    first_day: int
-    end_day: int
-    measure: int
-    models: list[str]
+class BucketRef:
+    """Names a bucket in a refund or a take. It is compared by identity, which is quick."""
+
+    __slots__ = ("amount", "scale", "level_per_unit", "packed")
+
+    def __init__(self, spec: CounterSpec, kind: int, amount: int, period_ms: int) -> None:
+        self.amount = amount
+        self.scale = period_ms
+        """Redis scales a bucket's numbers by its period in milliseconds."""
+        self.level_per_unit = DAY // period_ms
+        """And `Bucket` scales them by a day in nanoseconds."""
+        self.packed = as_string(pack_run((spec.scope, spec.id, kind, amount, period_ms)))
 
 
-class _SessionAccountSpec(NamedTuple):
-    kind: int
-    name: str
-    amount: float
-    shadow: bool
-    depth: int
-    session_key: SessionKey
-    measure: int
-
-
-CounterSpec = _SlotsSpec | _BucketSpec | _AccountSpec | _SessionAccountSpec
-
-
-class BucketRef(NamedTuple):
-    """Names a bucket in a refund or a take. It is the arguments of the Lua's `open_bucket`."""
-
-    name: str
-    amount: int
-    scale: int
-    """The period in milliseconds, by which the bucket's numbers are scaled."""
-    by_session: bool
-    keeps_debts: bool
+Parts = dict[tuple[Counter, ...], Raw]
+"""Counters that share a scope and a depth, and their packed form. See `lua/ledger/reservations.lua`."""
 
 
 class PlanSpec:
     """All that the calls of one plan send of it, worked out once."""
 
-    __slots__ = ("counters", "packed", "slots", "call_buckets", "token_buckets", "accounts", "sessions")
+    __slots__ = (
+        "parts",
+        "scopes",
+        "counters",
+        "packed",
+        "size_order",
+        "call_buckets",
+        "token_buckets",
+        "sessions",
+    )
 
     def __init__(self, plan: Plan) -> None:
-        self.counters: list[Counter] = [*plan.slots, *plan.call_buckets, *plan.metered]
-        """In the order that the Lua knows them: those that a call takes one from come first."""
-        self.packed = msgspec.Raw(pack(specs_of(self.counters)))
-        self.slots: list[str] = [counter.spec.name for counter in plan.slots]
-        self.call_buckets = [_bucket_ref(counter.spec) for counter in plan.call_buckets]
-        self.token_buckets = [_bucket_ref(counter.spec) for counter in plan.token_buckets]
-        self.accounts: list[str] = [counter.spec.name for counter in plan.accounts]
+        self.parts = parts_of([*plan.slots, *plan.call_buckets, *plan.metered])
+        self.counters = [counter for counters in self.parts for counter in counters]
+        """In the order that the script knows them."""
+        self.scopes = {counter.spec.scope for counter in self.counters}
+        self.packed = Raw(pack_run((len(self.parts), *self.parts.values())))
+        positions = {counter: position for position, counter in enumerate(plan.metered)}
+        self.size_order = [positions.get(counter, -1) for counter in self.counters]
+        """Where each counter's size is in a reservation's `sizes`, or -1 if a call takes one from it."""
+        self.call_buckets: list[BucketRef] = [counter.spec.bucket for counter in plan.call_buckets]
+        self.token_buckets: list[BucketRef] = [counter.spec.bucket for counter in plan.token_buckets]
         self.sessions = {account.session_key(): account.measure for account in plan.session_accounts()}
         """The measure of each row of a session's spend that the calls add to."""
 
@@ -108,46 +104,52 @@ def spec_of(plan: Plan) -> PlanSpec:
     return spec
 
 
-def specs_of(counters: Iterable[Counter]) -> list[CounterSpec]:
-    """The spec of each counter, which is cached on the counter. No two of these get the same name."""
+def parts_of(counters: Sequence[Counter]) -> Parts:
+    """Groups counters by scope. Each gets a spec, which is cached on it, and no two get the same name."""
     names: set[str] = set()
-    specs = []
+    groups: dict[tuple[str, int], list[Counter]] = defaultdict(list)
     for counter in counters:
         if counter.spec is None:
-            counter.spec = _new_spec(counter, names)
+            counter.spec = CounterSpec(counter, _new_name(counter, names))
         names.add(counter.spec.name)
-        specs.append(counter.spec)
-    return specs
+        groups[counter.spec.scope, counter.limit.depth].append(counter)
+    parts = {}
+    for (scope, depth), group in groups.items():
+        specs = [counter.spec.packed for counter in group]
+        parts[tuple(group)] = as_string(pack_run((scope, depth, False, *specs)))
+    return parts
+
+
+def names_by_id(parts: Iterable[tuple[Counter, ...]]) -> dict[int, str]:
+    """Format 1 knew a counter by its name, so an upgrade needs those."""
+    return {counter.spec.id: counter.spec.name for counters in parts for counter in counters}
 
 
 def update_amount(counter: Counter) -> None:
     """Brings a counter's cached spec up to date with a new amount. Its name stays."""
     if counter.spec is not None:
-        counter.spec = counter.spec._replace(amount=float(counter.amount))
+        counter.spec = CounterSpec(counter, counter.spec.name)
 
 
-def mirror(counters: Sequence[Counter], readings: Sequence[float], now: int) -> None:
-    """Sets this process's counters to what Redis says of them.
+def mirror(counters: Iterable[Counter], readings: Iterator[float], now: int) -> None:
+    """Sets this process's counters to what Redis says of them, and takes their readings off the iterator.
 
-    `readings` has two numbers for each: what is used, and what is spent. For a bucket, the first is its
-    deficit. Only an account has the second.
+    Each has what is used, which for a bucket is its deficit. An account then has what is spent.
     """
-    numbers = iter(readings)
-    for counter, used, spent in zip(counters, numbers, numbers, strict=True):
+    for counter, used in zip(counters, readings, strict=False):
         if type(counter) is Slots:
             counter.free = counter.amount - int(used)
         elif type(counter) is Account:
             counter.held = int(used)
-            counter.spent = int(spent)
+            counter.spent = int(next(readings))
         else:
             bucket: Bucket = counter  # type: ignore[assignment]
-            # Redis scales a bucket by its period in milliseconds, and `Bucket` by a day in nanoseconds.
-            bucket.level = bucket.capacity - int(used) * (DAY // bucket.spec.period_ms)
+            bucket.level = bucket.capacity - int(used) * bucket.spec.bucket.level_per_unit
             bucket.refilled_at = now
 
 
 def scope_of(team: str | None, key: str | None) -> str:
-    """The name under which Redis sums the usage of the org, a team or a key."""
+    """The name under which Redis has the counters and the usage of the org, a team or a key."""
     if team is None:
         return "org"
     if key is None:
@@ -155,33 +157,35 @@ def scope_of(team: str | None, key: str | None) -> str:
     return f"key\n{team}\n{key}"
 
 
-def _new_spec(counter: Counter, taken_names: set[str]) -> CounterSpec:
+def _scope_of_counter(counter: Counter) -> str:
+    limit = counter.limit
+    if counter.partition:
+        return f"session\n{counter.partition}"
+    if limit.scope == "provider":
+        return f"provider\n{limit.owner}"
+    return scope_of(limit.rule.team or None, limit.rule.key or None)
+
+
+def _new_name(counter: Counter, taken_names: set[str]) -> str:
     limit = counter.limit
     shadow = "shadow" if limit.rule.shadow else ""
     stem = f"{limit.kind} {limit.stored_name}\n{counter.partition}\n{shadow}"
+    period = f" {counter.days.stop}" if isinstance(counter, Account) else ""  # each has its own account
     # Rules that differ in nothing else are told apart by their order.
-    candidates = (_spec_named(counter, f"{stem}{number}") for number in count(1))
-    return next(spec for spec in candidates if spec.name not in taken_names)
+    candidates = (f"{stem}{number}{period}" for number in count(1))
+    return next(name for name in candidates if name not in taken_names)
 
 
-def _spec_named(counter: Counter, name: str) -> CounterSpec:
+def _kind_and_detail(counter: Counter) -> tuple[int, int | Raw]:
+    """The detail is a bucket's period in milliseconds, or what an account counts."""
     limit = counter.limit
-    rule = limit.rule
-    common = (float(counter.amount), rule.shadow, limit.depth)
     if isinstance(counter, Bucket):
         kind = _TOKEN_BUCKET if isinstance(counter, TokenBucket) else _CALL_BUCKET
-        period_ms = SECONDS_IN[limit.period] * 1000
-        return _BucketSpec(kind, name, *common, period_ms, bool(counter.partition))
+        return kind, SECONDS_IN[limit.period] * 1000
     if not isinstance(counter, Account):
-        return _SlotsSpec(_SLOTS, name, *common)
-
-    days = counter.days
-    name = f"{name} {days.stop}"  # each period has its own account
+        return _SLOTS, 0
     if counter.partition:
-        return _SessionAccountSpec(_SESSION_ACCOUNT, name, *common, counter.session_key(), limit.measure)
-    scope = scope_of(rule.team or None, rule.key or None)
-    return _AccountSpec(_ACCOUNT, name, *common, scope, days.start, days.stop, limit.measure, [*rule.models])
-
-
-def _bucket_ref(spec: _BucketSpec) -> BucketRef:
-    return BucketRef(spec.name, int(spec.amount), spec.period_ms, spec.by_session, spec.kind == _TOKEN_BUCKET)
+        return _SESSION_ACCOUNT, as_string(pack_run((counter.session_key(), limit.measure)))
+    kind = _MODELS_ACCOUNT if limit.rule.models else _ACCOUNT
+    days = counter.days
+    return kind, as_string(pack_run((days.start, days.stop, limit.measure, [*limit.rule.models])))

@@ -17,7 +17,7 @@ from middleware.limits.daily_usage import Totals, UsageKey
 from middleware.limits.periods import period_of
 from middleware.limits.reservation import Reservation
 from middleware.limits.rules import Limit
-from middleware.store.base import AdmissionMode, Ownership, Payer, Report, Store, StoreError
+from middleware.store.base import AdmissionMode, Ownership, Payer, Place, Report, Store, StoreError
 from middleware.store.redis.address import RedisAddress, parse_redis_url
 from middleware.store.redis.batcher import Batcher
 from middleware.store.redis.changes import MAX_UNSENT
@@ -133,10 +133,12 @@ class RedisStore(Store):
 
     # Admitting calls, and ending them. Each reservation here is a `LeasedReservation` from `request`.
 
-    def request(self, call: ModelCall, mode: AdmissionMode) -> asyncio.Future[Reservation]:
+    def request(
+        self, call: ModelCall, mode: AdmissionMode, place: Place | None = None
+    ) -> asyncio.Future[Reservation]:
         admission: asyncio.Future[Reservation] = asyncio.get_running_loop().create_future()
         if self._batcher.up:
-            self.ledger.request(call, mode, admission)
+            self.ledger.request(call, mode, place, admission)
         else:
             self.ledger.answer_unchecked(call, admission, self.refuse_when_down)
         return admission
@@ -177,8 +179,8 @@ class RedisStore(Store):
         self, days: range, team: str | None = None
     ) -> AsyncIterator[list[tuple[UsageKey, Totals]]]:
         await self._catch_up()
-        async for page in self._queries.usage(days):
-            yield [row for row in page if team in (None, row[0][1])]
+        async for page in self._queries.usage(days, team):
+            yield page
 
     # Export and import.
 
@@ -190,7 +192,7 @@ class RedisStore(Store):
     async def export(self, team: str | None = None) -> AsyncIterator[list[Record]]:
         """Yields the ledger, or one team's part, in lists of records for `take_in`. Raises `StoreError`."""
         ledger_id = await self.ledger_id()
-        async for page in self._queries.export(self.ledger.today()):
+        async for page in self._queries.export(self.ledger.today(), team):
             yield [record for record in page if team is None or belongs_to(record, team)]
         if await self.ledger_id() != ledger_id:
             raise StoreError(f"{self._client.address} lost its ledger during the export")
@@ -223,8 +225,7 @@ class RedisStore(Store):
     async def _follow_the_master(self) -> None:
         while True:
             await asyncio.sleep(_POLL_SECONDS)
-            if await self._client.has_moved():
-                self._batcher.interrupt()
+            await self._batcher.follow_the_master()
 
     async def _stop(self, leave: bool) -> None:
         """Ends the tasks and the connections, and with `leave` this replica's lease."""

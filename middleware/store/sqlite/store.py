@@ -26,7 +26,7 @@ from middleware.limits.ledger import Ledger
 from middleware.limits.periods import earliest_open_day, period_of
 from middleware.limits.reservation import Reservation
 from middleware.limits.rules import Limit
-from middleware.store.base import AdmissionMode, Payer, Report, Store, unavailable
+from middleware.store.base import AdmissionMode, Payer, Place, Report, Store, unavailable
 from middleware.store.sqlite.database import Database
 from middleware.store.sqlite.owners import SqliteOwners, save_owners
 from middleware.store.sqlite.paging import pages_of
@@ -111,7 +111,9 @@ class EmbeddedStore(Store):
 
     # Admitting calls, and ending them.
 
-    def request(self, call: ModelCall, mode: AdmissionMode) -> asyncio.Future[Reservation]:
+    def request(
+        self, call: ModelCall, mode: AdmissionMode, place: Place | None = None
+    ) -> asyncio.Future[Reservation]:
         admission: asyncio.Future[Reservation] = asyncio.get_running_loop().create_future()
         try:
             if not self.up and self.refuse_when_down:

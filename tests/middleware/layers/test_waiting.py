@@ -141,6 +141,31 @@ async def test_a_waiter_is_not_starved_by_another_replicas(stores, clock, rule):
     assert admitted([large])
 
 
+@on_redis
+@pytest.mark.parametrize("teams", [("a", "b"), ("ab", "a")])
+@pytest.mark.parametrize("rule", [{"requests": "4/s"}, {"concurrency": 2}, {"tokens": "200/s"}])
+async def test_shares_hold_whichever_replica_a_teams_calls_reach(stores, clock, rule, teams):
+    replicas = [await stores(), await stores()]
+    limits = [RateLimit(store, [Rule(**rule)], wait="1h", shares={"a": 3}) for store in replicas]
+    sizes = {"a": 20, "b": 60} if "tokens" in rule else {"a": 1, "b": 1}
+    calls = [
+        Open(limit, team=team, size=sizes[team])
+        for limit, its_teams in zip(limits, teams, strict=True)
+        for team in its_teams * 120
+    ]
+    served = Counter()
+    for step in range(45):
+        await quiet(*replicas)
+        for call in admitted(calls):
+            calls.remove(call)
+            await call.end()
+            if step >= 5:  # once the queues have formed
+                served[call.ctx.team] += call.ctx.input_tokens
+        clock.advance(0.25)
+    assert served["a"] / served["b"] == pytest.approx(3, rel=0.2)
+    assert served.total() >= (1800 if "tokens" in rule else 36)
+
+
 @on_both_stores
 async def test_a_team_at_its_own_limit_holds_up_nobody_else(store, clock):
     rules = [

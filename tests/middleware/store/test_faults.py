@@ -344,6 +344,48 @@ async def test_a_long_outage_is_caught_up_on_in_small_batches(store_url):
         ) == 4
 
 
+@on_redis
+async def test_a_lease_of_many_calls_ends_in_steps_and_its_estimates_are_taken_back(store_url, clock):
+    async with AsyncExitStack() as opened:
+        cable = await opened.enter_async_context(Cable(store_url).running())
+        cut_off = await opened.enter_async_context(RedisStore(cable.url, clock=clock))
+        other = await opened.enter_async_context(RedisStore(store_url, clock=clock))
+
+        async def shows(*expected):
+            (report,) = await other.month_to_date([("a", None)])
+            return (report.totals.requests, report.totals.output_tokens, report.held_tokens) == expected
+
+        budget = Budget(cut_off, [Rule(tokens="1M/month")])
+        calls = [Open(budget, cap=5) for _ in range(450)]
+        assert [await call.admitted for call in calls] == [True] * 450
+        cable.cut()
+        await until(lambda: not cut_off.up)
+        clock.advance(61)
+        await until(lambda: shows(450, 450 * 5, 0))
+        await asyncio.gather(*(call.end(Usage(10, 1)) for call in calls[:150]))
+        cable.mend()
+        await until(lambda: shows(150, 150, 300 * 15) if cut_off.up else False)
+        await asyncio.gather(*(call.end(Usage(10, 1)) for call in calls[150:]))
+        (account,) = await cut_off.read_counters(budget.limits.all)
+        assert (account.spent, account.held) == (450 * 11, 0)
+
+
+@on_redis
+async def test_many_open_calls_are_refunded_exactly_and_a_scope_takes_many_rules(store_url, clock):
+    async with RedisStore(store_url, clock=clock) as store:
+        rules = [Rule(tokens="86400/day", models=["m", str(number)]) for number in range(150)]
+        limit = RateLimit(store, rules)
+        calls = []
+        for _ in range(40):
+            calls.append(Open(limit, size=10, cap=90))
+            await calls[-1].admitted
+            clock.advance(1)  # which refills one token
+        for call in calls:
+            await call.end(Usage(10, 0))
+        counters = await store.read_counters(limit.limits.all)
+        assert {counter.remaining(clock.now()) for counter in counters} == {86_400 - 40 * 10 + 40}
+
+
 async def test_a_burst_of_large_entries_is_mostly_skipped(redis):
     async with RedisCache(redis.url) as entries:
         await asyncio.gather(*(entries.put(f"{number:064}", bytes(4 * 2**20), 60) for number in range(40)))

@@ -1,10 +1,17 @@
-"""One team's report or export costs the same whatever other teams have stored."""
+"""What other teams have stored neither slows a team's report or export, nor pushes out its own."""
 
+import hashlib
+import re
 from datetime import date, timedelta
 
+from middleware import Rule
+from middleware.layers import Budget, RateLimit
 from middleware.limits.periods import day_of
 from middleware.store import EmbeddedStore, RedisStore
+from middleware.store.redis import batcher
+from middleware.store.redis.scripts import Script, script_of
 from middleware.store.transfer import ObjectRecord, SessionRecord, UsageRecord
+from tests.support.calls import Open
 from tests.support.gateway import ADMIN_KEY
 from tests.support.servers import on_both_stores
 
@@ -41,6 +48,49 @@ async def test_a_teams_report_and_export_read_only_its_rows(clock):
     alone = await work_for_one_team(store, lambda: len(steps))
     await store.take_in("x", [*records_of("a", 400), *records_of("bb", 400)])
     assert await work_for_one_team(store, lambda: len(steps)) < 1.2 * alone
+
+
+async def test_on_redis_too_and_no_script_is_long(redis, clock):
+    async with RedisStore(redis.url, clock=clock) as store:
+
+        def commands():
+            """Those that read rows. Heartbeats run others."""
+            counts = redis.client.info("commandstats")
+            return sum(counts.get(f"cmdstat_{name}", {"calls": 0})["calls"] for name in ("hgetall", "zscan"))
+
+        await store.take_in("x", records_of("b", 20))
+        alone = await work_for_one_team(store, commands)
+        await store.take_in("x", [*records_of("a", 400), *records_of("bb", 400)])
+        assert await work_for_one_team(store, commands) == alone
+
+        many_keys = [UsageRecord(TODAY, "c", f"k{n // 2}", f"m{n % 2}", *[1] * 7) for n in range(1200)]
+        await store.take_in("x", many_keys)
+        pages = [len(page) async for page in store.usage(YEAR, "c")]
+        assert (sum(pages), max(pages)) == (1200, 200)
+
+
+async def test_on_redis_a_team_past_its_bounds_loses_only_its_own_oldest(redis, clock, monkeypatch):
+    def with_bounds_of_three(*names):
+        source = re.sub(rb"most = 20+,", b"most = 3,", script_of(*names).source)
+        return Script(source, hashlib.sha1(source).hexdigest())
+
+    monkeypatch.setattr(batcher, "script_of", with_bounds_of_three)
+    async with RedisStore(redis.url, clock=clock) as store:
+        limit = RateLimit(store, [Rule(requests="1/day", per="session")])
+        budget = Budget(store, [Rule(tokens="10/day", per="session")])
+        sessions = [("quiet", "s"), *(("heavy", str(number)) for number in range(5))]
+        for team, session in sessions:
+            store.owners.record([session], team, "p")
+            await Open(limit, budget, team=team, session=session).end()
+            await store.read_counters([])
+            clock.advance(1)
+        owners = await store.owners.of([session for _, session in sessions])
+        assert sorted(name for name, _, _ in owners) == ["2", "3", "4", "s"]
+        for (team, session), left in zip(sessions[:2], ([0, 0], [1, 10]), strict=True):
+            counters = await store.read_counters(
+                [*limit.limits.all, *budget.limits.all], f"{team} session {session}"
+            )
+            assert [counter.remaining(clock.now()) for counter in counters] == left
 
 
 @on_both_stores

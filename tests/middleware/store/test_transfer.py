@@ -56,10 +56,13 @@ async def test_redis_is_left_with_nothing_old_and_no_key_that_could_be_evicted(s
     await gateway.usage()
     assert redis.client.info("keyspace")["db0"]["expires"] == 0
     clock.advance(500 * 86_400)
-    kept = {b"{scallion}:" + name for name in (b"ledger", b"replicas", b"leases", b"accounts")}
-    await until(lambda: set(redis.client.keys()) == kept)
+    kept = {b"{scallion}:" + name for name in (b"ledger", b"lease_ends")}
+    await until(lambda: set(redis.client.keys("{scallion}:*")) == kept)
     await start.stop()
-    assert not redis.client.exists("{scallion}:replicas", "{scallion}:leases")
+    assert (redis.client.hkeys("{scallion}:ledger"), redis.client.exists("{scallion}:lease_ends")) == (
+        [b"ledger"],
+        0,
+    )
 
 
 @on_every_store

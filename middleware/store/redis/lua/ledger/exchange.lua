@@ -1,0 +1,118 @@
+-- One batch of a replica: what has ended, and then the calls that wait to begin.
+--
+-- The hash `ledger` has a record for each replica, as `replica ID`:
+--   joined   the number of its last join
+--   next     the number of the only batch that can apply
+--   renewed  when its lease was
+--   expired  the number of the join whose lease has run out
+--   applied  the number of the last batch that did, whose packed answer is `reply`
+-- The sorted set `lease_ends` has when each lease runs out. A replica's lease has the replica's id.
+--
+-- Invariants:
+-- * A batch applies once or not at all, however often and however late it arrives.
+-- * A Redis that is full or read-only stops a script at its first write or not at all.
+-- * Within a batch, spend is recorded before reservations are released, and both before calls are admitted.
+
+local USAGE_WIDTH = 11 -- a usage key, and its totals
+local RENEWALS_A_LEASE = 64 -- at most
+
+-- These three take `Spend`, `LeaseChanges` and `RateChanges`, as `changes.py` sends them.
+
+local function apply_spend(usage, sessions, owners)
+  for i = 1, #usage, USAGE_WIDTH do
+    record_usage(usage[i], usage[i + 1], usage[i + 2], usage[i + 3], { unpack(usage, i + 4, i + USAGE_WIDTH - 1) })
+  end
+  for session_key, amount in pairs(sessions) do record_session_spend(session_key, amount) end
+  for _, owner in ipairs(owners) do record_owner(owner[1], owner[2], owner[3], floor(now / DAY)) end
+end
+
+-- Returns the ids and the records to store, in one list.
+local function apply_lease_changes(replica, begun, ended)
+  local records = call_with_all('HMGET', 'reservations:' .. replica, ended)
+  for i = 1, #ended do
+    if records[i] then
+      hold(-1, open_record(records[i]))
+    else
+      -- The lease ran out, but the replica was only cut off. It records what the call really used.
+      local estimated = call('HGET', prefix .. 'estimated:' .. replica, ended[i])
+      if estimated then
+        charge_estimate(-1, open_record(estimated))
+        call('HDEL', prefix .. 'estimated:' .. replica, ended[i])
+      end
+    end
+  end
+  local to_store = {}
+  for id, packed_record in pairs(begun) do
+    hold(1, open_record(packed_record))
+    to_store[#to_store + 1] = id
+    to_store[#to_store + 1] = packed_record
+  end
+  return to_store
+end
+
+-- Returns a bucket's scope and position. The argument is a `BucketRef` in `specs.py`.
+local function open_bucket(packed)
+  local scope_name, id, kind, amount, period = decode(packed)
+  local scope = use_scope(scope_name)
+  local at = find_counter(scope, id) or add_counter(scope, id, kind)
+  refill(scope, at, amount, period)
+  return scope, at
+end
+
+local function apply_rate_changes(refunds, takes)
+  for i = 1, #refunds, 3 do
+    local scope, at = open_bucket(refunds[i])
+    refund(scope, at, refunds[i + 2], refunds[i + 1])
+  end
+  for i = 1, #takes, 2 do
+    local scope, at = open_bucket(takes[i])
+    take(scope, at, takes[i + 1])
+  end
+end
+
+-- Admits or refuses each call, in order, and adds the records of the former to `to_store`. A call is three
+-- values: its id, its record, and false, true if it is willing to wait, or its place if it is waiting.
+-- Returns each call's full counters, and for each that is waiting its team's tag and the virtual time.
+local function admit_all(replica, calls, to_store)
+  local full = {}
+  local tags = {}
+  for i = 1, #calls, 3 do
+    local waits = calls[i + 2]
+    local place = waits and waits ~= true and open_place(unpack(waits))
+    local is_admitted, positions = admit(calls[i + 1], waits and replica, place)
+    full[#full + 1] = positions
+    if is_admitted then
+      to_store[#to_store + 1] = calls[i]
+      to_store[#to_store + 1] = calls[i + 1]
+    end
+    if place then tags[#tags + 1] = { place.tag, place.clock[1] } end
+  end
+  return full, tags
+end
+
+-- Applies a batch, and renews the lease. Returns `Verdicts`, as in `ledger.py`, with the readings of the
+-- parts `to_read`. Returns false if this is not the batch that is expected.
+function operations.exchange(replica, number, lease, scope_names, spend, lease_changes, rate_changes, calls, to_read)
+  local state = ledger and get('ledger', 'replica ' .. replica)
+  if not state or state.next ~= number then return false end
+  if now - state.renewed >= lease / RENEWALS_A_LEASE then
+    call('ZADD', prefix .. 'lease_ends', now + lease, replica)
+    state.renewed = now
+  end
+
+  read_scopes(scope_names)
+  apply_spend(unpack(spend))
+  local to_store = apply_lease_changes(replica, unpack(lease_changes))
+  apply_rate_changes(unpack(rate_changes))
+  local full, tags = admit_all(replica, calls, to_store)
+  local readings = {}
+  for i = 1, #to_read do add_readings(readings, parts[to_read[i]]) end
+
+  call_with_all('HSET', 'reservations:' .. replica, to_store)
+  call_with_all('HDEL', 'reservations:' .. replica, lease_changes[2])
+  state.applied = number
+  state.next = number + 1
+  state.reply = pack({ now, full, readings, tags })
+  put('ledger', 'replica ' .. replica, state)
+  return nil, state.reply
+end

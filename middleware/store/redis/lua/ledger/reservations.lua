@@ -1,0 +1,134 @@
+-- What a call has reserved. Its record is kept under a lease, in the hash `reservations:LEASE`, by an id.
+--
+-- A record says all that is needed to free the reservation or to charge it by estimate, so it can outlive
+-- the process that made it. It is a run of packed values, which is quicker to decode than an array: those
+-- below, a part for each scope, and a size for each counter of those parts. Anything after that is ignored.
+--
+-- Invariant: the scopes' slots, accounts and held amounts are the sums of all the records under any lease.
+
+local RECORD_HELD_TOKENS = 1
+local RECORD_HELD_COST = 2
+local RECORD_DAY = 3 -- or false, for a call that counts only towards rates
+local RECORD_TEAM = 4
+local RECORD_KEY = 5
+local RECORD_MODEL = 6
+local RECORD_ESTIMATE = 7 -- the four counts of tokens, and the cost
+local RECORD_PART_COUNT = 12
+
+-- A part is the counters that a call has in one scope. It is such a run too: see `parts_of` in `specs.py`.
+local PART_SCOPE = 1 -- its name, and once the part is open the scope itself
+local PART_DEPTH = 2
+local PART_IS_CURRENT = 3
+local FIRST_SPEC = 4
+-- Each spec is a counter's id, or once the part is open its position, and then these.
+local SPEC_KIND = 1
+local SPEC_AMOUNT = 2
+local SPEC_IS_SHADOW = 3
+local SPEC_DETAIL = 4 -- a bucket's period, or what an account counts, packed
+local SPEC_WIDTH = 5
+
+local parts = {} -- those that this script has opened, by their packed form
+
+local function new_counter(scope, id, kind, detail)
+  local at = add_counter(scope, id, kind)
+  if kind >= ACCOUNT then
+    local first_day, end_day, measure, patterns = decode(detail)
+    scope[at + SPENT] = UNCOUNTED
+    scope[at + FIRST_DAY] = first_day
+    scope[at + END_DAY] = end_day
+    scope[at + MEASURE] = measure
+    if kind == MODELS_ACCOUNT then put('patterns', full_name(scope, at), patterns) end
+  end
+  return at
+end
+
+-- Finds a part's counters, and makes those that are missing. `open` is what opens its scope.
+local function open_part(packed, open)
+  local part = { decode(packed) }
+  local scope = open(part[PART_SCOPE])
+  part[PART_SCOPE] = scope
+  local at = HEADER_WIDTH + 1 -- most often they are stored in the part's own order
+  for i = FIRST_SPEC, #part, SPEC_WIDTH do
+    local id = part[i]
+    if scope[at] ~= id or at > scope[COUNTERS_END] then
+      at = find_counter(scope, id) or new_counter(scope, id, part[i + SPEC_KIND], part[i + SPEC_DETAIL])
+    end
+    part[i] = at
+    at = at + COUNTER_WIDTH
+  end
+  parts[packed] = part
+  return part
+end
+
+-- Decodes a record, and opens its parts in place. Also returns the position of its last part.
+local function open_record(packed)
+  local record = { decode(packed) }
+  local last_part = RECORD_PART_COUNT + record[RECORD_PART_COUNT]
+  for position = RECORD_PART_COUNT + 1, last_part do
+    record[position] = parts[record[position]] or open_part(record[position], use_scope)
+  end
+  return record, last_part
+end
+
+local function add_held(scope_name, tokens, cost)
+  local scope = scopes[scope_name] or open_scope(scope_name)
+  scope[USED_AT] = now
+  tokens = scope[HELD_TOKENS] + tokens
+  cost = scope[HELD_COST] + cost
+  scope[HELD_TOKENS] = tokens > 0 and tokens or 0 -- a sum past 2^53 is rounded
+  scope[HELD_COST] = cost > 0 and cost or 0
+end
+
+-- Adds a record to its scopes' sums, or with a `sign` of -1 takes it out. A call that is being admitted also
+-- takes from its buckets, but for those that are `full`: see `find_full`.
+local function hold(sign, record, last_part, full)
+  local size_at = last_part
+  for position = RECORD_PART_COUNT + 1, last_part do
+    local part = record[position]
+    local scope = part[PART_SCOPE]
+    for i = FIRST_SPEC, #part, SPEC_WIDTH do
+      size_at = size_at + 1
+      local at = part[i]
+      local kind = part[i + SPEC_KIND]
+      if kind >= SLOTS then
+        local used = scope[at + USED] + sign * record[size_at]
+        scope[at + USED] = used > 0 and used or 0 -- a session's scope may have been forgotten meanwhile
+      elseif kind == TOKEN_BUCKET then
+        if full and not full[size_at] then take_tokens(scope, at, record[size_at] * part[i + SPEC_DETAIL]) end
+        local open_calls = scope[at + OPEN_CALLS] + sign
+        scope[at + OPEN_CALLS] = open_calls > 0 and open_calls or 0
+      elseif full and not full[size_at] then
+        scope[at + USED] = scope[at + USED] + part[i + SPEC_DETAIL]
+      end
+    end
+  end
+  if record[RECORD_DAY] then
+    local tokens = sign * record[RECORD_HELD_TOKENS]
+    local cost = sign * record[RECORD_HELD_COST]
+    local team_scope, key_scope = payer_scopes(record[RECORD_TEAM], record[RECORD_KEY])
+    add_held(team_scope, tokens, cost)
+    add_held(key_scope, tokens, cost)
+  end
+end
+
+-- Records what a call was expected to use, or with a `sign` of -1 takes that back.
+local function charge_estimate(sign, record, last_part)
+  if not record[RECORD_DAY] then return end
+  local totals = { sign }
+  for i = RECORD_ESTIMATE, RECORD_PART_COUNT - 1 do totals[#totals + 1] = sign * record[i] end
+  totals[7] = totals[6] -- all of the cost is estimated
+  record_usage(record[RECORD_DAY], record[RECORD_TEAM], record[RECORD_KEY], record[RECORD_MODEL], totals)
+
+  local charged = {} -- two budgets can share one row of a session's spend
+  for position = RECORD_PART_COUNT + 1, last_part do
+    local part = record[position]
+    for i = FIRST_SPEC, #part, SPEC_WIDTH do
+      local detail = part[i + SPEC_DETAIL]
+      if part[i + SPEC_KIND] == SESSION_ACCOUNT and not charged[detail] then
+        local session_key, measure = decode(detail)
+        record_session_spend(session_key, measure_of(totals, measure))
+        charged[detail] = true
+      end
+    end
+  end
+end
