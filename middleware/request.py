@@ -221,6 +221,11 @@ class Request:
         return edited
 
 
+def field_spans(request: Request) -> Mapping[str, tuple[int, int]]:
+    """Return where each top-level field's value starts and ends in the body, in the body's order."""
+    return request._spans
+
+
 def _join_in_slices(pieces: Iterable[Any]) -> bytes:
     """In a thread, this lets the event loop run between slices. One large copy would hold it up."""
     joined = io.BytesIO()

@@ -7,10 +7,12 @@ import time
 from collections.abc import Mapping, Sequence, Set
 from typing import NamedTuple
 
+from middleware.guardrails.excerpts import Excerpt, excerpts_of
 from middleware.guardrails.review import covers, require_valid_arguments
 from middleware.guardrails.scanner import Scanner
 from middleware.guardrails.text_locator import Walk, texts_in, to_bytes, with_edits
 from middleware.guardrails.verdict import Edit, Finding, Subject
+from middleware.request import Request
 
 
 class Selection(NamedTuple):
@@ -56,25 +58,63 @@ def rewritten_body(body: bytes, walk: Walk, edits: Mapping[int, Sequence[Edit]])
     return to_bytes(with_edits(body.decode(errors="replace"), walk, edits))
 
 
-def scan(body: bytes, selection: Selection, scanner: Scanner, action: str, seconds: float) -> Scan:
-    """Scan a body, and rewrite it if `action` is `redact`. Only findings that are acted on are returned."""
-    if scanner.clears(body):
+def scan(
+    source: bytes | Request, selection: Selection, scanner: Scanner, action: str, seconds: float
+) -> Scan:
+    """Scan a body, and rewrite it if `action` is `redact`. Only findings that are acted on are returned.
+
+    Of a `Request`, only the parts that may have a match are parsed, and the walk is given each alone.
+    """
+    body = source.body if isinstance(source, Request) else source
+    alarm = scanner.alarm_in(body, 0)
+    if alarm is None:
         return Scan()
-    document = body.decode(errors="replace")
-    found = texts_in(document, selection.walk)
-    subjects, indexes = selection.among(found.subjects)
+    if isinstance(source, Request) and scanner.searches_raw_json:
+        excerpts = excerpts_of(source, alarm, scanner.alarm_in)
+    else:
+        excerpts = [Excerpt(0, len(body))]
+    parts = [_Part(excerpt, body, selection) for excerpt in excerpts]
+    deadline = time.monotonic() + seconds
     try:
-        findings = scanner.findings(subjects, action == "redact", time.monotonic() + seconds)
-        require_valid_arguments(subjects, findings)
+        for part in parts:
+            part.findings = scanner.findings(part.subjects, action == "redact", deadline)
+            require_valid_arguments(part.subjects, part.findings)
     except Exception as failure:
         return Scan(failure=failure)
+    findings = [finding for part in parts for finding in part.findings]
     if not findings:
         return Scan()
     if action == "redact":
-        edits = {indexes[finding.subject_index]: finding.edits for finding in findings}
-        on_record = Finding(0, "rewrite", findings[-1].reason)
-        return Scan([on_record], rewritten=to_bytes(with_edits(document, selection.walk, edits, found)))
+        return Scan([Finding(0, "rewrite", findings[-1].reason)], rewritten=_redacted(body, parts))
     if action == "block":
         return Scan([Finding(0, "block", findings[0].reason)])
     held = [Finding(index, finding.action, finding.reason) for index, finding in enumerate(findings)]
-    return Scan(held, [subjects[finding.subject_index] for finding in findings])
+    return Scan(held, [part.subjects[finding.subject_index] for part in parts for finding in part.findings])
+
+
+class _Part:
+    """An excerpt, parsed, with its texts to check and then with what was found in them."""
+
+    def __init__(self, excerpt: Excerpt, body: bytes, selection: Selection) -> None:
+        self.excerpt = excerpt
+        self._walk = selection.walk
+        self._document = excerpt.document_in(body)
+        self._texts = texts_in(self._document, selection.walk)
+        self.subjects, self._indexes = selection.among(self._texts.subjects)
+        self.findings: Sequence[Finding] = ()
+
+    def rewritten(self) -> bytes:
+        edits = {self._indexes[finding.subject_index]: finding.edits for finding in self.findings}
+        document = with_edits(self._document, self._walk, edits, self._texts)
+        return self.excerpt.without_frame(to_bytes(document))
+
+
+def _redacted(body: bytes, parts: Sequence[_Part]) -> bytes:
+    view = memoryview(body)
+    pieces: list[bytes | memoryview] = []
+    position = 0
+    for part in parts:
+        if part.findings:
+            pieces += (view[position : part.excerpt.start], part.rewritten())
+            position = part.excerpt.end
+    return b"".join([*pieces, view[position:]])

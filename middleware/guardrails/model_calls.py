@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from middleware.context import ModelCall, Turn
 from middleware.context.turn import HeldCall
 from middleware.errors import invalid
-from middleware.guardrails.body_scan import Selection, rewritten_body, scan, selected_texts
+from middleware.guardrails.body_scan import Scan, Selection, rewritten_body, scan, selected_texts
 from middleware.guardrails.json_text import RepeatedName
 from middleware.guardrails.review import Reviewer, Ruling
 from middleware.guardrails.scanner import Scanner
@@ -108,7 +108,8 @@ async def _check_request(reviewer: Reviewer, ctx: ModelCall, point: str, locator
     def on_hold(ruling: Ruling, subjects: Sequence[Subject]) -> None:
         raise reviewer.block_unapproved(ctx, point, ruling)
 
-    body = await _check_body(reviewer, ctx, ctx.request.body, selection, on_hold)
+    in_parts = locator.walks_parts_apart
+    body = await _check_body(reviewer, ctx, ctx.request.body, selection, on_hold, in_parts=in_parts)
     if body is not None:
         await ctx.replace_body(body)
 
@@ -135,14 +136,26 @@ async def _check_result(
 
 
 async def _check_body(
-    reviewer: Reviewer, ctx: ModelCall, body: bytes, selection: Selection, on_hold: OnHold
+    reviewer: Reviewer,
+    ctx: ModelCall,
+    body: bytes,
+    selection: Selection,
+    on_hold: OnHold,
+    *,
+    in_parts: bool = False,
 ) -> bytes | None:
-    """Check the selected texts of a request's or a reply's body. Returns a new body if it is rewritten."""
+    """Check the selected texts of a request's or a reply's body. Returns a new body if it is rewritten.
+
+    `in_parts` says that it is the call's request, and that its parts may be walked apart.
+    """
     point = selection.point
     check = reviewer.check
     try:
         if isinstance(check, Scanner) and check.is_built_in:
-            return await _scan_body(reviewer, check, ctx, body, selection, on_hold)
+            source = ctx.request if in_parts else body
+            arguments = (source, selection, check, reviewer.action, reviewer.timeout)
+            found = await offload(ctx.team, DECODED * len(body), scan, *arguments)
+            return _act_on(found, reviewer, ctx, point, on_hold)
         return await _review_body(reviewer, ctx, body, selection, on_hold)
     except CheckFailed as failure:
         raise reviewer.block(ctx, point, str(failure)) from None
@@ -153,15 +166,11 @@ async def _check_body(
         raise reviewer.block(ctx, point, f"it {cause}, and can't be checked") from None
 
 
-async def _scan_body(
-    reviewer: Reviewer, scanner: Scanner, ctx: ModelCall, body: bytes, selection: Selection, on_hold: OnHold
-) -> bytes | None:
-    cost = DECODED * len(body)
-    found = await offload(ctx.team, cost, scan, body, selection, scanner, reviewer.action, reviewer.timeout)
+def _act_on(found: Scan, reviewer: Reviewer, ctx: ModelCall, point: str, on_hold: OnHold) -> bytes | None:
     findings = found.findings
     if found.failure is not None:
-        findings = reviewer.handle_failure(ctx, selection.point, found.failure)
-    ruling = reviewer.decide(ctx, selection.point, findings)
+        findings = reviewer.handle_failure(ctx, point, found.failure)
+    ruling = reviewer.decide(ctx, point, findings)
     if ruling.held:
         on_hold(ruling, found.subjects)
     return found.rewritten

@@ -70,6 +70,8 @@ class Scanner(Check):
     A `deadline` is by `time.monotonic`, and a search that passes it raises `TimeoutError`.
     """
 
+    searches_raw_json = False
+    """Whether it overrides `alarm_in`, which spares most of a body its parsing."""
     _confirms_at_the_end = False
     """Whether a `confirm` looks for the end of the text, as an anchor does."""
 
@@ -87,6 +89,13 @@ class Scanner(Check):
         if not self.is_built_in:
             return await in_a_thread(ctx.team, self._findings_within, subjects, redact, seconds)
         return await offload(ctx.team, DECODED * size, self._findings_within, subjects, redact, seconds)
+
+    def alarm_in(self, document: bytes, start: int) -> int | None:
+        """Where, from `start` on, unparsed JSON first has what may be a match. It never misses one."""
+        return start
+
+    def clears(self, document: bytes) -> bool:
+        return self.alarm_in(document, 0) is None
 
     @property
     def is_built_in(self) -> bool:

@@ -15,9 +15,13 @@ from middleware.guardrails.verdict import REDACTED
 _WORD_BEGINS = r"(?:\b|_|\\[nrt])"
 # What stands between a name and its value: a colon or an equals sign, perhaps with quotes, escaped or not.
 _ASSIGNED = r"""\\*["']? {0,3}[:=] {0,3}\\*["']?"""
-# What could spell a secret in a raw body otherwise than the patterns do: the \u escape of a printable ASCII
-# character, an escaped slash, or an escape in a URL's password. Go's encoder escapes & < and >, which can't.
-_HIDDEN_BY_AN_ESCAPE = r"""\\u00(?:2[^6]|3[^ceCE]|[4-7])|\\/|://[\w.%-]*:[^\s"'@/]*\\[^nrt"]"""
+# What could spell a secret in a raw body otherwise than the patterns do.
+_HIDDEN_BY_AN_ESCAPE = (
+    r"\\u00(?:2[^6]|3[^ceCE]|[4-7])",  # printable ASCII, but for the & < and > that Go's encoder escapes
+    r"\\u(?:017[fF]|212[aA])",  # the long s and the Kelvin sign, which are s and k where case is ignored
+    r"\\/",
+    r"""://[\w.%-]*:[^\s"'@/]*\\[^nrt"]""",  # an escape in a URL's password
+)
 
 _API_KEYS = (
     r"sk-(?:proj|ant|svcacct|admin|or)-[\w-]{16,}",  # OpenAI, Anthropic, OpenRouter
@@ -114,9 +118,10 @@ def _pattern_for_a_raw_body() -> str:
     for kind in _KINDS:
         # After an escape, a word begins where the raw bytes don't show it.
         anywhere = kind.pattern.replace(_WORD_BEGINS, "")
-        alternatives.append(anywhere.replace("?P<redact>", ""))
-    alternatives.append(_HIDDEN_BY_AN_ESCAPE)
-    return "|".join(alternatives)
+        # An object is checked in its compact form, whatever white space it was sent with.
+        spaced = anywhere.replace(_ASSIGNED, _ASSIGNED.replace(" {0,3}", r"\s*"))
+        alternatives.append(spaced.replace("?P<redact>", ""))
+    return "|".join([*alternatives, *_HIDDEN_BY_AN_ESCAPE])
 
 
 class Secrets(Scanner):
@@ -136,15 +141,16 @@ class Secrets(Scanner):
     """
 
     name = "secrets"
+    searches_raw_json = True
     _confirms_at_the_end = True  # for a private key that is cut off
 
     def __init__(self, kinds: Iterable[str] | None = None, *, replacement: str = REDACTED) -> None:
         super().__init__(_KINDS, kinds, replacement)
         self._in_a_raw_body = compile_pattern(_pattern_for_a_raw_body())
 
-    def clears(self, document: bytes) -> bool:
-        """One search of the raw bytes spares most bodies their parsing."""
-        return self._in_a_raw_body.search(document) is None
+    def alarm_in(self, document: bytes, start: int) -> int | None:
+        alarm = self._in_a_raw_body.search(document, start)
+        return None if alarm is None else int(alarm.start())
 
     def undecided_from(self, text: str, start: int) -> int:
         """A private key is longer than any window, so it is undecided from its header until its footer."""

@@ -105,6 +105,10 @@ class TextLocator:
     filler: Any = None
     """An event that says nothing, to keep a silent stream's reader waiting. None if there is none."""
 
+    walks_parts_apart = False
+    """Whether `request` finds the same texts and roles in a top-level field, or in an entry of one that is a
+    list, if the body has nothing else. Only the name of a result's tool may be unknown then."""
+
     def request(self, texts: Texts, body: Any) -> None:
         """The walk for a request's body."""
         for name, value in body.items():

@@ -86,6 +86,8 @@ class KnownFieldsLocator(DialectTextLocator):
     A dialect with other names for those must not derive from it, or its texts would go unchecked.
     """
 
+    walks_parts_apart = True
+
     def request(self, texts: Texts, body: Any) -> None:
         walker = Walker(texts)
         for name, node in body.items():
