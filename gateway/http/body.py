@@ -6,6 +6,7 @@ Every byte counts against the listener's `max_buffered` as it comes, and a body 
 import asyncio
 import gzip
 import io
+import time
 import zlib
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -23,7 +24,7 @@ from middleware.offload import in_a_thread
 
 _INFLATED_PART = 2**20
 _UNPACED = 512 * 1024
-"""So much of a body is read as fast as it comes."""
+"""A body of up to this size is read as fast as it comes."""
 
 
 async def read_body(request: HttpRequest, limit: int, why: str = "max_body") -> bytes:
@@ -76,9 +77,13 @@ async def _wait_for_body(request: HttpRequest, limit: int, why: str) -> bytes:
             if content.total_bytes > limit:
                 raise _too_large(limit, why)
             connection.holding.reserve(content.total_bytes)
+            if max(declared, content.total_bytes) <= _UNPACED:
+                body.add(part)
+                continue
+            began = time.thread_time()
             body.add(part)
-            if content.total_bytes > _UNPACED:
-                await connection.pace_upload(len(part))
+            connection.holding.share.pacer.charge(time.thread_time() - began)
+            await connection.pace_upload(len(part))
         return body.whole()
     finally:
         connection.awaited_body = None

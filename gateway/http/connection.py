@@ -23,6 +23,8 @@ _KEEP_ALIVE_SECONDS = 620
 """Longer than load balancers keep theirs, so that it is they who close."""
 _MAX_HEADER_LINE = 32 * 1024
 _MAX_HEADERS = 128
+_READ_BUFFER = 120 * 1024
+"""aiohttp stops reading at twice this, so a connection gets one full read in a pass of the loop."""
 _SLOWEST_UPLOAD = 8 * 1024
 """Bytes a second, on average, once `read_timeout` has passed."""
 _DISCARD_SECONDS = 600
@@ -66,6 +68,7 @@ class ClientConnection(web.RequestHandler):
             max_line_size=_MAX_HEADER_LINE,
             max_field_size=_MAX_HEADER_LINE,
             max_headers=_MAX_HEADERS,
+            read_bufsize=_READ_BUFFER,
             auto_decompress=False,
             lingering_time=0,  # `catch_up` does that
             access_log=None,  # type: ignore[arg-type]
@@ -156,7 +159,25 @@ class ClientConnection(web.RequestHandler):
             await request.writer.drain()
         self.holding.end_call()
         if was_refused:
-            await self.holding.share.pacer.spend(_REFUSAL_SECONDS)
+            self.holding.share.pacer.charge(_REFUSAL_SECONDS)
+            if self._manager is not None:  # it is None once the connection is lost
+                self._request_handler = self._handle_in_turn
+
+    async def _handle_in_turn(self, request: web.BaseRequest) -> web.StreamResponse:
+        """Takes the one request after a refusal, so that other requests needn't ask the pacer."""
+        if self._manager is None:
+            raise asyncio.CancelledError  # the client has left
+        handler = self._manager.request_handler
+        self._request_handler = handler
+        self.serving = True
+        await self.wait_if_team_is_behind()
+        return await handler(request)
+
+    async def wait_if_team_is_behind(self) -> None:
+        """Is awaited before a request that may be one of a burst on many connections."""
+        pacer = self.holding.share.pacer
+        if pacer.is_behind:
+            await pacer.spend(_REFUSAL_SECONDS)
 
     async def _discard(self, body: StreamReader) -> None:
         """Most clients read no reply until they have sent it all, and a close would reset the connection."""

@@ -17,6 +17,8 @@ _TRICKLE = 4 * 1024
 """A reply that comes in smaller reads is as slow as a model, and is not paced."""
 _NEVER_WAITS = 64 * 1024
 """A reply that holds no more than this goes on even if room is short."""
+_UNTIMED = 2**20
+"""The rest of a whole reply goes into new pages, whose cost is known only afterwards."""
 _LARGE_FRACTION = 32
 _USUAL_SECONDS_A_BYTE = 25e-9
 _LEAST_SECONDS = 20e-6
@@ -43,7 +45,7 @@ class Intake:
         size = len(data)
         if not self.backlog:
             self._count(held if self._is_stream else held + size)
-            if (ended or not self._lacks_room(held)) and self._has_time_for(size):
+            if (ended or not self._lacks_room(held)) and self._has_time_for(size, held):
                 return True
         self.backlog.append((memoryview(data), ended))
         self._backlog_size += size
@@ -75,8 +77,10 @@ class Intake:
             self._backlog_size = 0
         began = time.thread_time()
         on_body(bytes(data), ended)
+        seconds = time.thread_time() - began
+        self._holding.share.pacer.charge(max(seconds - self._seconds_for(len(data)), 0))
         if self._is_stream and len(data) == SLICE:
-            self._seconds_a_byte = (time.thread_time() - began) / SLICE
+            self._seconds_a_byte = seconds / SLICE
 
     def end(self, kept: int) -> None:
         """Gives back all but the `kept` bytes, which count until the client has been sent them."""
@@ -98,10 +102,11 @@ class Intake:
         max_buffered = self._holding.capacity.max_buffered
         return max_buffered if held * _LARGE_FRACTION > max_buffered else 0
 
-    def _has_time_for(self, size: int) -> bool:
+    def _has_time_for(self, size: int, held: int) -> bool:
         if size <= _TRICKLE:
             return True
-        if self._is_stream and size > 2 * SLICE:
+        must_be_timed = size > 2 * SLICE if self._is_stream else held > _UNTIMED
+        if must_be_timed:
             return False
         return self._holding.share.pacer.try_spend(self._seconds_for(size))
 

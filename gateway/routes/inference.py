@@ -143,6 +143,7 @@ class InferenceRoutes:
         connection: ClientConnection = request.protocol  # type: ignore[assignment]
         connection.cached_auth = auth
         self._admit(connection, auth, record)
+        await connection.wait_if_team_is_behind()
         return auth
 
     def _unknown_caller(self, sent_a_key: bool) -> Refusal:

@@ -9,6 +9,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
+from gateway.http.pacer import Pacer
 from tests.support import wire
 from tests.support.gateway import OTHER_KEY, raw_head, read_response, until
 from tests.support.oversight import guarded
@@ -155,6 +156,35 @@ async def test_a_fast_stream_arrives_whole_with_the_failure_that_ends_it(start, 
     assert (got.body.startswith(begun), b"before the reply was complete" in got.body) == (True, True)
 
 
+async def test_another_teams_call_passes_thirty_fast_streams(start, provider, leave):
+    async def pours(request, seen):
+        await go_on.wait()
+        request.transport.write(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n\r\n" + events)
+        request.transport.close()
+        await asyncio.Event().wait()
+
+    gateway, go_on = await start(), asyncio.Event()
+    events = b"".join(wire.events("chat", words=["word "] * 400))
+    provider.will(*[pours] * 30)
+    for _ in range(30):
+        await leave(gateway, call(stream=True))
+    await until(lambda: len(provider.seen) == 30)
+    go_on.set()
+    assert await b_is_served(gateway)
+    await until(lambda: len(start.records) == 31)
+    assert [(each.team, each.outcome) for each in start.records] == [("b", "ok")] + [("a", "ok")] * 30
+
+
+async def test_a_job_that_took_long_is_made_up_for_over_many_passes():
+    pacer = Pacer()
+    pacer.charge(0.05)
+    next_job = asyncio.create_task(pacer.spend(0.001))
+    for _ in range(20):
+        await asyncio.sleep(0)
+    assert not next_job.done()
+    await next_job
+
+
 async def test_another_teams_call_passes_a_flood_of_refused_ones(start, provider, leave):
     gateway = await start(team={"limits": {"requests": "1/day"}})
     await gateway.call()
@@ -165,6 +195,24 @@ async def test_another_teams_call_passes_a_flood_of_refused_ones(start, provider
     before = len(start.records)
     assert await b_is_served(gateway)
     assert len(start.records) - before < 200
+
+
+@pytest.mark.parametrize("were_refused", [True, False])
+async def test_a_burst_of_refused_calls_on_idle_connections_takes_turns(start, were_refused):
+    gateway = await start(team={"limits": {"requests": "1/day"}})
+    await gateway.call()
+    await gateway.call(key=OTHER_KEY)
+    async with AsyncExitStack() as opened:
+        sockets = [await opened.enter_async_context(gateway.socket(b"")) for _ in range(200)]
+        for reader, writer in sockets if were_refused else ():
+            writer.write(call())
+            await read_response(reader)
+        before = len(start.records)
+        for _, writer in sockets:
+            writer.write(call())
+        assert await b_is_served(gateway)
+        assert {(await read_response(reader)).status for reader, _ in sockets} == {429}
+    assert [each.team for each in start.records[before:]].index("b") < 190
 
 
 async def test_heads_that_never_end_are_counted_and_cut(start, leave):
