@@ -18,7 +18,7 @@ from tests.support.formats import restore
 from tests.support.gateway import OTHER_KEY, model
 from tests.support.ledger import rows
 from tests.support.oversight import BY_WORD, guarded
-from tests.support.servers import on_both_stores
+from tests.support.servers import Server, on_both_stores
 
 pytestmark = pytest.mark.usefixtures("agent_setup")
 
@@ -281,6 +281,19 @@ async def test_readers_that_do_not_read_hold_up_no_other_team_and_never_get_half
         with pytest.raises(aiohttp.ClientError):
             await unread.read()
     assert (await waiting).status == 404
+
+
+@pytest.mark.slow
+async def test_twenty_reads_of_a_long_session_are_short_commands_and_fail_no_call(start, tmp_path):
+    with Server(tmp_path, "client-output-buffer-limit normal 1mb 0 0") as redis:  # it cuts a longer reply
+        gateway = await start(store=redis.url, org={"limits": {"requests": "1M/min"}}, **hosting())
+        await turn(gateway, "x" * 2**21, session="s")
+        reads = asyncio.gather(*(session(gateway, "s") for _ in range(20)))
+        statuses = set()
+        while not reads.done():
+            statuses.update(await gateway.statuses(1, key=OTHER_KEY))
+        assert statuses == {200}
+        assert {len(each["transcript"][0]["content"]) for each in await reads} == {2**21}
 
 
 @pytest.mark.slow
