@@ -71,16 +71,20 @@ def config(case, shared_port, heavy_port):
         models[name] = {"targets": [{"provider": name}], "price": price}
     for name in SCRAPED_MODELS:
         models[name] = models["plain"]
+    models["small"] = models["plain"] | {"context_window": 8_000}
     models["fast"] = {"targets": [{"provider": "shared"}, {"provider": "long", "weight": 0}], "price": price}
 
     teams = {
-        "a": {"keys": {"key": {"secret": heavy_team.KEY}}, "agents": ["helper"], **case.team},
+        "a": {"keys": {"key": {"secret": heavy_team.KEY}}, "agents": ["helper", "brief"], **case.team},
         "b": {"keys": {"key": {"secret": work.KEY}}, "limits": {"requests": "1M/min"}},
     }
     for number in range(case.more_teams):
         keys = {"key": {"secret": key_of_other(number)}}
         teams[f"team-{number}"] = {"keys": keys, "budget": {"usd": "100/month"}}
-    agents = {"helper": {"model": "long", "instructions": "Help."}}
+    agents = {
+        "helper": {"model": "long", "instructions": "Help."},
+        "brief": {"model": "small", "instructions": "Help."},
+    }
     sections = {"providers": providers, "models": models, "teams": teams, "agents": agents}
     return sections | {"max_buffered": case.max_buffered} | case.config
 

@@ -36,7 +36,7 @@ def chat(model="plain", text="Hello.", **fields):
 
 
 def _large_tool_result():
-    rows = "Order 4411-2290 of ann@example.com, +1 202 555 0143, shipped 2030-01-15. " * 27_000
+    rows = "Order 4411-2290 of ann@example.com, +1 202 555 0143, shipped 2030-01-15. " * 27_500
     call = {"id": "c", "type": "function", "function": {"name": "orders", "arguments": "{}"}}
     messages = [
         {"role": "assistant", "tool_calls": [call]},
@@ -109,6 +109,12 @@ async def _session_reads(team):
     return team.repeat(head("GET", "/v1/sessions/long"), 20)
 
 
+async def _long_session(team):
+    turn = post("/v1/agents/brief/turns", {"input": "word " * 100, "session": "long"})
+    await team.call_each([turn] * 1_250)
+    return team.repeat(turn, 1, pause=0)
+
+
 async def _flex(team):
     return team.repeat(chat("fast", service_tier="flex"), 2)
 
@@ -177,6 +183,7 @@ CASES = {
     "session-reads": Case(
         says="reads its 20 MB session twenty times at once", prepare=_session_reads, on_redis=True
     ),
+    "long-session": Case(says="adds turns to a compacted session of 2,500 messages", prepare=_long_session),
     "flex": Case(says="is refused `flex` for ten minutes", prepare=_flex),
     "own-timeout": Case(
         says="misses its own 200 ms timeout",
