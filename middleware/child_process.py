@@ -86,7 +86,8 @@ def _start() -> subprocess.Popen[bytes]:
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         env=environment,
-        start_new_session=True,  # a terminal's Ctrl-C is for the parent
+        # A terminal's Ctrl-C is for the parent. In a session of its own, Linux would ignore its niceness.
+        process_group=0,
     )
 
 

@@ -110,6 +110,13 @@ async def test_a_child_that_dies_fails_only_its_own_job(caplog):
     assert await offload("a", LARGE + 1, abs, -1) == 1
 
 
+@slow
+async def test_a_child_gives_way_to_its_parent_and_misses_a_terminals_signals():
+    child = await offload("a", LARGE + 1, os.getpid)
+    assert psutil.Process(child).nice() == min(psutil.Process().nice() + 10, 19)
+    assert (os.getsid(child), os.getpgid(child)) == (os.getsid(0), child)  # niceness counts within a session
+
+
 async def test_a_team_has_its_thread_until_the_work_ends_though_its_caller_left():
     gate = threading.Event()
     abandoned = asyncio.create_task(in_a_thread("a", gate.wait, 10))

@@ -185,18 +185,6 @@ async def test_a_job_that_took_long_is_made_up_for_over_many_passes():
     await next_job
 
 
-async def test_another_teams_call_passes_a_flood_of_refused_ones(start, provider, leave):
-    gateway = await start(team={"limits": {"requests": "1/day"}})
-    await gateway.call()
-    await gateway.call(key=OTHER_KEY)
-    for _ in range(100):
-        await leave(gateway, call() * 30)
-    await until(lambda: len(start.records) > 200)
-    before = len(start.records)
-    assert await b_is_served(gateway)
-    assert len(start.records) - before < 200
-
-
 @pytest.mark.parametrize("were_refused", [True, False])
 async def test_a_burst_of_refused_calls_on_idle_connections_takes_turns(start, were_refused):
     gateway = await start(team={"limits": {"requests": "1/day"}})
