@@ -15,7 +15,6 @@ from aiohttp.http_exceptions import HttpProcessingError, LineTooLong
 from gateway.dialects import MESSAGES
 from gateway.http.capacity import Capacity
 from gateway.http.holding import CURRENT_HOLDING, Holding
-from gateway.http.pacer import SECONDS_TO_COPY_A_BYTE
 from middleware.clock import SECOND, Clock
 from middleware.errors import Refusal, invalid
 
@@ -32,6 +31,8 @@ _DISCARD_GAP_SECONDS = 10
 """The rest of a refused body is taken for so long in all, and with no gap longer than this."""
 _REFUSAL_SECONDS = 150e-6
 """About what the loop spends on a refused call, for the team's pacer."""
+_SECONDS_TO_READ_A_BYTE = 4e-9
+"""The same for a body, which is copied three times before a handler has it, often into new pages."""
 _MOST_PIPELINED = 2**20
 """About the most that the queue of requests and the parser hold, when a request has just ended."""
 _REQUEST_TIMEOUT_HEAD = (
@@ -192,7 +193,7 @@ class ClientConnection(web.RequestHandler):
     async def pace_upload(self, size: int) -> None:
         """Is awaited after `size` bytes were read, so that a team's large uploads take turns."""
         pacer = self.holding.share.pacer
-        seconds = size * SECONDS_TO_COPY_A_BYTE
+        seconds = size * _SECONDS_TO_READ_A_BYTE
         if pacer.try_spend(seconds):
             return
         self._pause_transport_reading()  # or the buffer would fill again during the wait

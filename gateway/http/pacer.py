@@ -14,8 +14,6 @@ _MOST_OWED = 0.0005
 _SHARE_OF_A_PASS = 0.5
 _LEAST_OF_A_PASS = 50e-6
 """Each pass makes up for that share of its own length, and for this many seconds more."""
-SECONDS_TO_COPY_A_BYTE = 1e-9
-"""From a socket into memory that is in use already. A new page can cost twenty times as much."""
 
 
 class Pacer:

@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Callable
 
 from gateway.http.holding import Holding
-from gateway.http.pacer import SECONDS_TO_COPY_A_BYTE
 
 SLICE = 16 * 1024
 """An exchange asks once for every so many bytes, and handles no more of a stream's backlog at a time."""
@@ -21,6 +20,7 @@ _UNTIMED = 2**20
 """The rest of a whole reply goes into new pages, whose cost is known only afterwards."""
 _LARGE_FRACTION = 32
 _USUAL_SECONDS_A_BYTE = 25e-9
+_SECONDS_TO_COPY_A_BYTE = 1e-9
 _LEAST_SECONDS = 20e-6
 
 
@@ -38,7 +38,7 @@ class Intake:
         self._expected = expected
         self._backlog_size = 0
         self._counted = 0
-        self._seconds_a_byte = _USUAL_SECONDS_A_BYTE if is_stream else SECONDS_TO_COPY_A_BYTE
+        self._seconds_a_byte = _USUAL_SECONDS_A_BYTE if is_stream else _SECONDS_TO_COPY_A_BYTE
 
     def takes(self, data: bytes, ended: bool, held: int) -> bool:
         """Whether `data` may be handled now. If not, it has joined the backlog."""
