@@ -1,8 +1,10 @@
 """Hosted agents: a turn's CPU beside two frameworks', 2,000 sessions at once, and long sessions.
 
 Every framework runs the agent in `agent_tools.py` on the same scripted model, and each answer is checked.
+With `--lone`, it measures only one turn at a time, on SQLite and in the Agents SDK.
 """
 
+import argparse
 import asyncio
 import json
 import os
@@ -17,6 +19,7 @@ from pathlib import Path
 
 import aiohttp
 import httptools
+import psutil
 import uvloop
 
 from bench import agent_tools, ends, proxy, work
@@ -28,6 +31,9 @@ ROUNDS = 15
 SESSIONS = 2_000
 WAVES = 5
 OPEN_FILES = 8192
+CROWD = (16, 2)
+LONE = (1, 10)
+"""How many callers a round has, and how many turns each of them takes."""
 
 SESSION_LENGTHS = (50, 500)
 EXTRA_STEPS = 20
@@ -134,12 +140,13 @@ class Scallion:
 class Peer:
     """Another framework, in a process that runs `agent_peers.py`."""
 
-    def __init__(self, process):
-        self.process = process
+    def __init__(self, child):
+        self.process = psutil.Process(child.pid)
+        self._child = child
 
     async def round(self, at_once, turns_each):
-        self.process.stdin.write(b"%d %d\n" % (at_once, turns_each))
-        if await self.process.stdout.readline() != b"done\n":
+        self._child.stdin.write(b"%d %d\n" % (at_once, turns_each))
+        if await self._child.stdout.readline() != b"done\n":
             raise SystemExit("a framework failed")
 
 
@@ -184,13 +191,13 @@ async def one_round(runners, at_once, turns_each):
     return costs
 
 
-async def compare_frameworks(runners):
+async def compare_frameworks(runners, loads):
     """Prints a column for each runner, by its name. The ratios are to the first."""
     print(
         "\nMilliseconds of CPU for a turn of two model calls and three tools; in brackets, times Scallion's"
     )
     print(f"{'at once':>8}" + "".join(f"{name:>26}" for name in runners))
-    for at_once, turns_each in ((16, 2), (1, 10)):
+    for at_once, turns_each in loads:
         await one_round(runners.values(), at_once, turns_each)  # This warms them up.
         rounds = [await one_round(runners.values(), at_once, turns_each) for _ in range(ROUNDS)]
         cells = []
@@ -255,7 +262,7 @@ async def start_model(gate):
     return f"http://127.0.0.1:{port}"
 
 
-async def main():
+async def main(only_lone):
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (OPEN_FILES, hard_limit))
     gate = Gate()
@@ -263,20 +270,28 @@ async def main():
     async with AsyncExitStack() as running:
         folder = Path(running.enter_context(tempfile.TemporaryDirectory()))
         shutil.copy(agent_tools.__file__, folder)
-        redis = running.enter_context(Server(folder, "appendonly yes"))
         on_sqlite = await start_scallion(running, folder, upstream)
+        sdk_name = f"Agents SDK {version('openai-agents')}"
+        sdk = await start_peer(running, "agents", upstream)
+        if only_lone:
+            pin(os.getpid(), CORES[0])
+            await compare_frameworks({"Scallion, SQLite": on_sqlite, sdk_name: sdk}, [LONE])
+            return
+        redis = running.enter_context(Server(folder, "appendonly yes"))
         runners = {
             "Scallion, SQLite": on_sqlite,
             "Scallion, Redis": await start_scallion(running, folder, upstream, store=redis.url),
-            f"Agents SDK {version('openai-agents')}": await start_peer(running, "agents", upstream),
+            sdk_name: sdk,
             f"LangChain {version('langchain')}": await start_peer(running, "langchain", upstream),
         }
         pin(os.getpid(), CORES[0])
         pin(redis.process.pid, CORES[0])
-        await compare_frameworks(runners)
+        await compare_frameworks(runners, [CROWD, LONE])
         await long_sessions(on_sqlite)
         await many_at_once(on_sqlite, gate)
 
 
 if __name__ == "__main__":
-    uvloop.run(main())
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--lone", action="store_true", help="measure only a lone turn, beside the Agents SDK")
+    uvloop.run(main(parser.parse_args().lone))
