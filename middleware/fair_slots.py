@@ -4,7 +4,7 @@ Nothing is kept of a team that neither holds a slot nor waits for one.
 """
 
 import asyncio
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 
 
 class FairSlots:
@@ -13,7 +13,7 @@ class FairSlots:
     def __init__(self, total: int, per_team: int | None = None) -> None:
         self._free = total
         self._per_team = per_team or total
-        self._held: Counter[str] = Counter()
+        self._held: dict[str, int] = {}
         self._queues: dict[str, OrderedDict[asyncio.Future[None], None]] = {}
         """Each team's waiters, the oldest first. The team that has waited longest for a turn is first."""
 
@@ -23,7 +23,7 @@ class FairSlots:
 
     async def acquire(self, team: str) -> None:
         """Wait for a slot, which must then be released. A caller that is cancelled has none."""
-        if self._free and self._held[team] < self._per_team:
+        if self._free and self._held.get(team, 0) < self._per_team:
             self._take(team)
             return
         turn = asyncio.get_running_loop().create_future()
@@ -43,10 +43,11 @@ class FairSlots:
         self._held[team] -= 1
         if not self._held[team]:
             del self._held[team]
-        self._move_to_the_back(team)
+        if team in self._queues:
+            self._queues[team] = self._queues.pop(team)  # it goes to the back
         while self._free and self._queues:
-            next_team = min(self._queues, key=self._held.__getitem__)
-            if self._held[next_team] >= self._per_team:
+            next_team = min(self._queues, key=self._held_by)
+            if self._held_by(next_team) >= self._per_team:
                 return
             turn = next(iter(self._queues[next_team]))
             self._leave(next_team, turn)
@@ -54,15 +55,14 @@ class FairSlots:
                 self._take(next_team)
                 turn.set_result(None)
 
+    def _held_by(self, team: str) -> int:
+        return self._held.get(team, 0)
+
     def _take(self, team: str) -> None:
         self._free -= 1
-        self._held[team] += 1
+        self._held[team] = self._held.get(team, 0) + 1
 
     def _leave(self, team: str, turn: asyncio.Future[None]) -> None:
         del self._queues[team][turn]
         if not self._queues[team]:
             del self._queues[team]
-
-    def _move_to_the_back(self, team: str) -> None:
-        if team in self._queues:
-            self._queues[team] = self._queues.pop(team)

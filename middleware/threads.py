@@ -9,15 +9,14 @@ import contextvars
 import queue
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from middleware.fair_slots import FairSlots
 
 _IDLE_SECONDS = 60
 
-_Job = tuple[asyncio.Future[Any], Callable[[], Any]]
-"""The future for the outcome, and the work. It is a plain tuple for speed."""
+_Job = tuple[asyncio.Future[Any], contextvars.Context, Callable[[], Any], Callable[[], None] | None]
+"""The future for the outcome, the context, the work and `on_end`. It is a plain tuple for speed."""
 
 
 class Threads:
@@ -30,20 +29,20 @@ class Threads:
         self._thread_count = 0
         self._unfinished_jobs = 0
 
-    def run(self, work: Callable[[], Any]) -> asyncio.Future[Any]:
+    def run(self, work: Callable[[], Any], on_end: Callable[[], None] | None = None) -> asyncio.Future[Any]:
         """Queue `work`, which sees the caller's context variables, and return a future of its outcome.
 
         If the future is cancelled before the work begins, it never does. Work that has begun runs on.
+        With `on_end`, the work runs in any case, and the loop calls that once it has ended.
         """
         future = asyncio.get_running_loop().create_future()
-        context = contextvars.copy_context()
         with self._lock:
             all_busy = self._thread_count <= self._unfinished_jobs
             if all_busy and self._thread_count < self._max_threads:
                 threading.Thread(target=self._serve, daemon=True).start()
                 self._thread_count += 1
             self._unfinished_jobs += 1
-        self._jobs.put((future, lambda: context.run(work)))
+        self._jobs.put((future, contextvars.copy_context(), work, on_end))
         return future
 
     def _serve(self) -> None:
@@ -73,12 +72,14 @@ class TeamThreads:
         """Return the outcome of `work`. If the caller is cancelled, its team has the thread until it ends."""
         await self.slots.acquire(team)
         try:
-            outcome = self._threads.run(work)
+            outcome = self._threads.run(work, on_end=lambda: self.slots.release(team))
         except BaseException:  # the system has refused a thread
             self.slots.release(team)
             raise
-        outcome.add_done_callback(lambda _: self.slots.release(team))
-        return await left_running(outcome)
+        try:
+            return await outcome
+        finally:
+            del outcome  # an error's traceback would make a cycle of it, and keep the job's arguments
 
 
 async def left_running(outcome: asyncio.Future[Any]) -> Any:
@@ -90,18 +91,25 @@ async def left_running(outcome: asyncio.Future[Any]) -> Any:
         del outcome  # an error's traceback would make a cycle of it, and keep the job's arguments
 
 
-def _run_job(future: asyncio.Future[Any], work: Callable[[], Any]) -> None:
+def _run_job(
+    future: asyncio.Future[Any],
+    context: contextvars.Context,
+    work: Callable[[], Any],
+    on_end: Callable[[], None] | None,
+) -> None:
     """Do the work in this thread, and hand its outcome to the future's loop."""
-    if future.cancelled():
+    if on_end is None and future.cancelled():
         return
     result = None
     error = None
     try:
-        result = work()
+        result = context.run(work)
     except BaseException as raised:
         error = _safe_for_a_future(raised)
-    with suppress(RuntimeError):  # the loop has closed
-        future.get_loop().call_soon_threadsafe(_deliver, future, result, error)
+    try:
+        future.get_loop().call_soon_threadsafe(_deliver, future, result, error, on_end)
+    except RuntimeError:  # the loop has closed
+        return
 
 
 def _safe_for_a_future(error: BaseException) -> Exception:
@@ -111,7 +119,11 @@ def _safe_for_a_future(error: BaseException) -> Exception:
     return RuntimeError(f"it raised {type(error).__name__}")
 
 
-def _deliver(future: asyncio.Future[Any], result: Any, error: Exception | None) -> None:
+def _deliver(
+    future: asyncio.Future[Any], result: Any, error: Exception | None, on_end: Callable[[], None] | None
+) -> None:
+    if on_end is not None:
+        on_end()
     if future.done():
         return
     if error is None:

@@ -5,7 +5,7 @@ so it never joins the session.
 """
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from multidict import CIMultiDict
@@ -14,6 +14,7 @@ from gateway.dialects import CONVERSATION_DIALECTS, ConversationDialect, sse
 from gateway.dialects.agent_request import request_for_step
 from gateway.dialects.common.json_values import SHAPE_ERRORS, decode
 from gateway.dialects.common.reply import MAX_STREAM, BlockKind, Misshapen, ModelReply, Unreadable
+from gateway.dialects.common.reply_reader import ReplyReader
 from gateway.dialects.profiles.profile import common_profile
 from gateway.dialects.translation.errors import error_in, is_too_long
 from gateway.endpoints.conversations import MAIN_ENDPOINTS
@@ -120,22 +121,23 @@ class TeamModels:
         except UnicodeEncodeError:
             raise invalid("The turn's instructions or messages are not valid Unicode.") from None
         request, input_tokens = dialect.estimator.read(body)
-        listener = _ReplyListener(turn, dialect, dialect.params(request).choices)
+        identity = turn.identity
         call = ProxiedCall.of(
-            turn.identity,
+            identity,
             session=turn.session,
             model=turn.model,
             request_id=turn.request_id,
-            sink=listener,
             headers=CIMultiDict(dialect.default_headers),
             turn=turn,
             endpoint=MAIN_ENDPOINTS[dialect.name],
             dialect=dialect.name,
             router=self._router,
             once_vetted=cache_writes,
-            may_use=self._model_filter(turn.identity),
+            may_use=self._model_filter(identity),
         )
         call.read(request, input_tokens)
+        listener = _ReplyListener(turn, dialect, call.params.choices)
+        call.sink = listener
         call.follow_edits()
         return call, listener
 
@@ -147,10 +149,16 @@ class _ReplyListener(Sink):
     """The sink of one model call. It reads the reply, and emits a stream's text as the turn's events."""
 
     def __init__(self, turn: Turn, dialect: ConversationDialect, choices: int) -> None:
+        self._turn = turn
         self._turn_sink = turn.sink
         self._dialect = dialect
-        self._reader = dialect.reply_reader(ModelReply(on_text=partial(_emit, turn)), choices)
+        self._choices = choices
         self._size = 0
+
+    @cached_property
+    def _reader(self) -> ReplyReader:
+        """Only a stream needs it."""
+        return self._dialect.reply_reader(ModelReply(on_text=partial(_emit, self._turn)), self._choices)
 
     @property
     def blocked(self) -> bool:

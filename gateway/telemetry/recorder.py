@@ -5,11 +5,13 @@ of its tool calls and into its sub-agents. A proxied call never passes through h
 """
 
 import asyncio
-import secrets
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from gateway.telemetry.record import RecordReader, RequestRecord
 from middleware.clock import Clock
@@ -20,7 +22,7 @@ from middleware.layers.metrics import status_and_outcome
 from middleware.tools import NotRun, Pause
 
 
-class _Parent(NamedTuple):
+class _Parent(Struct, frozen=True):
     id: str
     request: RequestRecord | None
     """The record that the calls are added to."""
@@ -51,7 +53,7 @@ class Recorder:
     async def __call__(self, ctx: ModelCall | ToolCall, next: Next) -> Any:
         parent = _parent.get() or _Parent(ctx.request_id, None)
         record = RequestRecord.begin(ctx.request_id, "model" if isinstance(ctx, ModelCall) else "tool")
-        record.id = f"call_{secrets.token_hex(12)}"
+        record.id = f"call_{os.urandom(12).hex()}"
         record.parent = parent.id
         began = self._clock.now()
         token = _parent.set(_Parent(record.id, parent.request))

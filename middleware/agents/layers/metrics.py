@@ -6,8 +6,9 @@ The labels are bounded: a tool's name that a model or a caller made up never bec
 import asyncio
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
+from msgspec import Struct
 from prometheus_client import CollectorRegistry
 
 from middleware.clock import Clock
@@ -54,7 +55,7 @@ class TurnMetrics(Layer, TableCollector):
         yield Table("counter", "gateway_turns", "Hosted agents' turns.", labels, rows_of(self._turns))
 
 
-class _CallStart(NamedTuple):
+class _CallStart(Struct, frozen=True):
     """The label under which a tool call is counted, and when it began."""
 
     tool_label: str

@@ -36,7 +36,7 @@ class ToolDispatch(Layer):
         reply = transcript.last_reply() if ctx.run.replaying else None
         if reply is None:
             reply = await _ask_model(ctx, next)
-        pending = await self._run_open_calls(ctx, reply)
+        pending = await self._run_open_calls(ctx, reply) if transcript.open_calls else ()
         is_final = not reply.calls and reply.finish != "unfinished"
         return Step(message=reply, results=transcript.results(), pending=pending, final=is_final)
 
@@ -57,7 +57,7 @@ class ToolDispatch(Layer):
         worker_count = min(len(open_calls), self._max_parallel)
         if worker_count == 1:  # the usual case needs no task
             await worker()
-        elif worker_count > 1:
+        else:
             workers = [worker() for _ in range(worker_count)]
             # Every worker has ended before the first error is raised.
             for error in await asyncio.gather(*workers, return_exceptions=True):

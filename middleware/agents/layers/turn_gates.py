@@ -38,7 +38,8 @@ class InputGate(Layer):
 
     async def before(self, ctx: Turn) -> TurnResult | None:
         """Returns a result if the turn must pause. Raises `Blocked` if its input may not pass."""
-        if ctx.run.begun:
+        is_guarded = self._agent_guardrails or self._oversight.has_guardrails
+        if ctx.run.begun or not (is_guarded or ctx.run.held_input):
             return None
         with failing_turn_on_store_error():
             if ctx.run.held_input:

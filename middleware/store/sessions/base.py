@@ -77,12 +77,9 @@ class Sessions(ABC):
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        if self._writer.task is not None:
-            await asyncio.wait([self._writer.task], timeout=_CLOSING_SECONDS)
-        tasks = [task for task in (self._maintenance, self._writer.task) if task is not None]
-        for task in tasks:
-            task.cancel()
-        await asyncio.wait(tasks)
+        await self._writer.close(_CLOSING_SECONDS)
+        self._maintenance.cancel()
+        await asyncio.wait([self._maintenance])
 
     # Turns.
 
@@ -186,7 +183,9 @@ class Sessions(ABC):
             if size and write.position == 0:
                 size += SESSION_OVERHEAD
             self._quota.note_written(write.team, size)
-            self._release(self._open[write.team, write.info.id], size)
+            session = self._open[write.team, write.info.id]
+            if session.reserved:
+                self._release(session, size)
         return accepted
 
     def _release(self, session: OpenSession, size: int) -> None:

@@ -14,9 +14,14 @@ _MIDDLE = b"+"
 _LAST = b">"
 
 
+def is_long(chunk: bytes) -> bool:
+    """Whether a chunk is stored in several pieces."""
+    return len(chunk) > MAX_PIECE_BYTES
+
+
 def pieces_of(chunk: bytes) -> Iterator[bytes]:
     """Yields what is stored for a chunk, which is at least one piece."""
-    if len(chunk) <= MAX_PIECE_BYTES:
+    if not is_long(chunk):
         yield chunk
         return
     for start in range(0, len(chunk), MAX_PIECE_BYTES):

@@ -5,13 +5,13 @@ unlocks the session. Once a chunk is rejected, the session is lost and nothing m
 """
 
 import asyncio
-import secrets
+import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Self
 
 from middleware.errors import Refusal
-from middleware.store.sessions.chunks import ends_a_chunk, pieces_of
+from middleware.store.sessions.chunks import ends_a_chunk, is_long, pieces_of
 from middleware.store.sessions.errors import SessionLost, lock_lost
 from middleware.store.sessions.records import SessionInfo, Stored, Write
 
@@ -29,7 +29,7 @@ class OpenSession:
     def __init__(self, team: str, info: SessionInfo, schedule_write: Callable[["OpenSession"], None]) -> None:
         self.team = team
         self.info = info
-        self.token = secrets.token_hex(8)
+        self.token = os.urandom(8).hex()
         self.lost = False
         self.cancel_asked = False
         self._on_cancel: Callable[[Refusal | None], None] | None = None
@@ -143,7 +143,7 @@ class OpenSession:
 
     async def until_unlocked(self) -> None:
         """Waits for a closed session's last write. If the session isn't closed, it returns at once."""
-        if self._closing_status is not None:
+        if self._closing_status is not None and not self._unlocked:
             with suppress(SessionLost):
                 await self.flush()
 
@@ -165,7 +165,7 @@ class OpenSession:
         whole = Write(
             self.team, self.info, self.token, self.position, chunk, status, unlock, *self._unsent_checkpoint
         )
-        self._rest_of_chunk = _in_pieces(whole)
+        self._rest_of_chunk = _in_pieces(whole) if is_long(chunk) else iter((whole,))
         self._in_flight = next(self._rest_of_chunk)
         self._chunk_unlocks = unlock
 

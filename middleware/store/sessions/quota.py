@@ -7,7 +7,8 @@ turns which begin at the same moment can't all take the same room.
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from middleware.store.sessions.errors import storage_full
 
@@ -16,7 +17,7 @@ _RECENT_SECONDS = 1
 """A team that had ample room so recently is let in without a round trip."""
 
 
-class _Reading(NamedTuple):
+class _Reading(Struct):
     stored: int
     at: float
 
@@ -47,7 +48,7 @@ class Quota:
     def note_written(self, team: str, size: int) -> None:
         reading = self._readings.get(team)
         if reading is not None:
-            self._readings[team] = _Reading(reading.stored + size, reading.at)
+            reading.stored += size
 
     async def _require_room(self, team: str, wanted: int, max_stored: int) -> None:
         reading = self._readings.get(team)

@@ -38,6 +38,7 @@ _SAVE_INFO = """
 INSERT INTO sessions (team, id, agent, user, status, created, updated) VALUES (?, ?, ?, ?, ?, ?, ?)
 ON CONFLICT (team, id) DO UPDATE SET status = excluded.status, updated = excluded.updated
 """
+_SAVE_CHECKPOINT = "INSERT OR REPLACE INTO checkpoints VALUES (?, ?, ?, ?)"
 _SELECT_FACTS = """
 SELECT id, text, created FROM facts WHERE (team, user) = (?, ?) AND created > ? ORDER BY created, id
 """
@@ -142,9 +143,11 @@ class SqliteSessions(Sessions):
             chunk_rows.append((write.team, info.id, write.position, write.chunk))
 
         def save(connection: sqlite3.Connection) -> None:
-            connection.executemany(_SAVE_INFO, info_rows)
+            if info_rows:
+                connection.executemany(_SAVE_INFO, info_rows)
             connection.executemany("INSERT OR IGNORE INTO session_log VALUES (?, ?, ?, ?)", chunk_rows)
-            connection.executemany("INSERT OR REPLACE INTO checkpoints VALUES (?, ?, ?, ?)", checkpoint_rows)
+            if checkpoint_rows:
+                connection.executemany(_SAVE_CHECKPOINT, checkpoint_rows)
 
         if appends:
             await self._database.run(save)

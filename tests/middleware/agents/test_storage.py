@@ -15,7 +15,7 @@ from middleware.store.redis.address import parse_redis_url
 from tests.support import toys, wire
 from tests.support.agents import calls, heard, hosting, resume, says, session, turn
 from tests.support.formats import restore
-from tests.support.gateway import OTHER_KEY, model
+from tests.support.gateway import OTHER_KEY, model, until
 from tests.support.ledger import rows
 from tests.support.oversight import BY_WORD, guarded
 from tests.support.servers import Server, on_both_stores
@@ -127,6 +127,20 @@ async def test_a_refused_turn_stores_nothing(start, provider, clock, contents, b
     assert [each["session"] for each in results] == ["", "", "new", "old"]
     assert (await gateway.call(model="agent/helper", prompt="forbidden")).code == code
     assert (contents.everything(), len(provider.seen)) == (before, 1)
+
+
+@on_both_stores
+async def test_a_reply_and_the_starts_of_its_calls_are_one_write_before_any_call_ends(
+    start, provider, log, contents
+):
+    gateway = await start(**hosting({"wait": {}}))
+    provider.will(calls(*[("wait", {"gate": "x"})] * 3))
+    running = asyncio.create_task(turn(gateway, session="s"))
+    await until(lambda: len(log) == 3)
+    writes = [[json.loads(line)["type"] for line in chunk.splitlines()] for chunk in contents.log("s")]
+    assert writes == [["began"], ["said", "started", "started", "started"]]
+    toys.gates["x"].set()
+    assert (await running)["status"] == "completed"
 
 
 async def test_a_host_stores_nothing_of_a_refused_turn(write_config, tmp_path):
