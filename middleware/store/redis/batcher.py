@@ -4,7 +4,8 @@ Batches are numbered, and Redis applies only the one that it expects next. After
 joins again, which tells it the last batch that Redis has. It sends again the spend of those after that,
 even of ones that a master acknowledged before it failed over, and mends the records of its lease.
 
-Waits are counted in ticks: see `TICK_SECONDS`.
+A task joins and sweeps. In between, batches are sent and answered in callbacks, which spares each call
+some passes of the loop. Waits are counted in ticks: see `TICK_SECONDS`.
 """
 
 import asyncio
@@ -14,7 +15,6 @@ from itertools import count
 from typing import Any, NamedTuple
 
 import msgspec
-from msgspec import Struct
 
 from middleware.clock import SECOND, SYSTEM_CLOCK, Clock
 from middleware.limits.counters import MILLISECOND
@@ -22,12 +22,12 @@ from middleware.limits.periods import earliest_kept_day
 from middleware.store.base import StoreError
 from middleware.store.redis.changes import Spend
 from middleware.store.redis.client import TICK_SECONDS, TIMEOUT_TICKS, RedisClient
-from middleware.store.redis.connection import Connection
+from middleware.store.redis.connection import Command, Connection
 from middleware.store.redis.errors import timed_out
 from middleware.store.redis.journal import Journal
 from middleware.store.redis.ledger import Batch, ReplicaLedger, Verdicts
 from middleware.store.redis.packing import pack
-from middleware.store.redis.scripts import BATCH_FILES, LEDGER_FILES, script_of
+from middleware.store.redis.scripts import BATCH_FILES, LEDGER_FILES, Script, script_of
 from middleware.store.redis.specs import Parts, names_by_id
 
 _WATCHER_TIMEOUT_TICKS = 3
@@ -37,6 +37,8 @@ _QUICK_TICKS = TIMEOUT_TICKS // 2
 _HEARTBEAT_TICKS = 10
 _MIN_HEARTBEATS_A_LEASE = 4
 _RETRY_SECONDS = 0.2
+_MOST_IN_QUIET_BATCH = 2
+"""Calls that begin or end. After a larger batch, it pays to let the next one gather."""
 _SWEEP_GRACE_AT_START = SECOND
 _SWEEP_GRACE_AFTER_OUTAGE = 3 * SECOND
 
@@ -60,16 +62,11 @@ class _Joined(NamedTuple):
     is_upgrading: bool
 
 
-class _InFlight(Struct):
-    number: int
-    batch: Batch
-
-
 class Batcher:
     """One replica's connection to the ledger. `run` is its task, and `lease` is in seconds."""
 
     def __init__(self, client: RedisClient, lease: float, refuse_when_down: bool, clock: Clock) -> None:
-        self.ledger = ReplicaLedger(clock, on_change=self._wake)
+        self.ledger = ReplicaLedger(clock, on_change=self.wake)
         self.up = False
         self.fault: Exception | None = None
         """Why the store is down."""
@@ -92,10 +89,14 @@ class Batcher:
         self._heartbeat_ticks = max(1, min(_HEARTBEAT_TICKS, heartbeat_for_lease))
 
         self._numbers = count(1)
-        self._in_flight: _InFlight | None = None
+        self._in_flight: Batch | None = None
         """The batch that was sent and not yet answered. It outlasts a fault, until the next join."""
         self._journal = Journal()
-        self._has_work = asyncio.Event()
+        self._serving: asyncio.Future[None] | None = None
+        """While it is pending, callbacks exchange the batches. It ends with a fault, or for a sweep."""
+        self._last_number = 0
+        """That of the last batch that was answered."""
+        self._is_quiet = True
 
         self._ticks = 0
         self._work_since: int | None = None
@@ -131,11 +132,27 @@ class Batcher:
             self.up = False
             self._answer_unchecked()
 
+    def hurry(self) -> None:
+        """Sends the next batch now, and not in the loop's next pass, unless others are likely to join it."""
+        if self._is_quiet:
+            if self._work_since is None:
+                self._work_since = self._ticks
+            self._send_next()
+        else:
+            self.wake()
+
+    def wake(self) -> None:
+        """Has the next batch sent as soon as may be."""
+        if self._work_since is None:
+            self._work_since = self._ticks
+            if self._serving is not None and self._in_flight is None:
+                self._serving.get_loop().call_soon(self._send_next)
+
     def watch(self) -> asyncio.Future[None]:
         """A future that is done when all that has happened so far is in Redis, or that takes too long."""
         watcher = asyncio.get_running_loop().create_future()
         self.ledger.batch.watchers.append(watcher)
-        self._wake()
+        self.wake()
         return watcher
 
     @property
@@ -186,16 +203,17 @@ class Batcher:
                 await self._probe_until_quick()
                 served = True
                 while True:
-                    await self._has_work.wait()
-                    number = await self._exchange(self.ledger.take_batch())
-                    if self._sweep_due:
-                        await self._sweep(number)
+                    self._serving = asyncio.get_running_loop().create_future()
+                    self._send_next()
+                    await self._serving
+                    await self._sweep()
         except TimeoutError:
             self.fault = timed_out(self._client.address)
         except Exception as error:
             self.fault = error
         finally:
             self._deadline = None
+            self._serving = None
         return served
 
     async def _join(self) -> None:
@@ -222,12 +240,12 @@ class Batcher:
             return
         self._in_flight = None
         if sent.number != joined.last_applied:
-            self.ledger.take_back(sent.batch)
+            self.ledger.take_back(sent)
             return
         verdicts = msgspec.convert(joined.last_verdicts, Verdicts)
-        if sent.batch.spend:
-            self._journal.add(sent.number, self._ticks, pack(sent.batch.spend))
-        self.ledger.apply_verdicts(sent.batch, verdicts)
+        if sent.spend:
+            self._journal.add(sent.number, self._ticks, pack(sent.spend))
+        self.ledger.apply_verdicts(sent, verdicts)
 
     def _check_for_loss(self, joined: _Joined, id_if_new: str) -> None:
         """Says so if Redis has lost spend that this replica can't send again."""
@@ -265,22 +283,53 @@ class Batcher:
                     self.fault = StoreError(f"{self._client.address} is too slow")
                 self.tried.set()
 
-    async def _exchange(self, batch: Batch) -> int:
-        """Sends one batch, acts on the answer, and returns the batch's number."""
-        number = next(self._numbers)
-        self._in_flight = _InFlight(number, batch)
+    async def _exchange(self, batch: Batch) -> None:
+        """Sends one batch, and acts on the answer."""
+        self._end_exchange(batch, await self._connection.run(*self._begin_exchange(batch)))
+
+    def _send_next(self) -> None:
+        """Sends the next batch, if there is one and the connection is free for it."""
+        serving = self._serving
+        if serving is None or serving.done() or self._in_flight is not None or self._work_since is None:
+            return
+        try:
+            script, command = self._begin_exchange(self.ledger.take_batch())
+            self._connection.start(script, command, self._on_answer)
+        except Exception as error:
+            serving.set_exception(error)
+
+    def _on_answer(self, answer: bytes | StoreError) -> None:
+        serving = self._serving
+        if serving is None or serving.done() or self._in_flight is None:
+            return  # it was given up on, and the next join finds out what became of it
+        try:
+            if isinstance(answer, StoreError):
+                raise answer
+            self._end_exchange(self._in_flight, answer)
+        except Exception as error:
+            serving.set_exception(error)
+            return
+        if self._sweep_due:
+            serving.set_result(None)
+        elif self._work_since is not None:
+            # The calls that this answer woke run first, so what they do next is in that batch.
+            serving.get_loop().call_soon(self._send_next)
+
+    def _begin_exchange(self, batch: Batch) -> tuple[Script, Command]:
+        """Numbers a batch and notes it as in flight. Returns what to send."""
+        batch.number = next(self._numbers)
+        self._in_flight = batch
         if self._waiting_since is None:
             if self.up and self._work_since is not None:
                 self._waiting_since = self._work_since
             else:
                 self._waiting_since = self._ticks
-        self._has_work.clear()
         self._work_since = None
 
         calls = batch.encode_requests()
         arguments = (
             self._replica,
-            number,
+            batch.number,
             self._lease_ms,
             batch.scopes,
             batch.spend.flattened(),
@@ -290,31 +339,32 @@ class Batcher:
             list(batch.parts.values()),
         )
         script = self._script if self._is_upgrading else self._batch_script
-        answer = await self._connection.run(script, *self._command("exchange", arguments, batch.parts))
+        return script, self._command("exchange", arguments, batch.parts)
+
+    def _end_exchange(self, batch: Batch, answer: bytes) -> None:
         verdicts = _decode_verdicts(answer)
         if isinstance(verdicts, bool):
             raise self._lost_track()
-
         self._in_flight = None
         self._waiting_since = None
+        self._last_number = batch.number
+        self._is_quiet = len(batch.requests) + len(batch.lease.ended) <= _MOST_IN_QUIET_BATCH
         if self._sweep_due:
             self._follow_clock(verdicts.now)
         if batch.spend:
-            self._journal.add(number, self._ticks, pack(batch.spend))
+            self._journal.add(batch.number, self._ticks, pack(batch.spend))
         self.ledger.apply_verdicts(batch, verdicts)
-        return number
 
-    async def _sweep(self, last_number: int) -> None:
+    async def _sweep(self) -> None:
         """Has Redis end some of the leases that have run out, and remove some of what is old."""
         self._sweep_due = False
         self._sweep_is_behind = False
         if self._clock.now() < self._no_sweep_before:
             return
         self._waiting_since = self._ticks
-        arguments = (self._replica, last_number, self._lease_ms, earliest_kept_day(self.ledger.today()))
-        answer = msgspec.msgpack.decode(
-            await self._connection.run(self._script, *self._command("sweep", arguments))
-        )
+        first_kept_day = earliest_kept_day(self.ledger.today())
+        command = self._command("sweep", (self._replica, self._last_number, self._lease_ms, first_kept_day))
+        answer = msgspec.msgpack.decode(await self._connection.run(self._script, command))
         if not answer:
             raise self._lost_track()
         self._sweep_is_behind, self._is_upgrading = answer
@@ -322,7 +372,7 @@ class Batcher:
 
     def _command(
         self, operation: str, arguments: tuple[object, ...], parts: Parts | None = None
-    ) -> tuple[str | int | bytes, ...]:
+    ) -> Command:
         # The script reads Redis's clock, unless a test has one of its own.
         now = "" if self._clock is SYSTEM_CLOCK else self._clock.wall() // MILLISECOND
         if self._is_upgrading and parts:
@@ -338,21 +388,15 @@ class Batcher:
 
     # Heartbeats, timeouts and outages.
 
-    def _wake(self) -> None:
-        """Has the next batch sent as soon as may be."""
-        if self._work_since is None:
-            self._work_since = self._ticks
-            self._has_work.set()
-
     def _tick(self) -> None:
         """Renews the lease now and then, and gives up on an exchange that takes too long."""
         self._ticker = asyncio.get_running_loop().call_later(TICK_SECONDS, self._tick)
         self._ticks += 1
         if self._ticks % self._heartbeat_ticks == 0 or self._sweep_is_behind:
             self._sweep_due = True
-            self._wake()
+            self.wake()
         elif self.ledger.batch.lease:  # changes that were in no hurry
-            self._wake()
+            self.wake()
         if self._waiting_since is None:
             return
         waited = self._ticks - self._waiting_since
@@ -369,7 +413,7 @@ class Batcher:
         """The batch in flight, if any, and then the one that is being gathered."""
         if self._in_flight is None:
             return [self.ledger.batch]
-        return [self._in_flight.batch, self.ledger.batch]
+        return [self._in_flight, self.ledger.batch]
 
     def _come_up(self) -> None:
         grace = _SWEEP_GRACE_AT_START

@@ -6,6 +6,8 @@ client still finds the node and explains a bad login, since a replica joins thro
 
 import asyncio
 import ssl
+from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 import hiredis
@@ -17,34 +19,57 @@ from middleware.store.redis.scripts import Script
 
 _NO_SCRIPT = "NOSCRIPT"
 
+Command = tuple[bytes | str | int, ...]
+OnReply = Callable[[Any], None]
+
 
 class _Protocol(asyncio.Protocol):
-    """Gives each reply to the future that waits for it. An error reply is a value like any other."""
+    """Calls back once for each command, with its reply or with an exception."""
 
-    def __init__(self) -> None:
+    def __init__(self, address: RedisAddress) -> None:
+        self._address = address
         self._reader = hiredis.Reader()
-        self._reply: asyncio.Future[Any] | None = None
-        self._loop = asyncio.get_running_loop()
+        self._command: Command = ()
+        self._source = b""
+        self._on_reply: OnReply | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
 
-    def send(self, command: tuple[Any, ...]) -> asyncio.Future[Any]:
+    def send(self, command: Command, source: bytes, on_reply: OnReply) -> None:
+        """If the command runs a script by its digest, `source` is sent in case Redis lacks that."""
         if self.transport.is_closing():
-            raise ConnectionError("the connection was closed")
-        self._reply = self._loop.create_future()
+            on_reply(self._closed_error())
+            return
+        self._command = command
+        self._source = source
+        self._on_reply = on_reply
         self.transport.write(hiredis.pack_command(command))
-        return self._reply
 
     def data_received(self, data: bytes) -> None:
         self._reader.feed(data)
         reply = self._reader.gets()
-        if reply is not False and self._reply is not None and not self._reply.done():
-            self._reply.set_result(reply)
+        on_reply = self._on_reply
+        if reply is False or on_reply is None:
+            return
+        self._on_reply = None
+        if not isinstance(reply, hiredis.ReplyError):
+            on_reply(reply)
+        elif self._source and str(reply).startswith(_NO_SCRIPT):
+            self.send(("EVAL", self._source, *self._command[2:]), b"", on_reply)
+        else:
+            on_reply(store_error(reply, self._address))
 
     def connection_lost(self, error: Exception | None) -> None:
-        if self._reply is not None and not self._reply.done():
-            self._reply.set_exception(ConnectionError("the connection was closed"))
+        if self._on_reply is not None:
+            self._on_reply(self._closed_error())
+
+    def abort(self) -> None:
+        self._on_reply = None
+        self.transport.abort()
+
+    def _closed_error(self) -> StoreError:
+        return store_error(ConnectionError("the connection was closed"), self._address)
 
 
 class Connection:
@@ -62,7 +87,7 @@ class Connection:
 
     async def open(self, node: Node) -> None:
         address = self._address
-        commands: list[tuple[Any, ...]] = []
+        commands: list[Command] = []
         if address.login.username:
             commands.append(("AUTH", *address.login))
         elif address.login.password:
@@ -73,35 +98,43 @@ class Connection:
             # The files are read each time, since certificates are renewed.
             tls = await asyncio.to_thread(_tls_context, address) if address.tls else None
             loop = asyncio.get_running_loop()
-            _, self._protocol = await loop.create_connection(_Protocol, node.host, node.port, ssl=tls)
-            for command in commands:
-                reply = await self._protocol.send(command)
-                if isinstance(reply, hiredis.ReplyError):
-                    raise store_error(reply, address)
+            new_protocol = partial(_Protocol, address)
+            _, self._protocol = await loop.create_connection(new_protocol, node.host, node.port, ssl=tls)
         except OSError as error:
             raise store_error(error, address) from None
+        for command in commands:
+            await _reply_to(partial(self._protocol.send, command, b""))
         self.node = node
 
-    async def run(self, script: Script, *arguments: bytes | str | int) -> Any:
-        """Runs a script, and sends its source if Redis lacks that."""
-        protocol = self._protocol
-        if protocol is None:
+    def start(self, script: Script, arguments: Command, on_reply: OnReply) -> None:
+        """Runs a script. Unless it is closed first, it calls back with the reply or with a `StoreError`."""
+        if self._protocol is None:
             raise StoreError(f"{self._address} is not connected")
-        try:
-            reply = await protocol.send(("EVALSHA", script.digest, *self._keys, *arguments))
-            if isinstance(reply, hiredis.ReplyError) and str(reply).startswith(_NO_SCRIPT):
-                reply = await protocol.send(("EVAL", script.source, *self._keys, *arguments))
-        except OSError as error:
-            raise store_error(error, self._address) from None
-        if isinstance(reply, hiredis.ReplyError):
-            raise store_error(reply, self._address)
-        return reply
+        self._protocol.send(("EVALSHA", script.digest, *self._keys, *arguments), script.source, on_reply)
+
+    async def run(self, script: Script, arguments: Command) -> Any:
+        """Runs a script, and returns its reply."""
+        return await _reply_to(partial(self.start, script, arguments))
 
     def close(self) -> None:
         if self._protocol is not None:
-            self._protocol.transport.abort()
+            self._protocol.abort()
         self._protocol = None
         self.node = None
+
+
+async def _reply_to(send: Callable[[OnReply], None]) -> Any:
+    future: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+
+    def on_reply(reply: Any) -> None:
+        if not future.done():
+            future.set_result(reply)
+
+    send(on_reply)
+    reply = await future
+    if isinstance(reply, StoreError):
+        raise reply
+    return reply
 
 
 def _tls_context(address: RedisAddress) -> ssl.SSLContext:

@@ -91,9 +91,11 @@ class AdmissionRequest(Struct):
 class Batch:
     """What one round trip carries: the changes since the last, and the calls that ask to be admitted."""
 
-    __slots__ = ("spend", "lease", "rates", "requests", "watchers", "scopes", "parts")
+    __slots__ = ("number", "spend", "lease", "rates", "requests", "watchers", "scopes", "parts")
 
     def __init__(self) -> None:
+        self.number = 0
+        """Given when it is sent."""
         self.spend = Spend()
         self.lease = LeaseChanges()
         self.rates = RateChanges()
@@ -153,7 +155,7 @@ class ReplicaLedger(CounterSet):
         place: Place | None,
         admission: asyncio.Future[Reservation],
     ) -> None:
-        """Puts a call in the next batch. `admission` gets the answer."""
+        """Puts a call in the next batch, which the caller must have sent. `admission` gets the answer."""
         day = self.today()
         plan = self._plans.get(call.claims) or self._new_plan(call)
         reservation = LeasedReservation(call, day, plan, self)
@@ -161,7 +163,6 @@ class ReplicaLedger(CounterSet):
         is_willing_to_wait = mode is not AdmissionMode.NOW_OR_NEVER
         request = AdmissionRequest(reservation, reservation.record(), is_willing_to_wait, place, admission)
         self.batch.requests.append(request)
-        self._on_change()
 
     def answer_unchecked(self, call: ModelCall, admission: asyncio.Future[Reservation], refuse: bool) -> None:
         """Answers a call while Redis can't be asked: refuses it, or admits it whatever its limits say."""

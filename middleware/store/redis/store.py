@@ -137,10 +137,14 @@ class RedisStore(Store):
         self, call: ModelCall, mode: AdmissionMode, place: Place | None = None
     ) -> asyncio.Future[Reservation]:
         admission: asyncio.Future[Reservation] = asyncio.get_running_loop().create_future()
-        if self._batcher.up:
-            self.ledger.request(call, mode, place, admission)
-        else:
+        if not self._batcher.up:
             self.ledger.answer_unchecked(call, admission, self.refuse_when_down)
+            return admission
+        self.ledger.request(call, mode, place, admission)
+        if place is None:
+            self._batcher.hurry()
+        else:
+            self._batcher.wake()  # the rest of the queue's round goes in the same batch
         return admission
 
     def settle(self, reservation: Any) -> asyncio.Future[None] | None:
