@@ -12,7 +12,7 @@ from msgspec.structs import astuple
 from middleware.limits.counters import SessionKey
 from middleware.limits.daily_usage import ANY_MODEL, Totals, UsageKey
 from middleware.store.base import Ownership
-from middleware.store.redis.specs import BucketRef
+from middleware.store.redis.specs import BucketRef, payer_scopes
 from middleware.usage import Usage
 
 MAX_UNSENT = 200_000
@@ -58,8 +58,8 @@ class Spend(Struct, array_like=True):
     def flattened(self) -> tuple[list[object], dict[SessionKey, int], set[Ownership]]:
         """As the script takes it. The usage is one list, which is quicker to decode than a map of arrays."""
         usage: list[object] = []
-        for usage_key, totals in self.usage.items():
-            usage += usage_key
+        for (day, team, key, model), totals in self.usage.items():
+            usage += (day, *payer_scopes(team, key), model)
             usage += astuple(totals)
         return usage, self.sessions, self.owners
 

@@ -22,7 +22,7 @@ from middleware.limits.reservation import Reservation
 from middleware.store.base import AdmissionMode, Place, unavailable
 from middleware.store.redis.changes import MAX_IN_PART, LeaseChanges, RateChanges, Spend
 from middleware.store.redis.packing import as_string, pack_run
-from middleware.store.redis.specs import Parts, mirror, scope_of, spec_of, update_amount
+from middleware.store.redis.specs import Parts, mirror, payer_scopes, spec_of, update_amount
 from middleware.usage import Usage
 
 _NOT_TAKEN = 0
@@ -47,12 +47,13 @@ class Verdicts(NamedTuple):
 class LeasedReservation(Reservation):
     """A reservation that is part of this replica's lease. Its `taken_at` is in Redis's milliseconds."""
 
-    __slots__ = ("_ledger", "record_id")
+    __slots__ = ("_ledger", "record_id", "payers")
 
     def __init__(self, call: ModelCall, day: int, plan: Plan, ledger: "ReplicaLedger") -> None:
         super().__init__(call, day, plan, _NOT_TAKEN, ledger.clock)
         self._ledger = ledger
         self.record_id = ""
+        self.payers = payer_scopes(call.team, call.key)
 
     def correct(self, prompt: Usage) -> None:
         self._ledger.correct(self, prompt)
@@ -64,9 +65,12 @@ class LeasedReservation(Reservation):
         if not self.call.booked:
             return as_string(pack_run((*_NOT_BOOKED, spec.packed, *sizes)))
         usage, cost = self.expected()
+        day, _, _, model = self.usage_key
         values = (
             *self.held(usage, cost),
-            *self.usage_key,
+            day,
+            *self.payers,
+            model,
             usage.input_tokens,
             usage.output_tokens,
             usage.cache_read_tokens,
@@ -108,10 +112,7 @@ class Batch:
         """Those of the calls that were sent."""
 
     def add_scopes_of(self, reservation: LeasedReservation) -> None:
-        self.scopes |= spec_of(reservation.plan).scopes
-        _, team, key, _ = reservation.usage_key
-        self.scopes.add(scope_of(team, None))
-        self.scopes.add(scope_of(team, key))
+        self.scopes.update(reservation.plan.spec.scopes, reservation.payers)
 
     def encode_requests(self) -> list[object]:
         """Drops the requests that are over, and returns the others as the script takes them."""
@@ -264,8 +265,8 @@ class ReplicaLedger(CounterSet):
 
     def _replace_record(self, reservation: LeasedReservation) -> None:
         self.batch.lease.end(reservation.record_id)
-        self.batch.add_scopes_of(reservation)
         self._begin_record(reservation)
+        self.batch.add_scopes_of(reservation)
 
     def _set_amount(self, counter: Counter, amount: int, now: int) -> None:
         super()._set_amount(counter, amount, now)

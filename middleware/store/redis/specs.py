@@ -152,9 +152,13 @@ def scope_of(team: str | None, key: str | None) -> str:
     """The name under which Redis has the counters and the usage of the org, a team or a key."""
     if team is None:
         return "org"
-    if key is None:
-        return f"team\n{team}"
-    return f"key\n{team}\n{key}"
+    team_scope, key_scope = payer_scopes(team, key or "")
+    return team_scope if key is None else key_scope
+
+
+def payer_scopes(team: str, key: str) -> tuple[str, str]:
+    """The scopes of a team and of its key."""
+    return f"team\n{team}", f"key\n{team}\n{key}"
 
 
 def _scope_of_counter(counter: Counter) -> str:

@@ -63,13 +63,14 @@ local function touch(hash, team, field, time)
 end
 
 local SESSION_SCOPE = '^session\n(.*)$'
+local match = string.match
 
 -- Opens a scope that is about to be changed.
 local function use_scope(name)
   local scope = scopes[name] or open_scope(name)
   if scope[USED_AT] ~= now then
     scope[USED_AT] = now
-    local partition = name:match(SESSION_SCOPE)
+    local partition = match(name, SESSION_SCOPE)
     if partition then touch('scopes', team_of(partition), name, now) end
   end
   return scope

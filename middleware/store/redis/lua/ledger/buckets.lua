@@ -21,8 +21,7 @@ local function debts_key(scope, at)
 end
 
 local function remove_numbers(scope, first, count)
-  local last = #scope
-  for i = first, last do scope[i] = scope[i + count] end
+  for i = first, #scope do scope[i] = scope[i + count] end
 end
 
 local function drop_debts(scope, at)
@@ -125,6 +124,14 @@ end
 local function take_tokens(scope, at, scaled)
   local deficit = scope[at + USED]
   if deficit > 0 and scope[at + OPEN_CALLS] == 0 then
+    local only = scope[COUNTERS_END] + 1
+    if scope[only] == scope[at] and not scope[only + DEBT_WIDTH] and scope[at + DEBTS_MOVED] == 0 then
+      -- The usual case: the scope has no debt but one of this bucket's.
+      scope[at + USED] = deficit + scaled
+      scope[only + DEBT_TIME] = now
+      scope[only + DEBT_SIZE] = deficit + scaled
+      return
+    end
     drop_debts(scope, at)
     scope[at + USED] = 0
     scaled = scaled + deficit

@@ -13,14 +13,16 @@
 -- * A Redis that is full or read-only stops a script at its first write or not at all.
 -- * Within a batch, spend is recorded before reservations are released, and both before calls are admitted.
 
-local USAGE_WIDTH = 11 -- a usage key, and its totals
+local USAGE_WIDTH = 11 -- a day, the scopes of a team and a key, a model, and the totals
 local RENEWALS_A_LEASE = 64 -- at most
 
 -- These three take `Spend`, `LeaseChanges` and `RateChanges`, as `changes.py` sends them.
 
 local function apply_spend(usage, sessions, owners)
+  local totals = { 0, 0, 0, 0, 0, 0, 0 }
   for i = 1, #usage, USAGE_WIDTH do
-    record_usage(usage[i], usage[i + 1], usage[i + 2], usage[i + 3], { unpack(usage, i + 4, i + USAGE_WIDTH - 1) })
+    for column = 1, TOTALS_WIDTH do totals[column] = usage[i + 3 + column] end
+    record_usage(usage[i], usage[i + 1], usage[i + 2], usage[i + 3], totals)
   end
   for session_key, amount in pairs(sessions) do record_session_spend(session_key, amount) end
   for _, owner in ipairs(owners) do record_owner(owner[1], owner[2], owner[3], floor(now / DAY)) end

@@ -44,9 +44,9 @@ function operations.take_in(usage, sessions, owners)
     local usage_key, by_origin = unpack(row)
     local day, team, key, model = unpack(usage_key)
     local page_start, field_start = names_of_day(day)
-    local _, key_scope = payer_scopes(team, key)
+    local team_scope, key_scope = payer_scopes(team, key)
     local present = get(page_start .. key_scope, field_start .. model)
-    record_usage(day, team, key, model, merge_origins(usage_key, by_origin, present), true)
+    record_usage(day, team_scope, key_scope, model, merge_origins(usage_key, by_origin, present), true)
   end
   for _, row in ipairs(sessions) do
     local session_key, by_origin = unpack(row)

@@ -9,7 +9,7 @@
 local RECORD_HELD_TOKENS = 1
 local RECORD_HELD_COST = 2
 local RECORD_DAY = 3 -- or false, for a call that counts only towards rates
-local RECORD_TEAM = 4
+local RECORD_TEAM = 4 -- the name of its scope, as is the next
 local RECORD_KEY = 5
 local RECORD_MODEL = 6
 local RECORD_ESTIMATE = 7 -- the four counts of tokens, and the cost
@@ -105,9 +105,8 @@ local function hold(sign, record, last_part, full)
   if record[RECORD_DAY] then
     local tokens = sign * record[RECORD_HELD_TOKENS]
     local cost = sign * record[RECORD_HELD_COST]
-    local team_scope, key_scope = payer_scopes(record[RECORD_TEAM], record[RECORD_KEY])
-    add_held(team_scope, tokens, cost)
-    add_held(key_scope, tokens, cost)
+    add_held(record[RECORD_TEAM], tokens, cost)
+    add_held(record[RECORD_KEY], tokens, cost)
   end
 end
 

@@ -35,6 +35,7 @@ end
 -- Runs a command on a key with any number of arguments. Returns the replies that are lists, joined.
 local function call_with_all(command, key, arguments)
   if #arguments == 0 then return arguments end
+  if #arguments <= ARGUMENTS_AT_ONCE then return call(command, prefix .. key, unpack(arguments)) end
   local joined = nil
   for first = 1, #arguments, ARGUMENTS_AT_ONCE do
     local last = min(first + ARGUMENTS_AT_ONCE - 1, #arguments)
@@ -51,11 +52,10 @@ end
 -- The fields that this script has read. Each cell is { value, whether it was changed, key, field }.
 local cells = {}
 
-local function cell_of(hash, field, decode_value)
-  local name = hash .. '\0' .. field
+local function cell_of(key, field, decode_value)
+  local name = key .. '\0' .. field
   local cell = cells[name]
   if not cell then
-    local key = prefix .. hash
     local stored = call('HGET', key, field)
     cell = { stored and decode_value(stored), false, key, field }
     cells[name] = cell
@@ -65,12 +65,12 @@ end
 
 -- Returns a field's decoded value, or false if the field is absent.
 local function get(hash, field)
-  return cell_of(hash, field, decode)[1]
+  return cell_of(prefix .. hash, field, decode)[1]
 end
 
 -- Sets a field in memory, until `save`. A value of false removes the field.
 local function put(hash, field, value)
-  local cell = cell_of(hash, field, decode)
+  local cell = cell_of(prefix .. hash, field, decode)
   cell[1] = value
   cell[2] = true
 end

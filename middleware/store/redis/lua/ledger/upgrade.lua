@@ -19,6 +19,11 @@ local UPGRADED_AT_ONCE = 500
 local STILL_HELD = 'x' -- a field among an old replica's sums, which goes when it clears them or leaves
 local TAKEN_OVER = -2 ^ 50 -- as the serial number of an old bucket
 
+-- The scopes of a team and of its key, named as by `scope_of` in `specs.py`.
+local function payer_scopes(team, key)
+  return 'team\n' .. team, 'key\n' .. team .. '\n' .. key
+end
+
 local function old_sums(replica)
   local flat = call('HGETALL', prefix .. 'holds:' .. replica)
   local sums = {}
@@ -58,7 +63,9 @@ local function expire_old_replica(replica, state)
     local kind = field:sub(1, 1)
     if kind == 'u' then
       local day, team, key, model = unpack(decode(field:sub(2)))
-      record_usage(day, team, key, model, { value[1], value[2], value[3], value[4], value[5], value[6], value[6] })
+      local team_scope, key_scope = payer_scopes(team, key)
+      value[7] = value[6] -- all of the cost is estimated
+      record_usage(day, team_scope, key_scope, model, value)
     elseif kind == 's' then
       record_session_spend(decode(field:sub(2)), value)
     end

@@ -13,6 +13,7 @@
 --   rules, and it can be dropped whenever nothing is reserved of it.
 
 local PAGE_DAYS = 32
+local TOTALS_WIDTH = 7
 local MAX_MODELS_A_DAY = 200 -- for one key; the excess is recorded as ANY_MODEL
 local ANY_MODEL = '*'
 local UNCOUNTED = -1 -- as an account's spend
@@ -64,20 +65,17 @@ local names_by_day = {}
 local function names_of_day(day)
   local names = names_by_day[day]
   if not names then
-    names = { 'usage:' .. floor(day / PAGE_DAYS) .. '\n', day .. ' ' }
+    names = { string.format('usage:%d\n', floor(day / PAGE_DAYS)), string.format('%d ', day) }
     names_by_day[day] = names
   end
   return names[1], names[2]
 end
 
--- The scopes of a team and of its key, named as by `scope_of` in `specs.py`.
-local function payer_scopes(team, key)
-  return 'team\n' .. team, 'key\n' .. team .. '\n' .. key
-end
+local substring = string.sub
 
 -- A run of values is quicker to decode than an array of them, so this skips the array's one byte of header.
 local function decode_totals(packed)
-  return { decode(packed:sub(2)) }
+  return { decode(substring(packed, 2)) }
 end
 
 local rows_read = 0 -- by this script, so that a report can stop before it holds up the others
@@ -125,7 +123,18 @@ local function count_account(scope, at)
   end
 end
 
-local function add_to_accounts(scope, day, model, totals)
+-- Adds totals to a scope's row, whose `cell` is given, and to its accounts. A row with no requests is removed.
+local function add_to_scope(name, cell, day, model, totals)
+  local sums = cell[1]
+  if not sums then
+    call('ZADD', prefix .. 'pages', floor(day / PAGE_DAYS), names_of_day(day) .. name)
+    sums = { 0, 0, 0, 0, 0, 0, 0 }
+  end
+  for column = 1, TOTALS_WIDTH do sums[column] = sums[column] + totals[column] end
+  cell[1] = sums[1] > 0 and sums
+  cell[2] = true
+
+  local scope = scopes[name] or open_scope(name)
   for at = HEADER_WIDTH + 1, scope[COUNTERS_END], COUNTER_WIDTH do
     local kind = scope[at + KIND]
     if kind >= ACCOUNT and scope[at + SPENT] >= 0 and day >= scope[at + FIRST_DAY] and day < scope[at + END_DAY] then
@@ -134,18 +143,6 @@ local function add_to_accounts(scope, day, model, totals)
       end
     end
   end
-end
-
--- A row that has no requests left is removed.
-local function add_to_row(cell, page, day, totals)
-  local sums = cell[1]
-  if not sums then
-    call('ZADD', prefix .. 'pages', floor(day / PAGE_DAYS), page)
-    sums = { 0, 0, 0, 0, 0, 0, 0 }
-  end
-  for column = 1, #totals do sums[column] = sums[column] + totals[column] end
-  cell[1] = sums[1] > 0 and sums
-  cell[2] = true
 end
 
 -- Callers choose the names that a wildcard matches, so they are bounded: in a key's page, the field of a
@@ -159,24 +156,18 @@ end
 
 -- Adds totals, which can be below zero, to the rows and the accounts of all three scopes. An import keeps
 -- its rows' names whatever the bound.
-local function record_usage(day, team, key, model, totals, is_import)
+local function record_usage(day, team_scope, key_scope, model, totals, is_import)
   local page_start, field_start = names_of_day(day)
-  local team_scope, key_scope = payer_scopes(team, key)
-  local key_page = page_start .. key_scope
+  local key_start = prefix .. page_start
   local field = field_start .. model
-  local key_row = cell_of(key_page, field, decode_totals)
-  if not (key_row[1] or is_import or admit_model(key_page, day)) then
+  local key_row = cell_of(key_start .. key_scope, field, decode_totals)
+  if not (key_row[1] or is_import or admit_model(page_start .. key_scope, day)) then
     field = field_start .. ANY_MODEL
-    key_row = cell_of(key_page, field, decode_totals)
+    key_row = cell_of(key_start .. key_scope, field, decode_totals)
   end
-  local team_page = page_start .. team_scope
-  local org_page = page_start .. 'org'
-  add_to_row(key_row, key_page, day, totals)
-  add_to_row(cell_of(team_page, field, decode_totals), team_page, day, totals)
-  add_to_row(cell_of(org_page, field, decode_totals), org_page, day, totals)
-  add_to_accounts(open_scope(key_scope), day, model, totals)
-  add_to_accounts(open_scope(team_scope), day, model, totals)
-  add_to_accounts(open_scope('org'), day, model, totals)
+  add_to_scope(key_scope, key_row, day, model, totals)
+  add_to_scope(team_scope, cell_of(key_start .. team_scope, field, decode_totals), day, model, totals)
+  add_to_scope('org', cell_of(key_start .. 'org', field, decode_totals), day, model, totals)
 end
 
 -- A session key is { the budget's stored name, the partition, the first day after the period }.
