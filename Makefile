@@ -2,9 +2,15 @@ PYTHON ?= python3
 SEED ?= 1
 BASE ?= HEAD
 SECONDS ?= 60
+FIRST_RELEASE := 3bb1138
 UV := .tools/uv/bin/uv
 BIN := .venv/bin
 SYNC := UV_PROJECT_ENVIRONMENT=.venv $(UV) sync --quiet --frozen --inexact --python .tools/uv/bin/python
+
+# Installs a commit in a folder of its own, and leaves that in the shell's `other`.
+check_out = set -e; other=.tools/commits/$$(git rev-parse --verify '$(1)^{commit}'); \
+	if [ ! -d $$other ]; then mkdir -p $$other; git archive '$(1)' | tar -x -C $$other; fi; \
+	$(SYNC) --no-dev --project $$other
 
 # Without cached bytecode, every run of the tests compiles the SDKs again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -45,16 +51,14 @@ bench: .venv/dev.ready
 	$(BIN)/python -m bench.scale
 	$(BIN)/python -m bench.guardrails
 	$(BIN)/python -m bench.translation
-	$(BIN)/python -m bench.redis_cost
+	$(call check_out,$(FIRST_RELEASE)); $(BIN)/python -m bench.redis_cost $$other
 	$(BIN)/python -m bench.replicas
 	$(BIN)/python -m bench.neighbours
 	$(BIN)/python -m bench.turns
 	$(BIN)/pytest -q bench --benchmark-columns=min,median,rounds
 
 bench-quick: .venv/dev.ready
-	set -e; other=.tools/commits/$$(git rev-parse --verify '$(BASE)^{commit}'); \
-	if [ ! -d $$other ]; then mkdir -p $$other; git archive '$(BASE)' | tar -x -C $$other; fi; \
-	$(SYNC) --no-dev --project $$other; \
+	$(call check_out,$(BASE)); \
 	$(BIN)/python -m bench.compare $$other --pairs 4 --rounds 2
 
 soak: .venv/dev.ready

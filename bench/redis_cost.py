@@ -8,23 +8,26 @@ Another checkout, with its own .venv, gets a Redis of its own, and the two take 
 import argparse
 import asyncio
 import os
+import random
 import statistics
 import sys
 import tempfile
 from contextlib import AsyncExitStack
 from dataclasses import replace
+from itertools import cycle
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 import uvloop
 
-from bench import proxy, work
-from bench.processes import CORES, cpu_microseconds, kill, launch_gateway, pin
+from bench import agent_work, ends, proxy, work
+from bench.processes import CORES, SCALLION, cpu_microseconds, kill, launch_gateway, pin
 from tests.support.servers import Server
 
 GATEWAY_ROUNDS = 31
 REDIS_ROUNDS = 7
+CONNECTIONS = (128, 32)
 
 
 class Round(NamedTuple):
@@ -115,6 +118,51 @@ async def compare_redis_cpu(running, folder, other):
         print(line, flush=True)
 
 
+def spread_job(connections):
+    """A round of about 1,000 small calls, each with another key."""
+    count = agent_work.TEAMS * agent_work.KEYS_A_TEAM
+    keys = map(agent_work.key_of, random.Random(0).sample(range(count), count))
+    requests = cycle([work.SMALL.request.replace(work.KEY.encode(), key.encode()) for key in keys])
+    return replace(work.SMALL, connections=connections, calls_each=count // connections, others=requests)
+
+
+async def start_gateway(running, folder, upstream, command):
+    """Starts a Redis, and a gateway on it. Returns what measures the CPU of both for a call."""
+    redis = running.enter_context(Server(folder, "appendonly yes"))
+    company = agent_work.config({})
+    config = proxy.config(upstream) | {"store": redis.url, "org": company["org"], "teams": company["teams"]}
+    gateway = await launch_gateway(running, folder, config, CORES[-1], command=command)
+    processes = (psutil.Process(redis.process.pid), gateway.process)
+
+    async def cpu_per_call(job):
+        before = [cpu_microseconds(process) for process in processes]
+        await ends.load(gateway.port, job)
+        after = [cpu_microseconds(process) for process in processes]
+        return [(end - start) / job.calls for start, end in zip(before, after, strict=True)]
+
+    await cpu_per_call(spread_job(CONNECTIONS[0]))
+    return cpu_per_call
+
+
+async def compare_behind_gateway(running, folder, other):
+    """Prints Redis's CPU for a call through a busy gateway, and what part of the gateway's own that is."""
+    upstream = await proxy.start_provider()
+    commands = [SCALLION, *([other / ".venv/bin/scallion"] if other else [])]
+    gateways = [await start_gateway(running, folder, upstream, command) for command in commands]
+    print("\nThe same behind one busy worker, for the 275 B request")
+    heading = f"{'':28}{'µs a call':>10}{'of the worker':>16}"
+    print(heading + (f"{'other':>8}{'ratio':>7}" if other else ""))
+    for connections in CONNECTIONS:
+        job = spread_job(connections)
+        results = [[await cpu_per_call(job) for cpu_per_call in gateways] for _ in range(REDIS_ROUNDS)]
+        ours, workers = proxy.column_medians([result[0] for result in results])
+        line = f"{f'{connections} connections':28}{ours:10.0f}{ours / workers:16.2f}"
+        if other:
+            theirs = statistics.median(that[0] for _, that in results)
+            line += f"{theirs:8.0f}{statistics.median(this[0] / that[0] for this, that in results):7.2f}"
+        print(line, flush=True)
+
+
 async def main(arguments):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -123,6 +171,8 @@ async def main(arguments):
         if arguments.only != "gateway":
             async with AsyncExitStack() as running:
                 await compare_redis_cpu(running, folder, arguments.other)
+            async with AsyncExitStack() as running:
+                await compare_behind_gateway(running, folder, arguments.other)
         if arguments.only != "redis":
             async with AsyncExitStack() as running:
                 redis = running.enter_context(Server(folder, "appendonly yes"))
