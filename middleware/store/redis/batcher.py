@@ -370,9 +370,7 @@ class Batcher:
         self._sweep_is_behind, self._is_upgrading = answer
         self._waiting_since = None
 
-    def _command(
-        self, operation: str, arguments: tuple[object, ...], parts: Parts | None = None
-    ) -> Command:
+    def _command(self, operation: str, arguments: tuple[object, ...], parts: Parts | None = None) -> Command:
         # The script reads Redis's clock, unless a test has one of its own.
         now = "" if self._clock is SYSTEM_CLOCK else self._clock.wall() // MILLISECOND
         if self._is_upgrading and parts:

@@ -44,7 +44,7 @@ class _Protocol(asyncio.Protocol):
         self._command = command
         self._source = source
         self._on_reply = on_reply
-        self.transport.write(hiredis.pack_command(command))
+        self.transport.write(hiredis.pack_command(command))  # type: ignore[arg-type]
 
     def data_received(self, data: bytes) -> None:
         self._reader.feed(data)
