@@ -41,6 +41,8 @@ class Neighbours:
         self.mute_from = self.mute_until = 0
         self.quiet, self.impatient = [], []
         self.noise = Counter()
+        self.held_sockets = Counter()
+        """How many the noisy team keeps stalled just now, by the replica's process id."""
 
     async def start_providers(self, running):
         actions = {"steady": self._steady, "mute": self._sometimes_mute, "standby": answer()}
@@ -120,12 +122,20 @@ class Neighbours:
             await noise(replica)
             self.noise[noise.__name__.strip("_")] += 1
 
+    async def _hold(self, replica, data):
+        async with replica.socket(data):
+            self.held_sockets[replica.process.pid] += 1
+            try:
+                await asyncio.sleep(2.5)
+            finally:
+                self.held_sockets[replica.process.pid] -= 1
+
     async def _uploads(self, replica):
-        await asyncio.gather(*(_hold(replica, _head(size) + b'{"model": "') for size in _UPLOADS))
+        await asyncio.gather(*(self._hold(replica, _head(size) + b'{"model": "') for size in _UPLOADS))
 
     async def _unread(self, replica):
         body = json.dumps(wire.request("chat", "Answer at length.", model="steady")).encode()
-        await _hold(replica, _head(len(body)) + body)
+        await self._hold(replica, _head(len(body)) + body)
 
     async def _flood(self, replica):
         await asyncio.gather(*(_noisy_call(replica, model="rationed") for _ in range(_FLOOD)))
@@ -142,11 +152,6 @@ class Neighbours:
 
 def _head(length):
     return raw_head(_PATH, length, "x-api-key: noisy-secret")
-
-
-async def _hold(replica, data):
-    async with replica.socket(data):
-        await asyncio.sleep(2.5)
 
 
 async def _noisy_call(replica, model="steady", **fields):

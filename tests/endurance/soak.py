@@ -113,15 +113,17 @@ class Soak:
         while time.monotonic() < until:
             with suppress(psutil.Error):  # a worker was just killed
                 self.resource_samples.append(
-                    [value for each in self.replicas for value in _resources_of(each.process.pid)]
+                    [value for each in self.replicas for value in self._resources_of(each.process.pid)]
                 )
             await asyncio.sleep(0.5)
 
-
-def _resources_of(pid):
-    """The MB and descriptors of a replica, with its workers."""
-    processes = [top := psutil.Process(pid), *top.children()]
-    return sum(each.memory_info().rss for each in processes) / 1e6, sum(each.num_fds() for each in processes)
+    def _resources_of(self, pid):
+        """The MB and descriptors of a replica and its workers, less what comes and goes with the noise."""
+        top = psutil.Process(pid)
+        workers = [each for each in top.children() if "child_process" not in " ".join(each.cmdline())]
+        megabytes = sum(each.memory_info().rss for each in (top, *workers)) / 1e6
+        descriptors = sum(each.num_fds() for each in (top, *workers))
+        return megabytes, descriptors - self.neighbours.held_sockets[pid]
 
 
 async def main(seed, minutes):
