@@ -35,6 +35,7 @@ _SPACE = ord(" ")
 _Spans = dict[str, tuple[int, int]]
 """Where each top-level field's value starts and ends in the body, in the body's order."""
 
+_encoder = msgspec.json.Encoder()
 _raw_fields = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _any_value = msgspec.json.Decoder(msgspec.Raw)
 
@@ -219,6 +220,24 @@ class Request:
         value_start = start + len(lead)
         edited._spans[name] = (value_start, value_start + len(value))
         return edited
+
+
+def request_of(fields: Mapping[str, Any]) -> Request:
+    """Return what `Request(msgspec.json.encode(fields))` does, without reading back what it has written."""
+    body = bytearray(b"{")
+    spans: _Spans = {}
+    for name, value in fields.items():
+        body += b"%b%b:" % (b"," if spans else b"", _encoder.encode(name))
+        start = len(body)
+        _encoder.encode_into(value, body, start)
+        spans[name] = (start, len(body))
+    body += b"}"
+    if len(body) > MAX_STRUCTURE or len(spans) > MAX_FIELDS:  # only such a body can be past a bound
+        return Request(bytes(body))
+    request = object.__new__(Request)
+    request.body = bytes(body)
+    request._spans = spans
+    return request
 
 
 def field_spans(request: Request) -> Mapping[str, tuple[int, int]]:

@@ -1,12 +1,13 @@
 """Reads a chat request into a `Prompt`."""
 
+from gateway.dialects.chat.plain_messages import plain_parts
 from gateway.dialects.common import reasoning_envelope
 from gateway.dialects.common.json_values import Json, as_text, require_text
 from gateway.dialects.common.openai.request_reader import HINTS, OpenAIRequestReader
 from gateway.dialects.common.prompt import Prompt, left_out
 from gateway.dialects.common.request_reader import tool_result
 from gateway.dialects.common.toolset import as_arguments
-from middleware.messages import Part, Text, ToolUse
+from middleware.messages import Message, Part, Text, ToolUse
 
 _KNOWN_FIELDS = (
     *("model", "messages", "stream", "stream_options", "max_tokens", "max_completion_tokens", "stop", "n"),
@@ -38,7 +39,11 @@ class ChatRequestReader(OpenAIRequestReader):
             self._read_tool(tool)
         self._read_tool_choice(body.get("tool_choice"))
         for message in self._each_message("messages", body["messages"]):
-            self._read_message(message)
+            parts = () if self._dialogue_only else plain_parts(message, self._prompt.tools)
+            if parts:
+                self._prompt.history.append(Message(message["role"], parts, self._dialect_of_reasoning))
+            else:
+                self._read_message(message)
         return self._finished()
 
     def _refuse_settings(self, body: Json) -> None:

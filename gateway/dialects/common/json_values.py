@@ -64,6 +64,8 @@ def content_blocks(content: Any) -> list[Json]:
 
 def safe_name(name: str) -> str:
     """Providers refuse a history with an odd name or id in it, even one that their own model made up."""
+    if name.isascii() and name.isidentifier():  # Most are, and this is faster than a search.
+        return name
     return _UNSAFE_IN_A_NAME.sub("_", name) or "_"
 
 

@@ -23,10 +23,12 @@ from gateway.dialects.common.schemas import as_openai_takes_it, can_be_strict_fo
 from gateway.dialects.common.toolset import Function
 from gateway.dialects.profiles.profile import UNKNOWN_MODEL, Profile
 from middleware import Request
-from middleware.messages import Document, Image, Message, Part, Text, ToolResult, ToolUse
+from middleware.messages import Document, Image, Message, Part, Text, ToolResult, ToolUse, parse_arguments
 
 History = Sequence[Message | SystemMessage]
 Attachment = Image | Document
+AttachedResult = tuple[ToolResult, list[Attachment]]
+"""A tool's result, and the images and files that are a part of it."""
 _SAMPLING = ("temperature", "top_p")
 _SERVICE_TIERS = ("auto", "default", "flex", "scale", "priority", "fast", "ultrafast")
 _PDF = "application/pdf"
@@ -177,19 +179,21 @@ class RequestWriter(ABC):
         """A session's texts are the pieces of one, as its model wrote them."""
         return "".join(texts) if self._prompt.from_session else PARAGRAPH.join(texts)
 
-    def _results_in(self, message: Message) -> list["AttachedResult"]:
+    def _results_in(self, message: Message) -> list[AttachedResult]:
         """Returns each result of a `tool` message, with the images and files that follow it."""
         results: list[AttachedResult] = []
-        for part in map(self._as_taken, message.parts):
+        for part in message.parts:
             if isinstance(part, ToolResult):
-                results.append(AttachedResult(part, []))
-            elif isinstance(part, Attachment):
-                results[-1].attachments.append(part)
+                results.append((part, []))
+                continue
+            result, attachments = results[-1]
+            part = self._as_taken(part)
+            if isinstance(part, Attachment):
+                attachments.append(part)
             elif isinstance(part, Text):
-                result, attachments = results[-1]
                 content = PARAGRAPH.join(filter(None, (result.content, part.text)))
                 result = replace(result, content=content, cache_mark=result.cache_mark or part.cache_mark)
-                results[-1] = AttachedResult(result, attachments)
+                results[-1] = (result, attachments)
         return results
 
     def _fitted_schema(self, schema: Json, given_as: str) -> Json:
@@ -222,7 +226,8 @@ class RequestWriter(ABC):
         schema = self._fitted_schema(function.parameters, "tools")
         if self._profile.needs_properties and "properties" not in schema and "$ref" not in schema:
             schema = schema | {"properties": {}}
-        function = replace(function, parameters=schema)
+        if schema is not function.parameters:
+            function = replace(function, parameters=schema)
         if function.strict and not self._can_be_strict(function.parameters):
             return self._not_strict(function)
         return function
@@ -308,18 +313,6 @@ class RequestWriter(ABC):
         return item
 
 
-class AttachedResult(NamedTuple):
-    """A tool's result, and the images and files that are a part of it."""
-
-    result: ToolResult
-    attachments: list[Attachment]
-
-    @property
-    def cache_mark(self) -> Json | None:
-        marks = [self.result.cache_mark, *(part.cache_mark for part in self.attachments)]
-        return next(filter(None, marks), None)
-
-
 def _encoding_name(dialect: str, profile: Profile) -> str:
     """Names a cached encoding by all that a message's or a tool's may depend on."""
     if profile == UNKNOWN_MODEL:
@@ -348,6 +341,6 @@ def inline_file(document: Document) -> Json:
 
 def valid_arguments(call: ToolUse) -> str:
     """Some servers refuse a history with arguments that they can't parse, though they wrote them."""
-    if call.arguments.strip() and call.parsed() is not None:
+    if parse_arguments(call.arguments) is not None and call.arguments.strip():
         return call.arguments
     return "{}"

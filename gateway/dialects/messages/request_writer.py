@@ -13,7 +13,6 @@ from gateway.dialects.common.losses import Losses
 from gateway.dialects.common.prompt import Prompt, SystemMessage, system_text
 from gateway.dialects.common.reasoning_envelope import Signature
 from gateway.dialects.common.request_writer import (
-    AttachedResult,
     Attachment,
     History,
     RequestWriter,
@@ -27,7 +26,18 @@ from gateway.dialects.messages.strict_schemas import StrictSchemas
 from gateway.dialects.messages.thinking import thinking_for, with_thinking_as_taken
 from gateway.dialects.profiles.profile import Profile
 from middleware import Request
-from middleware.messages import Document, Image, Message, Opaque, Part, Reasoning, Text, ToolResult, ToolUse
+from middleware.messages import (
+    Document,
+    Image,
+    Message,
+    Opaque,
+    Part,
+    Reasoning,
+    Text,
+    ToolResult,
+    ToolUse,
+    parse_arguments,
+)
 
 _MAX_TEMPERATURE = 1
 _is_opaque_id = re.compile(r"(?!\+)[^@\s]{1,256}").fullmatch
@@ -100,15 +110,14 @@ class MessagesRequestWriter(RequestWriter):
     def _client_history(self, history: History) -> list[Json]:
         """Makes the roles alternate and end with the user's, and the ids distinct."""
         items: list[Json] = []
-        calls: Counter[str] = Counter()
-        for message in history:
+        for message in _with_distinct_ids(history):
             # Only some models take a system message here, and only after the user's.
             if isinstance(message, SystemMessage):
                 message = self._as_the_users(message)
             for part in message.parts:
-                if isinstance(part, Image) and part.detail:
+                if type(part) is Image and part.detail:
                     self._losses.drop("detail")
-            for item in self._items(_with_distinct_ids(message, calls)):
+            for item in self._items(message):
                 if items and items[-1]["role"] == item["role"]:
                     items[-1]["content"] += item["content"]
                 else:
@@ -124,25 +133,41 @@ class MessagesRequestWriter(RequestWriter):
         return is_of_a_type(part.url, COMMON_TYPES) and super()._takes(part)
 
     def _items(self, message: Message) -> list[Json]:
-        if message.role == "tool":
-            results = [self._marks.put(_result(each), each.cache_mark) for each in self._results_in(message)]
-            return [{"role": "user", "content": results}]
         blocks: list[Json] = []
-        for part in map(self._as_taken, message.parts):
+        if message.role == "tool":
+            for result, attachments in self._results_in(message):
+                blocks.append(self._result(result, attachments))
+            return [{"role": "user", "content": blocks}]
+        for part in message.parts:
+            if isinstance(part, ToolUse):
+                blocks.append(self._marks.put(self._with_extra(_call(part), message, part), part.cache_mark))
+                continue
+            part = self._as_taken(part)
             if isinstance(part, Text):
                 if part.text.strip():  # A blank text is refused.
                     block = self._with_extra({"type": "text", "text": part.text}, message, part)
                     blocks.append(self._marks.put(block, part.cache_mark))
             elif isinstance(part, Attachment):
                 blocks.append(self._marks.put(_attachment(part), part.cache_mark))
-            elif isinstance(part, ToolUse):
-                blocks.append(self._marks.put(self._with_extra(_call(part), message, part), part.cache_mark))
             elif isinstance(part, Reasoning | Opaque) and message.dialect == self.dialect:
                 blocks.append(part.source)
         # Claude refuses a message that ends in thinking, as a reply that was cut off or interrupted does.
         while blocks and blocks[-1].get("type") in ("thinking", "redacted_thinking"):
             blocks.pop()
         return [{"role": message.role, "content": blocks}] if blocks else []
+
+    def _result(self, result: ToolResult, attachments: list[Attachment]) -> Json:
+        block: Json = {"type": "tool_result", "tool_use_id": safe_name(result.id), "content": result.content}
+        mark = result.cache_mark
+        if attachments:
+            said = [{"type": "text", "text": result.content}] if result.content.strip() else []
+            block["content"] = [*said, *map(_attachment, attachments)]
+            for part in attachments:
+                mark = mark or part.cache_mark
+        if result.is_error:
+            block["is_error"] = True
+            block["content"] = block["content"] or "(The call failed.)"  # An empty error is refused.
+        return self._marks.put(block, mark) if mark else block
 
     def _tool(self, function: Function) -> Json:
         function = self._with_plain_top(function)
@@ -202,11 +227,18 @@ class MessagesRequestWriter(RequestWriter):
         return choice if prompt.tool_choice else None
 
 
-def _with_distinct_ids(message: Message, calls: Counter[str]) -> Message:
-    """Some servers number each reply's calls anew, and Messages refuses an id that comes twice.
+def _with_distinct_ids(history: History) -> History:
+    """Some servers number each reply's calls anew, and Messages refuses an id that comes twice."""
+    messages = [each for each in history if isinstance(each, Message)]
+    ids = [safe_name(part.id) for message in messages for part in message.parts if type(part) is ToolUse]
+    if len(set(ids)) == len(ids):
+        return history
+    calls: Counter[str] = Counter()
+    return [_with_ids_numbered(each, calls) if isinstance(each, Message) else each for each in history]
 
-    `calls` counts the calls so far by their ids, and is brought up to date.
-    """
+
+def _with_ids_numbered(message: Message, calls: Counter[str]) -> Message:
+    """`calls` counts the calls so far by their ids, and is brought up to date."""
     parts: list[Part] = []
     renamed = False
     for part in message.parts:
@@ -224,20 +256,8 @@ def _call(call: ToolUse) -> Json:
         "type": "tool_use",
         "id": safe_name(call.id),
         "name": safe_tool_name(call.name),
-        "input": call.parsed() or {},
+        "input": parse_arguments(call.arguments) or {},
     }
-
-
-def _result(attached: AttachedResult) -> Json:
-    result, attachments = attached
-    block: Json = {"type": "tool_result", "tool_use_id": safe_name(result.id), "content": result.content}
-    if attachments:
-        said = [{"type": "text", "text": result.content}] if result.content.strip() else []
-        block["content"] = [*said, *map(_attachment, attachments)]
-    if result.is_error:
-        block["is_error"] = True
-        block["content"] = block["content"] or "(The call failed.)"  # An empty error is refused.
-    return block
 
 
 def _attachment(part: Attachment) -> Json:

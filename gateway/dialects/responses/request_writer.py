@@ -73,9 +73,11 @@ class ResponsesRequestWriter(RequestWriter):
             return [
                 {"role": "user", "content": self._content([self._as_taken(part) for part in message.parts])}
             ]
-        if message.role == "tool":
-            return [self._result(result, attachments) for result, attachments in self._results_in(message)]
         items: list[Json] = []
+        if message.role == "tool":
+            for result, attachments in self._results_in(message):
+                items.append(self._result(result, attachments))
+            return items
         for part in message.parts:
             if isinstance(part, ToolUse):
                 items.append(self._with_extra(self._call(part), message, part))
@@ -138,7 +140,7 @@ class ResponsesRequestWriter(RequestWriter):
         }
 
     def _result(self, result: ToolResult, attachments: list[Attachment]) -> Json:
-        output = self._content([Text(result.marked), *attachments])
+        output = _blocks([Text(result.marked), *attachments]) if attachments else result.marked
         return {"type": "function_call_output", "call_id": self._call_id(result.id), "output": output}
 
     def _content(self, parts: Sequence[Part]) -> str | list[Json]:

@@ -25,16 +25,38 @@ def regrouped(
     """
     losses = losses or Losses()
     grouped: list[Message | SystemMessage] = []
-    step = _Step(losses, 0)
-    for message in history:
-        if not step.takes(message):
-            grouped += step.messages()
-            step = _Step(losses, len(grouped))
-        step.add(message)
-    grouped += step.messages()
-    if not joins_texts:
-        return grouped
-    return [_with_texts_joined(entry) if isinstance(entry, Message) else entry for entry in grouped]
+    index = 0
+    while index < len(history):
+        pair = history[index : index + 2]
+        if len(pair) == 2 and _is_one_call_and_its_result(*pair):  # Most steps are, and need no change.
+            grouped += pair
+            index += 2
+            continue
+        step = _Step(losses, len(grouped))
+        while index < len(history) and step.takes(history[index]):
+            step.add(history[index])
+            index += 1
+        grouped += step.messages()
+    if joins_texts:
+        for index, entry in enumerate(grouped):
+            if isinstance(entry, Message) and len(entry.parts) > 1:
+                grouped[index] = _with_texts_joined(entry)
+    return grouped
+
+
+def _is_one_call_and_its_result(said: Message | SystemMessage, answer: Message | SystemMessage) -> bool:
+    if not (isinstance(said, Message) and isinstance(answer, Message)):
+        return False
+    if said.role != "assistant" or answer.role != "tool" or len(answer.parts) != 1:
+        return False
+    result = answer.parts[0]
+    calls = 0
+    for part in said.parts:
+        if type(part) is ToolUse:
+            if not (part.id and type(result) is ToolResult and result.id == part.id):
+                return False
+            calls += 1
+    return calls == 1
 
 
 class _Step:
@@ -110,8 +132,6 @@ class _Step:
 
 def _with_texts_joined(message: Message) -> Message:
     """Many servers take only a string. Empty texts are left out, unless there is nothing else."""
-    if len(message.parts) == 1:
-        return message
     joined: list[Part] = []
     texts: list[Text] = []
     for part in message.parts:

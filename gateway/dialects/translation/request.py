@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from gateway.dialects.common.compaction import with_trigger
 from gateway.dialects.common.dialect import CallParams
-from gateway.dialects.common.json_values import SHAPE_ERRORS, Json, decode, encode, without_nulls
+from gateway.dialects.common.json_values import SHAPE_ERRORS, Json, decode, without_nulls
 from gateway.dialects.common.losses import Losses
 from gateway.dialects.common.prompt import Prompt, SystemMessage
 from gateway.dialects.common.request_writer import RequestWriter, TranslationTarget
@@ -16,6 +16,7 @@ from gateway.dialects.translation.history import regrouped
 from gateway.dialects.translation.losses import MAX_QUOTED_NAME, TranslationLosses, Untranslatable
 from middleware import Request
 from middleware.messages import Message
+from middleware.request import request_of
 
 
 class TranslatedRequest(NamedTuple):
@@ -45,7 +46,7 @@ def translate_request(
         _ask_in_words(prompt, target.profile, losses)
         writer = provider.request_writer(prompt, target, losses)
         fields = _request_fields(writer, target, losses, params.stream)
-        request = Request(encode(fields))
+        request = request_of(fields)
     except SHAPE_ERRORS as error:
         fault = f"{_fault(error)}, at `{losses.place}`" if losses.place else _fault(error)
         raise Untranslatable(f"The request can't be translated from {dialect}: {fault}.") from None
