@@ -9,21 +9,21 @@ from gateway.dialects.common.request_reader import tool_result
 from gateway.dialects.common.toolset import as_arguments
 from middleware.messages import Message, Part, Text, ToolUse
 
-_KNOWN_FIELDS = (
+_KNOWN_FIELDS = {
     *("model", "messages", "stream", "stream_options", "max_tokens", "max_completion_tokens", "stop", "n"),
     *("tools", "tool_choice", "parallel_tool_calls", "response_format", "reasoning_effort", "verbosity"),
     *("store", "modalities", "cache_control", *HINTS),
-)
+}
 _REFUSED_FIELDS = (
     *("audio", "logprobs", "top_logprobs", "logit_bias", "web_search_options", "functions", "function_call"),
     *("grammar", "json_schema", "guided_json", "guided_regex", "guided_choice", "structured_outputs"),
 )
-_MESSAGE_FIELDS = ("role", "content", "tool_call_id", "cache_control")
-_ASSISTANT_FIELDS = (
+_MESSAGE_FIELDS = {"role", "content", "tool_call_id", "cache_control"}
+_ASSISTANT_FIELDS = {
     *("role", "content", "refusal", "tool_calls", "function_call", "phase", "cache_control"),
     *("reasoning_content", "reasoning_details", "parsed"),
-)
-_CALL_FIELDS = ("id", "type", "index", "function", "custom", "cache_control")
+}
+_CALL_FIELDS = {"id", "type", "index", "function", "custom", "cache_control"}
 
 
 class ChatRequestReader(OpenAIRequestReader):
@@ -73,9 +73,10 @@ class ChatRequestReader(OpenAIRequestReader):
         if kind not in ("function", "custom"):
             self._refuse_tool(kind, in_history=False)
         elif kind in tool:
-            self._add_tool(kind, tool[kind])
-            self._mark_tool(self._prompt.tools.name_of(tool[kind]["name"]), tool)
-            self._losses.drop_others(tool, ("type", kind, "cache_control"), "tools.")
+            name = self._add_tool(kind, tool[kind])
+            if len(tool) > 2 or "type" not in tool:  # Most have only a type and a function.
+                self._mark_tool(name, tool)
+                self._losses.drop_others(tool, ("type", kind, "cache_control"), "tools.")
         else:
             self._add_tool(kind, tool)
 

@@ -66,11 +66,15 @@ class RequestReader(ABC):
         losses.place = outer
 
     def _each_message(self, field: str, messages: list[Json]) -> Iterator[Json]:
+        """Like `_each`, for the request's history. It also keeps `_is_new` up to date."""
         spoken = (entry for entry in reversed(messages) if entry.get("role") not in ("system", "developer"))
         last = next(spoken, None)
-        for message in self._each(field, messages):
+        losses = self._losses
+        for index, message in enumerate(messages):
+            losses.place = f"{field}[{index}]"
             self._is_new = message is last and message.get("role") == "user"
             yield message
+        losses.place = ""
 
     def _finished(self) -> Prompt:
         prompt = self._prompt

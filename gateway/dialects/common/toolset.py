@@ -5,7 +5,7 @@ A tool gets the same name at each call of a conversation, so that the provider's
 
 import hashlib
 from collections.abc import Container, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -30,7 +30,7 @@ _FREE_TEXT_SCHEMA = {
 _MAPS_OF_SCHEMAS = ("properties", "$defs", "definitions")
 
 
-class ClientTool(NamedTuple):
+class ClientTool(msgspec.Struct, frozen=True):
     """A tool as its client knows it."""
 
     name: str
@@ -68,7 +68,8 @@ class Toolset:
         self._client_tools: dict[str, ClientTool] = {}
         self._names: dict[tuple[str, str], str] = {}
 
-    def add(self, tool: ClientTool, description: Any, parameters: Any, strict: Any = False) -> None:
+    def add(self, tool: ClientTool, description: Any, parameters: Any, strict: Any = False) -> str:
+        """Returns the model's name for the tool."""
         name = self.name_of(tool.name, tool.namespace)
         self._client_tools[name] = tool
         schema = parameters or {"properties": {}}
@@ -77,6 +78,7 @@ class Toolset:
         elif "type" not in schema:
             schema = {"type": "object"} | schema
         self.functions[name] = Function(name, description or None, schema, bool(strict))
+        return name
 
     def name_of(self, name: str, namespace: str = "") -> str:
         """Returns the model's name for a tool. One that is odd, long or taken gets a digest at its end."""

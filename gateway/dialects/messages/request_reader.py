@@ -20,16 +20,17 @@ from gateway.dialects.common.toolset import ClientTool, is_closed
 from middleware import Request
 from middleware.messages import Document, Image, Part, Text, ToolUse
 
-_KNOWN_FIELDS = (
+_KNOWN_FIELDS = {
     *("model", "messages", "system", "stream", "max_tokens", "stop_sequences", "temperature", "top_p"),
     *("tools", "tool_choice", "thinking", "output_config", "output_format", "metadata", "cache_control"),
-)
+}
 _REFUSED_FIELDS = ("container", "thread", "mcp_servers", "compaction", "resumption", "inference_geo")
-_BLOCK_FIELDS = (
+_BLOCK_FIELDS = {
     *("type", "text", "source", "id", "name", "input", "caller", "tool_use_id", "content", "is_error"),
     *("thinking", "signature", "data", "tool_name", "parsed_output", "cache_control", "title", "context"),
-)
-_TOOL_FIELDS = ("type", "name", "description", "input_schema", "strict", "cache_control")
+}
+_RESULT_FIELDS = _BLOCK_FIELDS | {"status"}
+_TOOL_FIELDS = {"type", "name", "description", "input_schema", "strict", "cache_control"}
 _MAX_LOW_BUDGET = 2_048
 _MAX_MEDIUM_BUDGET = 16_384
 _BILLING_HEADER = "x-anthropic-billing-header"
@@ -105,9 +106,9 @@ class MessagesRequestReader(RequestReader):
             schema = tool.get("input_schema") or {}
             strict = tool.get("strict") and self._can_be_strict(schema, "tools.strict")
             client_tool = ClientTool(require_text(tool["name"]))
-            self._prompt.tools.add(client_tool, tool.get("description"), schema, strict)
+            name = self._prompt.tools.add(client_tool, tool.get("description"), schema, strict)
             self._losses.drop_others(tool, _TOOL_FIELDS, "tools.")
-            self._mark_tool(self._prompt.tools.name_of(client_tool.name), tool)
+            self._mark_tool(name, tool)
         elif kind.startswith("tool_search_tool"):  # Every tool is loaded anyway.
             self._losses.drop("tools.tool_search")
         else:
@@ -202,7 +203,7 @@ class MessagesRequestReader(RequestReader):
         return parts
 
     def _result(self, block: Json) -> list[Part]:
-        self._losses.drop_others(block, (*_BLOCK_FIELDS, "status"))
+        self._losses.drop_others(block, _RESULT_FIELDS)
         is_new = self._is_new
         self._is_new = False  # The user can't take back what a tool returned.
         content = self._content(block.get("content"))

@@ -140,7 +140,7 @@ class MessagesRequestWriter(RequestWriter):
             return [{"role": "user", "content": blocks}]
         for part in message.parts:
             if isinstance(part, ToolUse):
-                blocks.append(self._marks.put(self._with_extra(_call(part), message, part), part.cache_mark))
+                blocks.append(self._call(message, part))
                 continue
             part = self._as_taken(part)
             if isinstance(part, Text):
@@ -155,6 +155,17 @@ class MessagesRequestWriter(RequestWriter):
         while blocks and blocks[-1].get("type") in ("thinking", "redacted_thinking"):
             blocks.pop()
         return [{"role": message.role, "content": blocks}] if blocks else []
+
+    def _call(self, message: Message, call: ToolUse) -> Json:
+        block = {
+            "type": "tool_use",
+            "id": safe_name(call.id),
+            "name": safe_tool_name(call.name),
+            "input": parse_arguments(call.arguments) or {},
+        }
+        if call.extra or call.cache_mark:
+            return self._marks.put(self._with_extra(block, message, call), call.cache_mark)
+        return block
 
     def _result(self, result: ToolResult, attachments: list[Attachment]) -> Json:
         block: Json = {"type": "tool_result", "tool_use_id": safe_name(result.id), "content": result.content}
@@ -249,15 +260,6 @@ def _with_ids_numbered(message: Message, calls: Counter[str]) -> Message:
             renamed = True
         parts.append(part)
     return replace(message, parts=tuple(parts)) if renamed else message
-
-
-def _call(call: ToolUse) -> Json:
-    return {
-        "type": "tool_use",
-        "id": safe_name(call.id),
-        "name": safe_tool_name(call.name),
-        "input": parse_arguments(call.arguments) or {},
-    }
 
 
 def _attachment(part: Attachment) -> Json:

@@ -9,12 +9,12 @@ from gateway.dialects.common.stand_ins import fields_in_words
 from gateway.dialects.common.toolset import ClientTool, as_arguments
 from middleware.messages import Part, Text, ToolResult, ToolUse
 
-_KNOWN_FIELDS = (
+_KNOWN_FIELDS = {
     *("model", "input", "instructions", "stream", "max_output_tokens", "tools", "tool_choice"),
     *("parallel_tool_calls", "text", "reasoning", "store", "include", "cache_control", *HINTS),
-)
+}
 _REFUSED_FIELDS = ("previous_response_id", "conversation", "prompt", "top_logprobs")
-_ITEM_FIELDS = (
+_ITEM_FIELDS = {
     *("type", "id", "status", "role", "content", "call_id", "name", "namespace", "arguments", "input"),
     *(
         "output",
@@ -26,7 +26,7 @@ _ITEM_FIELDS = (
         "author",
         "recipient",
     ),
-)
+}
 _ABOUT_A_CALL = ("type", "status", "execution", "pending_safety_checks", "acknowledged_safety_checks")
 _TOOL_SEARCH = ClientTool("tool_search", kind="tool_search")
 

@@ -80,7 +80,8 @@ class ResponsesRequestWriter(RequestWriter):
             return items
         for part in message.parts:
             if isinstance(part, ToolUse):
-                items.append(self._with_extra(self._call(part), message, part))
+                item = self._call(part)
+                items.append(self._with_extra(item, message, part) if part.extra else item)
             elif isinstance(part, Text):
                 said = [{"type": "output_text", "text": part.text, "annotations": []}]
                 item = {"type": "message", "role": "assistant", "content": said}

@@ -3,7 +3,7 @@
 It only joins the two dialects' readers and writers.
 """
 
-import secrets
+import random
 
 from gateway.dialects.common.compaction import asks_for_compaction
 from gateway.dialects.common.dialect import CallParams
@@ -59,7 +59,7 @@ class Translation:
             writer = CompactedHistoryWriter if compacts else CompactionWriter
         self._writer = writer(
             self._reply if self._cutter is None else self._cutter.reply,
-            reply_id=secrets.token_hex(12),
+            reply_id=random.randbytes(12).hex(),  # It is no secret, and this saves a system call.
             streams=params.stream,
             asked=translated.asked,
             tools=translated.tools,

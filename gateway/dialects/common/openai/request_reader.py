@@ -18,10 +18,10 @@ HINTS = (
 )
 """The hints that both dialects have, under the same names."""
 CACHE_FIELDS = ("cache_control", "prompt_cache_breakpoint")
-_TEXT_FIELDS = ("type", "text", "refusal", "parsed", *CACHE_FIELDS)
-_IMAGE_FIELDS = ("type", "image_url", "detail", *CACHE_FIELDS)
-_FILE_FIELDS = ("type", "file_data", "file_url", "file_id", "filename", *CACHE_FIELDS)
-_TOOL_FIELDS = ("type", "name", "description", "parameters", "strict", "format", "cache_control")
+_TEXT_FIELDS = {"type", "text", "refusal", "parsed", *CACHE_FIELDS}
+_IMAGE_FIELDS = {"type", "image_url", "detail", *CACHE_FIELDS}
+_FILE_FIELDS = {"type", "file_data", "file_url", "file_id", "filename", *CACHE_FIELDS}
+_TOOL_FIELDS = {"type", "name", "description", "parameters", "strict", "format", "cache_control"}
 _PHASES = ("commentary", "final_answer")
 
 
@@ -111,19 +111,19 @@ class OpenAIRequestReader(RequestReader):
             return [replace(text, phase=phase) for text in texts]
         return [*texts]
 
-    def _add_tool(self, kind: str, tool: Json, namespace: str = "", preface: str = "") -> None:
-        """Adds a function or a custom tool. `preface` goes before its description."""
+    def _add_tool(self, kind: str, tool: Json, namespace: str = "", preface: str = "") -> str:
+        """Adds a function or a custom tool, and returns its name. `preface` goes before its description."""
         client_tool = ClientTool(require_text(tool["name"]), namespace, kind)
         description = PARAGRAPH.join(filter(None, (preface, tool.get("description"))))
-        form = tool.get("format") or {}
-        if form.get("type") == "grammar":
+        form = tool.get("format")
+        if form and form.get("type") == "grammar":
             description = with_grammar(description, form.get("grammar") or form)
             self._losses.drop("tools.format")
-        self._prompt.tools.add(client_tool, description, tool.get("parameters"), tool.get("strict"))
-        name = self._prompt.tools.name_of(client_tool.name, namespace)
+        name = self._prompt.tools.add(client_tool, description, tool.get("parameters"), tool.get("strict"))
         self._withdrawn.discard(name)
         self._mark_tool(name, tool)
         self._losses.drop_others(tool, _TOOL_FIELDS, "tools.")
+        return name
 
     def _read_tool_choice(self, choice: Any) -> None:
         prompt = self._prompt
