@@ -2,11 +2,13 @@
 
 import json
 
+import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from middleware import Refusal, Request
+from middleware.request import MAX_FIELDS, MAX_STRUCTURE, request_of
 
 names = st.text('ab"\\é ,:{}', max_size=3)
 values = st.recursive(
@@ -78,3 +80,21 @@ def test_skimming_agrees_with_the_constructor_or_declines(fields, space, data):
 def test_only_the_half_emoji_is_replaced():
     request = Request(json.dumps({"a": "😀 \ud83d \\ud83d \ude00😀"}).encode())
     assert request.get("a") == "😀 \ufffd \\ud83d \ufffd😀"
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{}, {"a": None}, {'é"': "😀\n", "b": [1.5, {"c": {}}], "": "x" * 600_000}, {'é"': "😀\n", "b": [{}]}],
+)
+def test_a_request_made_of_fields_is_the_one_that_their_json_gives(fields):
+    made = request_of(fields)
+    read = Request(msgspec.json.encode(fields))
+    assert made.body == read.body
+    assert [(name, made.raw(name)) for name in made] == [(name, read.raw(name)) for name in read]
+
+
+def test_a_request_made_of_fields_keeps_to_the_bounds():
+    with pytest.raises(Refusal, match="too many JSON values"):
+        request_of({"a": [[]] * MAX_STRUCTURE})
+    with pytest.raises(Refusal, match="top-level fields"):
+        request_of(dict.fromkeys(map(str, range(MAX_FIELDS + 1))))
