@@ -85,7 +85,11 @@ class _Scheduler:
 
     def __init__(self) -> None:
         self.spent: dict[str, float] = {}
-        """The seconds that each team's jobs have had of the loop, less a slice for each pass since."""
+        """The seconds that each team's jobs have had of the loop, less a slice for each pass that is counted.
+
+        Passes are counted only while a team is over its slice, since to count one wakes the loop.
+        """
+        self._is_counting_passes = False
         self.slow_teams: set[str] = set()
         self.threads = TeamThreads(_MAX_THREADS, per_team=1)
         self._child_slots = FairSlots(MAX_CHILDREN, per_team=1)
@@ -97,9 +101,11 @@ class _Scheduler:
             return function(*arguments)
         finally:
             seconds = time.thread_time() - started
-            if not self.spent:
+            spent = self.spent.get(team, 0) + seconds
+            self.spent[team] = spent
+            if spent > _SLICE_SECONDS and not self._is_counting_passes:
+                self._is_counting_passes = True
                 asyncio.get_running_loop().call_soon(self._begin_pass)
-            self.spent[team] = self.spent.get(team, 0) + seconds
             if seconds > _SLOW_SECONDS:
                 self.slow_teams.add(team)
                 asyncio.get_running_loop().call_later(
@@ -110,7 +116,8 @@ class _Scheduler:
         self.spent = {
             team: spent - _SLICE_SECONDS for team, spent in self.spent.items() if spent > _SLICE_SECONDS
         }
-        if self.spent:
+        self._is_counting_passes = bool(self.spent)
+        if self._is_counting_passes:
             asyncio.get_running_loop().call_soon(self._begin_pass)
 
     async def run_in_a_child(self, team: str, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:

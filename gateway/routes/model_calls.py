@@ -89,11 +89,12 @@ class ModelCallRoutes:
         call = incoming.new_call(endpoint, self._router)
         try:
             content = incoming.http.content
-            if (
+            is_costly_to_read = (
                 not content.is_eof()
                 or content.total_bytes > _SMALL_BODY
                 or "content-encoding" in incoming.http.headers
-            ):
+            )
+            if is_costly_to_read and incoming.may_be_out_of_limits(call):
                 await _refuse_unread_if_certain(incoming, call)
             await self._read(incoming, call)
         except Refusal as refusal:

@@ -7,6 +7,7 @@ A call takes one from each of `slots` and `call_buckets`. What it takes from the
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from middleware.clock import DAY
 from middleware.limits.counters import Account, Bucket, Counter, Slots, TokenBucket
 
 
@@ -81,6 +82,19 @@ class Plan:
             else:
                 full.append(account)
         return full
+
+    def has_room_for_a_token(self) -> bool:
+        """Whether a call of one token and no cost surely fits. It leaves out the refill that is due."""
+        for slots in self.slots:
+            if slots.free <= 0:
+                return False
+        for bucket in (*self.call_buckets, *self.token_buckets):
+            if bucket.level < DAY:
+                return False
+        for account in self.accounts:  # noqa: SIM110 (a generator would cost more than the test)
+            if account.spent + account.held >= account.amount:
+                return False
+        return True
 
     def resize(self, sizes: Sequence[int], new_sizes: Sequence[int], taken_at: int, now: int) -> None:
         """Changes what a running call has reserved. It is never refused."""
