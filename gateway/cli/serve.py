@@ -16,12 +16,13 @@ def _serve(arguments: argparse.Namespace) -> None:
     import uvloop
 
     from gateway.runtime import process
-    from gateway.runtime.process_log import unbuffered_stdout
+    from gateway.runtime.process_log import queue_output, unbuffered_stdout
 
     def on_ready() -> None:
         _announce(gateway.url, gateway.admin_url)
 
     loaded = load(arguments.config)
+    queue_output()
     gateway = process.build_gateway(loaded, log_to=unbuffered_stdout())
     if loaded.config.workers > 1:
         _serve_with_workers(loaded)

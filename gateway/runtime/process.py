@@ -17,7 +17,7 @@ from gateway.config import Loaded
 from gateway.http.sockets import Sockets
 from gateway.runtime.config_watcher import watch_config_file
 from gateway.runtime.gateway import Gateway
-from gateway.runtime.process_log import log_to_stderr, queue_output
+from gateway.runtime.process_log import log_to_stderr
 from gateway.runtime.signals import Signals
 
 _GC_THRESHOLD = 20_000
@@ -32,7 +32,6 @@ def build_gateway(loaded: Loaded, *, log_to: BinaryIO | None = None, print_warni
 
     `log_to` is for the access log. It opens nothing, and raises `ConfigError` for a bad config.
     """
-    queue_output()
     # Building imports the user's layers and tools, which may log already.
     log_to_stderr(loaded.secrets())
     gateway = Gateway(loaded, log_to=log_to)

@@ -18,7 +18,7 @@ from gateway.config import ConfigError
 from gateway.config.load import loads
 from gateway.runtime import process
 from gateway.runtime.gateway import Gateway
-from gateway.runtime.process_log import unbuffered_stdout
+from gateway.runtime.process_log import queue_output, unbuffered_stdout
 from gateway.runtime.signals import Signals
 from gateway.runtime.workers.protocol import FORCE_STOP, RELOAD, WorkerSetup
 from middleware.store import StoreError
@@ -29,6 +29,7 @@ def main() -> int:
     # A terminal sends these to the whole process group, and it is for the supervisor to act on them.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    queue_output()
     setup = msgspec.json.decode(sys.stdin.buffer.readline(), type=WorkerSetup)
     try:
         loaded = loads(setup.config_source, Path(os.fsdecode(setup.config_path)), os.environ)

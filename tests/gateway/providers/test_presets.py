@@ -63,7 +63,9 @@ async def test_gemini_gets_a_signature_on_each_call_of_a_translated_history(star
     await gateway.call(
         "responses", input=[{"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"}]
     )
-    assert "thought_signature" in json.dumps(provider.seen[0].json["messages"][0]["tool_calls"][0])
+    opening, step, _ = provider.seen[0].json["messages"]
+    assert opening["role"] == "user"  # Gemini takes a call only after a user's turn or a result
+    assert "thought_signature" in json.dumps(step["tool_calls"][0])
 
 
 @pytest.mark.parametrize(
