@@ -13,6 +13,7 @@ import asyncio
 import logging
 import os
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -64,7 +65,7 @@ async def offload(
     scheduler = _scheduler()
     if cost <= LARGE:
         while scheduler.spent.get(team, 0) > _SLICE_SECONDS:
-            await asyncio.sleep(0)
+            await scheduler.wait_for_a_turn(team)
         if team not in scheduler.slow_teams:
             return scheduler.run_on_the_loop(team, function, arguments)  # type: ignore[no-any-return]
     return await scheduler.run_in_a_child(team, function, arguments)  # type: ignore[no-any-return]
@@ -90,10 +91,18 @@ class _Scheduler:
         Passes are counted only while a team is over its slice, since to count one wakes the loop.
         """
         self._is_counting_passes = False
+        self._waiting: dict[str, deque[asyncio.Future[None]]] = {}
+        self._last_job_seconds: dict[str, float] = {}
         self.slow_teams: set[str] = set()
         self.threads = TeamThreads(_MAX_THREADS, per_team=1)
         self._child_slots = FairSlots(MAX_CHILDREN, per_team=1)
         self._pipe_threads = Threads(MAX_CHILDREN)
+
+    def wait_for_a_turn(self, team: str) -> asyncio.Future[None]:
+        """For a team that is over its slice. The turn may be gone again by the time that the waiter runs."""
+        waiter = asyncio.get_running_loop().create_future()
+        self._waiting.setdefault(team, deque()).append(waiter)
+        return waiter
 
     def run_on_the_loop(self, team: str, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
         started = time.thread_time()
@@ -103,6 +112,7 @@ class _Scheduler:
             seconds = time.thread_time() - started
             spent = self.spent.get(team, 0) + seconds
             self.spent[team] = spent
+            self._last_job_seconds[team] = seconds
             if spent > _SLICE_SECONDS and not self._is_counting_passes:
                 self._is_counting_passes = True
                 asyncio.get_running_loop().call_soon(self._begin_pass)
@@ -116,9 +126,23 @@ class _Scheduler:
         self.spent = {
             team: spent - _SLICE_SECONDS for team, spent in self.spent.items() if spent > _SLICE_SECONDS
         }
-        self._is_counting_passes = bool(self.spent)
+        for team in list(self._waiting):
+            self._wake_as_many_as_fit(team)
+        self._is_counting_passes = bool(self.spent or self._waiting)
         if self._is_counting_passes:
             asyncio.get_running_loop().call_soon(self._begin_pass)
+
+    def _wake_as_many_as_fit(self, team: str) -> None:
+        """It takes each job to be as long as the team's last."""
+        waiters = self._waiting[team]
+        expected = self.spent.get(team, 0)
+        while waiters and expected <= _SLICE_SECONDS:
+            waiter = waiters.popleft()
+            if not waiter.done():
+                waiter.set_result(None)
+                expected += self._last_job_seconds[team]
+        if not waiters:
+            del self._waiting[team]
 
     async def run_in_a_child(self, team: str, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
         _require_room(self._child_slots, team)
