@@ -20,12 +20,13 @@ from operator import attrgetter
 from typing import Any, NamedTuple, cast
 
 import msgspec
-from aiohttp import HttpVersion11, web
+from aiohttp import HttpVersion11
 from multidict import CIMultiDict
 
 from gateway.dialects import Dialect
 from gateway.http.connection import ClientConnection
 from gateway.http.errors import MethodNotAllowed
+from gateway.http.request_runner import KEEP_ALIVE, AlreadySent
 from gateway.http.types import HttpRequest, HttpResponse
 from gateway.transport.headers import FRAMING, header_lines
 from middleware import ModelCall, Refusal, Reply, Sink, UpstreamError
@@ -41,22 +42,8 @@ _ONE_WRITE_BELOW = 16 * 1024
 _LAST_CHUNK = b"0\r\n\r\n"
 
 
-class _AlreadySent(web.StreamResponse):
-    """A response on which aiohttp writes nothing."""
-
-    def __init__(self, keep_alive: bool = True) -> None:
-        super().__init__()
-        self._keep_alive = keep_alive
-
-    async def prepare(self, request: HttpRequest) -> None:
-        pass
-
-    async def write_eof(self, data: bytes = b"") -> None:
-        pass
-
-
-class _CatchingUp(_AlreadySent):
-    """The same, but the connection first catches up with its client."""
+class _CatchingUp(AlreadySent):
+    """Has the connection catch up with its client before it takes another request."""
 
     def __init__(self, keep_alive: bool, was_refused: bool) -> None:
         super().__init__(keep_alive)
@@ -64,9 +51,6 @@ class _CatchingUp(_AlreadySent):
 
     async def prepare(self, request: HttpRequest) -> None:
         await cast(ClientConnection, request.protocol).catch_up(request, self._was_refused)
-
-
-_KEEP_ALIVE = _AlreadySent()
 
 
 class RateSource(NamedTuple):
@@ -127,14 +111,10 @@ class ClientSink(Sink):
     def direct_sink(self) -> Sink | None:
         return self if self._chunked else None
 
-    def write_chunk(self, chunk: bytes) -> bool:
-        """Writes an event that is an HTTP chunk already. Declines it if the client is behind or gone."""
-        transport = self._connection.transport
-        if transport is None or self._connection.holding.blocked or transport.is_closing():
-            return False
-        transport.write(chunk)
-        self.last_direct_write = self._connection.now()
-        return True
+    @property
+    def connection(self) -> ClientConnection:
+        """For whoever writes past the sink, as `direct_sink` allows."""
+        return self._connection
 
     def closing(self) -> None:
         if self._held is None:
@@ -196,7 +176,7 @@ class ClientSink(Sink):
         connection.served(last=not self._keep_alive)
         was_refused = self.status >= 400
         if self._keep_alive and not was_refused and not connection.holding.blocked:
-            return _KEEP_ALIVE
+            return KEEP_ALIVE
         return _CatchingUp(self._keep_alive, was_refused)
 
     def _put(self, data: bytes) -> None:

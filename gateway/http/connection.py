@@ -6,6 +6,7 @@ A connection serves one request at a time. What that takes through `holding`, `s
 import asyncio
 import logging
 from contextlib import suppress
+from contextvars import copy_context
 from typing import Any
 
 import msgspec
@@ -15,11 +16,10 @@ from aiohttp.http_exceptions import HttpProcessingError, LineTooLong
 from gateway.dialects import MESSAGES
 from gateway.http.capacity import Capacity
 from gateway.http.holding import CURRENT_HOLDING, Holding
+from gateway.http.request_runner import RequestRunner
 from middleware.clock import SECOND, Clock
 from middleware.errors import Refusal, invalid
 
-_KEEP_ALIVE_SECONDS = 620
-"""Longer than load balancers keep theirs, so that it is they who close."""
 _MAX_HEADER_LINE = 32 * 1024
 _MAX_HEADERS = 128
 _READ_BUFFER = 120 * 1024
@@ -44,7 +44,7 @@ _quiet = logging.Logger("aiohttp", logging.CRITICAL)
 log = logging.getLogger("scallion.http")
 
 
-class ClientConnection(web.RequestHandler):
+class ClientConnection(RequestRunner):
     """Notes when its client was last heard, so that the listener's watchdog can end one that stalls."""
 
     __slots__ = (
@@ -62,24 +62,24 @@ class ClientConnection(web.RequestHandler):
     )
 
     def __init__(self, server: web.Server, capacity: Capacity, clock: Clock) -> None:
+        self.holding = Holding(capacity)
+        context = copy_context()
+        context.run(CURRENT_HOLDING.set, self.holding)
         super().__init__(
             server,
-            loop=asyncio.get_running_loop(),
-            keepalive_timeout=_KEEP_ALIVE_SECONDS,
+            context,
             max_line_size=_MAX_HEADER_LINE,
             max_field_size=_MAX_HEADER_LINE,
             max_headers=_MAX_HEADERS,
             read_bufsize=_READ_BUFFER,
             auto_decompress=False,
-            lingering_time=0,  # `catch_up` does that
-            access_log=None,  # type: ignore[arg-type]
+            access_log=None,
             logger=_quiet,
         )
         # aiohttp would read 32 requests ahead, each with its body.
         self._max_msg_queue_size = 2
         self._msg_queue_resume_size = 0
         self.capacity = capacity
-        self.holding = Holding(capacity)
         self.cached_auth: Any = None
         """The routes keep here who last called on this connection."""
         self.serving = False
@@ -102,10 +102,6 @@ class ClientConnection(web.RequestHandler):
         super().connection_lost(exc)
         self.holding.close(self.serving)
 
-    async def start(self) -> None:
-        CURRENT_HOLDING.set(self.holding)  # each request's task inherits it
-        await super().start()
-
     def data_received(self, data: bytes) -> None:
         request = self._current_request
         is_pipelined = request is not None and request.content.is_eof()
@@ -119,6 +115,7 @@ class ClientConnection(web.RequestHandler):
         # aiohttp queues a framing error as if it were the next request, and leaves the body waiting.
         if self.awaited_body is not None and self._messages and not self.awaited_body.is_eof():
             self.awaited_body.set_exception(web.RequestPayloadError())
+        self.serve_next()
 
     def resume_reading(self, resume_parser: bool = True) -> None:
         # aiohttp asks twice for each request, and runs its parser again even if nothing was paused.
@@ -153,7 +150,7 @@ class ClientConnection(web.RequestHandler):
 
         The next request waits for it, so a client can't pile up replies, nor flood the loop with refusals.
         """
-        with suppress(ConnectionError, TimeoutError, web.RequestPayloadError, HttpProcessingError):
+        with suppress(ConnectionError, TimeoutError, Refusal, web.RequestPayloadError, HttpProcessingError):
             if not request.content.is_eof():
                 await self._discard(request.content)
         with suppress(ConnectionError):

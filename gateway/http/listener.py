@@ -100,4 +100,5 @@ class Listener(web.Server):
         now = self._clock.now()
         for client in self._clients():
             client.enforce_deadlines(now)
+            client.close_if_idle()
         self._capacity.cut_what_holds_up_replies(now)

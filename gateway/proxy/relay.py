@@ -92,7 +92,10 @@ class Relay:
             client = self._sink.direct_sink()
             if not isinstance(client, ClientSink) or not self._meter.text_event:
                 return None
-            self._shortcut = Shortcut(self._meter, client)
+            transport = client.connection.transport
+            if transport is None:
+                return None
+            self._shortcut = Shortcut(self._meter, client, transport)
         return self._shortcut.take
 
     def finish(self) -> Reply:

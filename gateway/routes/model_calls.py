@@ -133,7 +133,7 @@ class ModelCallRoutes:
         if size <= SMALL:  # as `offload` would, which is too slow for every request
             request, input_tokens = call.endpoint.body.read(body, incoming.http.headers, incoming.params)
         else:
-            arguments = (body, incoming.http.headers.copy(), dict(incoming.params))
+            arguments = (body, incoming.auth.headers, incoming.params or {})  # these are fit for pickle
             request, input_tokens = await offload(call.team, size, call.endpoint.body.read, *arguments)
         call.read(request, input_tokens)
         authentication = incoming.auth.authentication

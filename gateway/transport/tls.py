@@ -18,6 +18,19 @@ _SLICE = 256 * 1024
 class TlsClient(asyncio.Protocol):
     """Await `handshake` once it is connected. `protocol` is told of nothing until that has succeeded."""
 
+    __slots__ = (
+        "_incoming",
+        "_tls",
+        "_protocol",
+        "_is_established",
+        "handshake",
+        "_transport",
+        "_outgoing",
+        "_unsent",
+        "_is_writing_paused",
+        "_error",
+    )
+
     def __init__(self, context: ssl.SSLContext, host: str, protocol: asyncio.Protocol) -> None:
         self.handshake: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._incoming = ssl.MemoryBIO()
@@ -65,13 +78,17 @@ class TlsClient(asyncio.Protocol):
             if not self._is_established:
                 return
         records = []
+        size = min(len(data), _RECORD)  # for one event, a small buffer is much cheaper to allocate
         try:
-            while incoming.pending:
-                record = self._tls.read(_RECORD)
+            while True:
+                record = self._tls.read(size)
                 if not record:  # the server has said that it is done
                     self._transport.abort()
                     break
                 records.append(record)
+                if len(record) < size and not incoming.pending:
+                    break
+                size = _RECORD
         except ssl.SSLWantReadError:
             self._send()  # the server may have asked for an answer, or unblocked a write
         except ssl.SSLError as error:

@@ -74,10 +74,8 @@ class EarlyRefusal(Layer):
         """A quick look, for a call that has no model yet. If false, `refusal_of_unread` would give None."""
         if body_size >= _LARGE_BODY:
             return True
-        stand_in = ModelCall(
-            team=call.team, key=call.key, session=call.session, claims=self._limits_on_unread(call)
-        )
-        return not self._store.ledger.plan_of(stand_in).has_room_for_a_token()
+        plan = self._store.ledger.known_plan(self._finder.limits_on(call))
+        return plan is None or not plan.has_room_for_a_token()
 
     async def refusal_of_unread(self, call: ModelCall, body_size: int = 0) -> Full | None:
         """The refusal that is certain whatever the call's body holds, if there is one.
@@ -85,7 +83,9 @@ class EarlyRefusal(Layer):
         Only the call's identity, session and model are read. If it has no model, only the rules for all
         models count. With a refusal, its `claims` are set, from which a reply's headers are made.
         """
-        limits = self._limits_on_unread(call)
+        limits = self._finder.limits_on(call)
+        if not call.model:
+            limits = tuple(limit for limit in limits if not limit.rule.models)
         if not limits or not self._store.up:
             return None
         smallest = _stand_in(call, limits, _SMALLEST)
@@ -96,12 +96,6 @@ class EarlyRefusal(Layer):
         call.shadow_refusals = smallest.shadow_refusals
         refusal.message = refusal.message.replace("this call needs", "this call needs at least")
         return refusal
-
-    def _limits_on_unread(self, call: ModelCall) -> tuple[Limit, ...]:
-        limits = self._finder.limits_on(call)
-        if call.model:
-            return limits
-        return tuple([limit for limit in limits if not limit.rule.models])
 
     async def _finds_no_room(self, call: ModelCall, body_size: int) -> bool:
         if not self._store.shared:

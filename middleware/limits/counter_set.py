@@ -60,6 +60,10 @@ class CounterSet:
     def plan_of(self, call: ModelCall) -> Plan:
         return self._plans.get(call.claims) or self._new_plan(call)
 
+    def known_plan(self, limits: tuple[Limit, ...]) -> Plan | None:
+        """The plan that calls under these limits share, if one has been made."""
+        return self._plans.get(limits)
+
     def rates(self, call: ModelCall) -> list[list[Bucket]]:
         """The buckets that can refuse this call, in one list for each unit."""
         plan = self._plans.get(call.claims) or self._new_plan(call)

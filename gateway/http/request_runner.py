@@ -1,0 +1,112 @@
+"""aiohttp's server protocol, with a shorter way from a parsed request to its handler.
+
+aiohttp keeps a task for each connection, which wakes for a request, starts the handler's task, and wakes
+again when that ends. That was a tenth of a small call's CPU. Here the handler's task starts straight from the
+read. This reaches into aiohttp's own attributes, which is why its minor version is pinned.
+
+- A connection serves one request at a time, each in a task and a context of its own.
+- A client that leaves cancels that task.
+"""
+
+import asyncio
+import time
+from contextvars import Context
+from typing import Any
+
+from aiohttp import StreamReader, web
+from aiohttp.http import RawRequestMessage, StreamWriter
+from aiohttp.web_protocol import ERROR
+
+_KEEP_ALIVE_SECONDS = 620
+"""Longer than load balancers keep theirs, so that it is they who close."""
+
+
+class AlreadySent(web.StreamResponse):
+    """A response on which aiohttp writes nothing."""
+
+    def __init__(self, keep_alive: bool = True) -> None:
+        super().__init__()
+        self._keep_alive = keep_alive
+
+    async def prepare(self, request: web.BaseRequest) -> None:
+        pass
+
+    async def write_eof(self, data: bytes = b"") -> None:
+        pass
+
+
+KEEP_ALIVE = AlreadySent()
+"""A handler returns it if it has read its whole request and written its whole reply."""
+
+
+class RequestRunner(web.RequestHandler):
+    """Call `serve_next` after `data_received`, and `close_if_idle` now and then."""
+
+    __slots__ = ("_context", "_is_running", "_idle_since")
+
+    def __init__(self, server: web.Server, context: Context, **options: Any) -> None:
+        """Each request runs in a copy of `context`. The `options` are aiohttp's."""
+        super().__init__(server, loop=asyncio.get_running_loop(), keepalive_timeout=0, **options)
+        self._context = context
+        self._is_running = False
+        self._idle_since: float | None = None
+
+    async def start(self) -> None:
+        """In aiohttp, this is the connection's task."""
+
+    def serve_next(self) -> None:
+        """Starts on the next request, if one has come and none is running."""
+        if self._is_running or not self._messages or self._parser is None:
+            return
+        self._is_running = True
+        self._idle_since = None
+        self._task_handler = self._loop.create_task(self._serve(), context=self._context.copy())
+
+    def close_if_idle(self) -> None:
+        if self._is_running:
+            return
+        if self._idle_since is None:
+            self._idle_since = time.monotonic()
+        elif time.monotonic() - self._idle_since >= _KEEP_ALIVE_SECONDS:
+            self.force_close()
+
+    async def _serve(self) -> None:
+        message, body = self._messages.popleft()
+        assert self._parser is not None and self._request_handler is not None
+        self._parser.message_consumed()
+        if self._buffer_paused and len(self._messages) <= self._msg_queue_resume_size:
+            self._resume_reading_if_drained()
+        handler = self._request_handler
+        if not isinstance(message, RawRequestMessage):
+            handler = self._make_error_handler(message)
+            message = ERROR
+        request = self._request_of(message, body)
+        keeps_alive = False
+        try:
+            self._current_request = request
+            try:
+                response = await handler(request)
+            except Exception as error:
+                response = self.handle_error(request, 500, error)
+            self._current_request = None
+            if response is KEEP_ALIVE and not self._upgraded:
+                keeps_alive = True
+            else:
+                response, has_left = await self.finish_response(request, response, None)
+                keeps_alive = bool(response.keep_alive) and not has_left and body.is_eof()
+        finally:
+            # Both would keep the request's bytes for as long as the connection is idle.
+            self._current_request = None
+            self._task_handler = None
+            request._task = None  # type: ignore[assignment]  # or a traceback would make a cycle
+            if keeps_alive and not self._close and not self._force_close:
+                self._is_running = False
+                if self._messages:
+                    self.serve_next()
+            elif self.transport is not None:
+                self.transport.close()
+
+    def _request_of(self, message: RawRequestMessage, body: StreamReader) -> web.BaseRequest:
+        assert self._task_handler is not None
+        writer = StreamWriter(self, self._loop)
+        return web.BaseRequest(message, body, self, writer, self._task_handler, self._loop)
