@@ -35,6 +35,10 @@ MAX_CHILDREN = 3
 MAX_WAITING = 1_000
 """How many of one team's jobs may wait for a child, and as many for a thread."""
 _MAX_THREADS = 4
+_USUAL = 256 * 2**10
+"""A job up to this cost is expected to be quick."""
+_FREE_SECONDS = 0.0003
+"""A shorter job isn't counted, since it takes less of the loop than the rest of its call does."""
 _SLICE_SECONDS = 0.002
 """What a team's jobs get of one pass of the loop. After taking more, it sits out passes to make up for it."""
 _SLOW_SECONDS = 0.02
@@ -67,7 +71,7 @@ async def offload(
         while scheduler.spent.get(team, 0) > _SLICE_SECONDS:
             await scheduler.wait_for_a_turn(team)
         if team not in scheduler.slow_teams:
-            return scheduler.run_on_the_loop(team, function, arguments)  # type: ignore[no-any-return]
+            return scheduler.run_on_the_loop(team, cost, function, arguments)  # type: ignore[no-any-return]
     return await scheduler.run_in_a_child(team, function, arguments)  # type: ignore[no-any-return]
 
 
@@ -94,6 +98,7 @@ class _Scheduler:
         self._waiting: dict[str, deque[asyncio.Future[None]]] = {}
         self._last_job_seconds: dict[str, float] = {}
         self.slow_teams: set[str] = set()
+        self._timed_by_cpu: set[str] = set()
         self.threads = TeamThreads(_MAX_THREADS, per_team=1)
         self._child_slots = FairSlots(MAX_CHILDREN, per_team=1)
         self._pipe_threads = Threads(MAX_CHILDREN)
@@ -104,23 +109,33 @@ class _Scheduler:
         self._waiting.setdefault(team, deque()).append(waiter)
         return waiter
 
-    def run_on_the_loop(self, team: str, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
-        started = time.thread_time()
+    def run_on_the_loop(
+        self, team: str, cost: int, function: Callable[..., Any], arguments: Sequence[Any]
+    ) -> Any:
+        # The wall clock is quicker to read, but would blame a job for a pause of the whole process.
+        by_cpu = cost > _USUAL or team in self._timed_by_cpu
+        clock = time.thread_time if by_cpu else time.perf_counter
+        started = clock()
         try:
             return function(*arguments)
         finally:
-            seconds = time.thread_time() - started
-            spent = self.spent.get(team, 0) + seconds
-            self.spent[team] = spent
-            self._last_job_seconds[team] = seconds
-            if spent > _SLICE_SECONDS and not self._is_counting_passes:
-                self._is_counting_passes = True
-                asyncio.get_running_loop().call_soon(self._begin_pass)
-            if seconds > _SLOW_SECONDS:
-                self.slow_teams.add(team)
-                asyncio.get_running_loop().call_later(
-                    _KEPT_OFF_THE_LOOP_SECONDS, self.slow_teams.discard, team
-                )
+            seconds = clock() - started
+            if seconds > _FREE_SECONDS:
+                self._charge(team, seconds, by_cpu)
+
+    def _charge(self, team: str, seconds: float, by_cpu: bool) -> None:
+        loop = asyncio.get_running_loop()
+        spent = self.spent.get(team, 0) + seconds
+        self.spent[team] = spent
+        self._last_job_seconds[team] = seconds
+        if spent > _SLICE_SECONDS and not self._is_counting_passes:
+            self._is_counting_passes = True
+            loop.call_soon(self._begin_pass)
+        if seconds > _SLOW_SECONDS and by_cpu:
+            self.slow_teams.add(team)
+            loop.call_later(_KEPT_OFF_THE_LOOP_SECONDS, self.slow_teams.discard, team)
+        elif seconds > _SLOW_SECONDS:
+            self._timed_by_cpu.add(team)
 
     def _begin_pass(self) -> None:
         self.spent = {

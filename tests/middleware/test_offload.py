@@ -3,6 +3,7 @@
 import asyncio
 import os
 import threading
+import time
 
 import psutil
 import pytest
@@ -61,6 +62,14 @@ async def test_a_team_whose_middling_job_proves_slow_leaves_the_loop():
     assert await offload("a", LARGE, os.getpid) != os.getpid()
     assert await offload("a", SMALL, os.getpid) == os.getpid()
     assert await offload("b", LARGE, os.getpid) == os.getpid()
+
+
+@slow
+async def test_a_pause_of_the_process_is_not_taken_for_a_slow_job():
+    for _ in range(2):
+        await offload("a", SMALL + 1, time.sleep, 0.03)
+    assert await offload("a", SMALL + 1, burn, 0.03) == os.getpid()
+    assert await offload("a", SMALL + 1, os.getpid) != os.getpid()
 
 
 @slow
