@@ -126,7 +126,7 @@ async def start(write_config, tmp_path, clock):
             await running.aclose()
             log = running.enter_context((tmp_path / "access.log").open("wb", buffering=0))
             loaded = load(write_config(**overrides), {})
-            gateway = Gateway(loaded, clock=clock, log_to=log, record_readers=[start_gateway.records.append])
+            gateway = Gateway(loaded, clock=clock, log_to=log, record_readers=start_gateway.record_readers)
             await running.enter_async_context(gateway.running())
             client = Client(gateway.url, gateway.admin_url, await running.enter_async_context(new_session()))
             client.app = gateway
@@ -134,6 +134,7 @@ async def start(write_config, tmp_path, clock):
 
         start_gateway.stop = running.aclose
         start_gateway.records = []
+        start_gateway.record_readers = [start_gateway.records.append]
         yield start_gateway
 
 

@@ -42,7 +42,9 @@ class Services:
     store_losses: StoreLosses
     access_log: AccessLog | None
     record_readers: Sequence[RecordReader]
-    """Each is given the record of every request and call that has ended."""
+    """Each is given the record of every request that has ended."""
+    call_readers: Sequence[RecordReader]
+    """Each is given the record of every call below a request. The access log has no line for those."""
     pacer: Pacer = field(default_factory=Pacer)
     """For the admin listener's large answers."""
     registry: Registry
@@ -80,6 +82,7 @@ def build_services(
     audit = Audit(stores.oversight, clock, scrub_secrets)
 
     access_log = None
+    call_readers = list(record_readers)
     if log_to is not None and config.access_log:
         shared_with_other_workers = config.workers > 1
         access_log = AccessLog(log_to, shared_with_other_workers)
@@ -102,6 +105,7 @@ def build_services(
         store_losses=StoreLosses(stores.oversight, audit),
         access_log=access_log,
         record_readers=list(record_readers),
+        call_readers=call_readers,
         registry=registry,
         metrics=metrics,
         turn_metrics=turn_metrics,

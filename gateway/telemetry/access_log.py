@@ -57,8 +57,6 @@ class AccessLog:
             log.error("the access log is not being read, so its last lines are lost")
 
     def add(self, record: RequestRecord) -> None:
-        if record.parent:  # its request's line counts it, and a line of its own would double the sums
-            return
         team = record.team
         waiting = len(self._unwritten)
         if 2 * waiting >= MAX_UNWRITTEN:  # below that, every team has room

@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from msgspec import Struct
 from msgspec.structs import replace
 
-from middleware.context import ModelCall
+from middleware.context import ModelCall, ToolCall
 from middleware.errors import DeadlineMissed, Failure, UpstreamError
 from middleware.identity import Identity
 from middleware.usage import NANO
@@ -118,21 +118,22 @@ class RequestRecord(Struct, gc=False, omit_defaults=True):
         if isinstance(error, Failure) and call.attempts and type(error) in (UpstreamError, DeadlineMissed):
             self.cause = error.message
 
-    def include(self, call: "RequestRecord") -> None:
-        """Adds the record of a call that was made below this request."""
-        if call.route == "tool":
+    def include(self, call: ModelCall | ToolCall) -> None:
+        """Adds a call that was made below this request, once it has ended."""
+        if isinstance(call, ToolCall):
             self.tool_calls += 1
             return
+        usage = call.usage
         self.model_calls += 1
-        self.attempts += call.attempts
         if call.attempts:
+            self.attempts += len(call.attempts)
             self.provider = call.provider
-        self.input_tokens += call.input_tokens
-        self.output_tokens += call.output_tokens
-        self.cache_read_tokens += call.cache_read_tokens
-        self.cache_write_tokens += call.cache_write_tokens
-        self.usd = _exact_sum(self.usd, call.usd)
-        self.estimated_usd = _exact_sum(self.estimated_usd, call.estimated_usd)
+        self.input_tokens += usage.input_tokens
+        self.output_tokens += usage.output_tokens
+        self.cache_read_tokens += usage.cache_read_tokens
+        self.cache_write_tokens += usage.cache_write_tokens
+        self.usd = _exact_sum(self.usd, call.cost)
+        self.estimated_usd = _exact_sum(self.estimated_usd, call.estimated_cost)
 
     def end(self, status: int, outcome: str, nanoseconds: int, error: BaseException | None) -> None:
         self.time = datetime.now(UTC)
@@ -172,5 +173,5 @@ RecordReader = Callable[[RequestRecord], None]
 """Is given each record as it ends, on the call's own path: it must neither wait nor raise."""
 
 
-def _exact_sum(usd: float, more_usd: float) -> float:
-    return (round(usd * NANO) + round(more_usd * NANO)) / NANO
+def _exact_sum(usd: float, nano_dollars: int) -> float:
+    return (round(usd * NANO) + nano_dollars) / NANO

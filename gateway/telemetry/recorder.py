@@ -17,7 +17,7 @@ from gateway.telemetry.record import RecordReader, RequestRecord
 from middleware.clock import Clock
 from middleware.context import ModelCall, ToolCall
 from middleware.errors import Failure
-from middleware.layer import Next
+from middleware.layer import Layer, Next
 from middleware.layers.metrics import status_and_outcome
 from middleware.tools import NotRun, Pause
 
@@ -39,6 +39,17 @@ def including_calls(request: RequestRecord) -> Iterator[None]:
         yield
     finally:
         _parent.reset(token)
+
+
+class CallTotals(Layer):
+    """Stands in for `Recorder` if nothing reads the calls' own records: it only adds to the request's."""
+
+    name = "record"
+
+    def exit(self, ctx: ModelCall | ToolCall, token: None, error: BaseException | None) -> None:
+        parent = _parent.get()
+        if parent is not None and parent.request is not None:
+            parent.request.include(ctx)
 
 
 class Recorder:
@@ -87,7 +98,7 @@ class Recorder:
             record.agent = ctx.turn.agent
         record.end(status, outcome, self._clock.now() - began, error)
         if parent.request is not None:
-            parent.request.include(record)
+            parent.request.include(ctx)
         for read in self._readers:
             read(record)
 

@@ -34,10 +34,11 @@ from gateway.runtime.services import Services
 from gateway.runtime.snapshot import ConfigSnapshot
 from gateway.runtime.stacks import Stacks
 from gateway.runtime.webhooks import WebhookClient
-from gateway.telemetry.recorder import Recorder
+from gateway.telemetry.recorder import CallTotals, Recorder
 from gateway.tools.toolbox import Toolbox
 from middleware import Context
 from middleware.agents import Agent
+from middleware.layer import Middleware
 from middleware.limits.rules import Limit, LimitIndex
 
 
@@ -90,7 +91,7 @@ def build_snapshot(
     check_policy_arguments(config, toolbox.fixed, loaded.errors)
     approval_upkeep = build_approvals(config, services, webhooks)
     approvals = approval_upkeep.approvals
-    recorders = [Recorder(services.record_readers, clock)] if services.record_readers else []
+    recorders = _recorders(services)
     models = TeamModels(router, stacks.chains, permissions.model_filter, recorders)
     runner = build_runner(
         config,
@@ -167,3 +168,9 @@ def _check_issued_keys(loaded: Loaded, issued_keys: IssuedKeys) -> None:
         clash = key.clash_with(loaded.config)
         if clash:
             loaded.errors.add(("teams", key.entry.team), f"the issued key `{key.entry.name}` {clash}")
+
+
+def _recorders(services: Services) -> list[Middleware]:
+    if services.call_readers:
+        return [Recorder(services.call_readers, services.clock)]
+    return [CallTotals()] if services.record_readers else []

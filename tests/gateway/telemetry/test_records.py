@@ -56,6 +56,24 @@ async def test_a_turns_calls_form_a_tree_and_its_one_line_is_their_sum(start, pr
     assert line["usd"] > 0
 
 
+async def test_a_turns_line_is_the_same_if_nothing_reads_its_calls_records(start, provider, logged):
+    tools = {"add": {}, "expert": {"python": None, "agent": "other"}}
+    lines = []
+    for readers in (start.record_readers, []):
+        start.record_readers = readers
+        gateway = await start(**hosting(tools, others={"other": {"model": "m"}}))
+        provider.will(
+            calls(("add", {"a": 1, "b": 2}), ("made_up", {}), ("expert", {"task": "Think."})),
+            reply({"error": {"message": "No."}}, 400),
+            says("Done."),
+        )
+        await turn(gateway)
+        (line,) = await logged()
+        lines.append(line | dict.fromkeys(("time", "request_id", "session", "duration_ms")))
+    assert lines[0] == lines[1]
+    assert (line["model_calls"], line["tool_calls"], line["attempts"]) == (3, 3, 3)
+
+
 async def test_the_lines_of_a_paused_turn_add_up_to_what_was_spent(start, provider, logged):
     gateway = await start(**hosting(questions=True))
     provider.will(calls(("ask_user", {"question": "Which?"})))
