@@ -11,11 +11,10 @@ from typing import Any
 from multidict import CIMultiDict
 
 from gateway.dialects import CONVERSATION_DIALECTS, ConversationDialect, sse
-from gateway.dialects.agent_request import request_for_step
+from gateway.dialects.agent_request import StepRequests
 from gateway.dialects.common.json_values import SHAPE_ERRORS, decode
 from gateway.dialects.common.reply import MAX_STREAM, BlockKind, Misshapen, ModelReply, Unreadable
 from gateway.dialects.common.reply_reader import ReplyReader
-from gateway.dialects.profiles.profile import common_profile
 from gateway.dialects.translation.errors import error_in, is_too_long
 from gateway.endpoints.conversations import MAIN_ENDPOINTS
 from gateway.providers.model_router import ModelRouter
@@ -56,7 +55,7 @@ class TeamModels:
     def terminal(self, agent: Agent) -> Callable[[Turn], Awaitable[Message]]:
         """Returns the handler inside all of an agent's step layers, which gives the model's reply."""
         chain = stack_of([*self._observers, *agent.layers("model")]).run(self._team_chain)
-        return partial(self._call_model, chain, agent.dialect)
+        return partial(self._call_model, chain, StepRequests(), agent.dialect)
 
     def binds_reasoning(self, model: str, preferred_dialect: str) -> bool:
         """Whether the model refuses its earlier reasoning once anything before that has changed."""
@@ -79,14 +78,16 @@ class TeamModels:
             run=TurnState(judging=True),
         )
         chain = stack_of(self._observers).run(self._team_chain)
-        verdict = await self._call_model(chain, "", aside)
+        verdict = await self._call_model(chain, StepRequests(), "", aside)
         return verdict.text
 
-    async def _call_model(self, chain: Next, preferred_dialect: str, turn: Turn) -> Message:
+    async def _call_model(
+        self, chain: Next, requests: StepRequests, preferred_dialect: str, turn: Turn
+    ) -> Message:
         dialect = CONVERSATION_DIALECTS[self._router.dialect_for_agents(turn.model, preferred_dialect)]
         # A cache leaves its write here, so that it keeps no reply that turns out to have failed.
         cache_writes: _CacheWrites = []
-        call, listener = self._new_call(turn, dialect, cache_writes)
+        call, listener = self._new_call(turn, dialect, requests, cache_writes)
         try:
             result = await chain(call)
         except UpstreamError as error:
@@ -112,12 +113,12 @@ class TeamModels:
         return message
 
     def _new_call(
-        self, turn: Turn, dialect: ConversationDialect, cache_writes: _CacheWrites
+        self, turn: Turn, dialect: ConversationDialect, requests: StepRequests, cache_writes: _CacheWrites
     ) -> tuple[ProxiedCall, "_ReplyListener"]:
         targets = self._router.targets(turn.model, dialect.name)
-        profile = common_profile([target.profile for target in targets.direct])
+        profiles = [target.profile for target in targets.direct]
         try:
-            body = request_for_step(turn, dialect, targets.first.output_ceiling, profile)
+            body = requests.write(turn, dialect, targets.first.output_ceiling, profiles)
         except UnicodeEncodeError:
             raise invalid("The turn's instructions or messages are not valid Unicode.") from None
         request, input_tokens = dialect.estimator.read(body)

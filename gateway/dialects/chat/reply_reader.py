@@ -13,7 +13,7 @@ from middleware.messages import Part, Reasoning, Text, ToolUse
 _REASONING_TEXT_FIELDS = ("reasoning_content", "reasoning")
 _REASONING_FIELDS = (*_REASONING_TEXT_FIELDS, "reasoning_details", "thinking_blocks", "extra_content")
 """OpenAI's own chat has none. These are other servers' fields, which they want back as they gave them."""
-_CALL_FIELDS = ("id", "type", "function", "index")
+_CALL_FIELDS = frozenset(("id", "type", "function", "index"))
 
 
 class ChatReplyReader(ReplyReader):
@@ -65,9 +65,10 @@ class ChatReplyReader(ReplyReader):
             self._add_text("text", delta["content"])
         if delta.get("refusal"):
             self._add_text("refusal", delta["refusal"])
-        for position, fragment in enumerate(delta.get("tool_calls") or ()):
-            index = fragment.get("index") if self._streamed else position
-            self._read_call(index, fragment)
+        if delta.get("tool_calls"):
+            self._stop_speaking()
+            for fragment in delta["tool_calls"]:
+                self._read_call(fragment)
         if choice.get("error"):
             self._failed = True
         reason = choice.get("finish_reason")
@@ -116,26 +117,29 @@ class ChatReplyReader(ReplyReader):
         block.ended = True
         self._speaking = None
 
-    def _read_call(self, index: Any, fragment: Json) -> None:
-        self._stop_speaking()
+    def _read_call(self, fragment: Json) -> None:
         function = fragment.get("function") or {}
-        number = self._call_numbers.number_of(index, fragment.get("id"), function.get("name"))
+        call_id = fragment.get("id")
+        tool_name = function.get("name")
+        number = len(self._calls)
+        if self._streamed:
+            number = self._call_numbers.number_of(fragment.get("index"), call_id, tool_name)
         if number == len(self._calls):
             self._calls.append(self._reply.open(Block("call", end_is_announced=False)))
         call = self._calls[number]
-        call.name_call(as_text(fragment.get("id")), as_text(function.get("name")))
-        for name, value in (other_fields(fragment, *_CALL_FIELDS) or {}).items():
-            if value or not self._streamed:  # In a stream, an empty value only holds a place.
-                call.source.setdefault(name, value)
+        call.name_call(as_text(call_id), as_text(tool_name))
+        if not _CALL_FIELDS.issuperset(fragment):
+            for name, value in (other_fields(fragment, *_CALL_FIELDS) or {}).items():
+                if value or not self._streamed:  # In a stream, an empty value only holds a place.
+                    call.source.setdefault(name, value)
         self._reply.add(call, as_text(function.get("arguments")))
 
     def _parts(self) -> list[Part]:
         """A chat message has one field for its reasoning and one for its text, so each is one part."""
         parts: list[Part] = []
-        source = {
-            name: self._reasoning_field(name) for name in _REASONING_FIELDS if name in self._reasoning_pieces
-        }
-        if source:
+        if self._reasoning_pieces:
+            names = [name for name in _REASONING_FIELDS if name in self._reasoning_pieces]
+            source = {name: self._reasoning_field(name) for name in names}
             parts.append(
                 Reasoning(as_text(source.get("reasoning_content") or source.get("reasoning")), source)
             )

@@ -24,6 +24,7 @@ from middleware.messages import Document, Image, Message, Reasoning, Text, ToolU
 
 _HINTS = tuple(name for name in HINTS if name != "metadata")
 """OpenAI refuses `metadata` in a chat call that is not stored."""
+_CONTENT = (Text, Image, Document)
 
 
 class ChatRequestWriter(RequestWriter):
@@ -124,16 +125,19 @@ class ChatRequestWriter(RequestWriter):
     def _items(self, message: Message) -> list[Json]:
         if message.role == "tool":
             return self._results(message)
-        said = [part for part in map(self._as_taken, message.parts) if isinstance(part, Text | Attachment)]
-        item: Json = {"role": message.role, "content": self._content(said)}
+        said = [self._as_taken(part) for part in message.parts if isinstance(part, _CONTENT)]
+        content = self._content(said) if said else ""
+        item: Json = {"role": message.role, "content": content}
         for part in message.parts:
-            if isinstance(part, Reasoning) and message.dialect == self.dialect:
-                reasoning_details.merge(item, self._reasoning_as_taken(part.source))
-            elif isinstance(part, ToolUse):
+            if isinstance(part, ToolUse):
                 function = {"name": safe_tool_name(part.name), "arguments": valid_arguments(part)}
                 call = {"id": self._call_id(part.id), "type": "function", "function": function}
-                item.setdefault("tool_calls", []).append(self._with_extra(call, message, part))
-                item["content"] = item["content"] or None
+                if part.extra:
+                    call = self._with_extra(call, message, part)
+                item.setdefault("tool_calls", []).append(call)
+                item["content"] = content or None
+            elif isinstance(part, Reasoning) and message.dialect == self.dialect:
+                reasoning_details.merge(item, self._reasoning_as_taken(part.source))
         if self._profile.needs_reasoning and message.role == "assistant":
             item["reasoning_content"] = item.get("reasoning_content") or " "
         return [item]
@@ -157,7 +161,9 @@ class ChatRequestWriter(RequestWriter):
                 what = "An image" if isinstance(attachments[0], Image) else "A file"
                 text = text or f"({what}, which follows.)"
                 shown += [Text(f"From the result of the call {call_id}:"), *attachments]
-            content = self._content([Text(text, cache_mark=result.cache_mark)])
+            content: str | list[Json] = text
+            if self._marks.are_taken:
+                content = self._content([Text(text, cache_mark=result.cache_mark)])
             items.append({"role": "tool", "tool_call_id": call_id, "content": content})
         if shown:
             items.append({"role": "user", "content": self._content(shown)})

@@ -41,7 +41,7 @@ class Prompt:
     history: list[Message | SystemMessage] = field(default_factory=list)
     """The other messages, in their order. A later system message stands where the client put it."""
     from_session: bool = False
-    """Whether the history is a hosted agent's. Its messages are sent as they are, and again at each step."""
+    """Whether it is a hosted agent's, whose messages are sent as they are: see `encode_messages`."""
     allows_prefill: bool = False
     """Whether a last message of the assistant's is the start of the reply, for the model to continue."""
 

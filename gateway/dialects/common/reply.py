@@ -5,8 +5,9 @@ take the same way as streams, so the two can't differ.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any, Literal
+
+from msgspec import Struct, field
 
 from gateway.dialects.common.json_values import Json
 from gateway.dialects.common.reasoning_envelope import UNSIGNED, Signature
@@ -40,8 +41,7 @@ class TooLarge(Unreadable):
         super().__init__(f"sent more than the {limit >> 20} MiB that can be translated")
 
 
-@dataclass(eq=False, slots=True)
-class Block:
+class Block(Struct, eq=False):
     """One text, refusal, piece of reasoning or tool call. An `opaque` one has no neutral form."""
 
     kind: BlockKind
@@ -93,7 +93,8 @@ class ModelReply:
     def open(self, block: Block) -> Block:
         """Adds a block, and returns it."""
         self.blocks.append(block)
-        self._grow(0)
+        if self._max_size is not None:
+            self._grow(0, self._max_size)
         return block
 
     def add(self, block: Block, text: Any) -> None:
@@ -107,7 +108,8 @@ class ModelReply:
                 raise Unreadable("added to a tool call that was already whole")
             return
         block.pieces.append(text)
-        self._grow(len(text))
+        if self._max_size is not None:
+            self._grow(len(text), self._max_size)
         if self._on_text is not None:
             self._on_text(block.kind, text)
 
@@ -115,7 +117,7 @@ class ModelReply:
         """Returns the text of all the blocks of one kind."""
         return "".join([block.text for block in self.blocks if block.kind == kind])
 
-    def _grow(self, size: int) -> None:
+    def _grow(self, size: int, max_size: int) -> None:
         self._size += size + _PIECE_OVERHEAD
-        if self._max_size is not None and self._size > self._max_size:
-            raise TooLarge(self._max_size)
+        if self._size > max_size:
+            raise TooLarge(max_size)

@@ -6,9 +6,9 @@ beyond the neutral fields goes back only in the dialect that it came in.
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, MutableMapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, MutableMapping, Sequence
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -29,6 +29,7 @@ History = Sequence[Message | SystemMessage]
 Attachment = Image | Document
 AttachedResult = tuple[ToolResult, list[Attachment]]
 """A tool's result, and the images and files that are a part of it."""
+AnyPart = TypeVar("AnyPart", bound=Part)
 _SAMPLING = ("temperature", "top_p")
 _SERVICE_TIERS = ("auto", "default", "flex", "scale", "priority", "fast", "ultrafast")
 _PDF = "application/pdf"
@@ -83,6 +84,21 @@ class RequestWriter(ABC):
         for hint in self._hints.values():
             self._losses.drop(hint.given_as)
         return fields
+
+    def encode_messages(self, messages: Iterable[Message]) -> list[bytes]:
+        """Returns a session's messages as JSON, to follow the written history with commas between.
+
+        Each message keeps its encoding, so a step encodes only what is new.
+        """
+        pieces = []
+        for message in messages:
+            encoded = message.encodings.get(self._encoding)
+            if encoded is None:
+                encoded = encode(self._items(message))[1:-1]  # Without the list's brackets.
+                message.encodings[self._encoding] = encoded
+            if encoded:
+                pieces.append(encoded)
+        return pieces
 
     @staticmethod
     def finish(request: Request, profile: Profile, headers: MutableMapping[str, str]) -> Request:
@@ -150,12 +166,12 @@ class RequestWriter(ABC):
     def _call_id(self, given: str) -> str:
         """Returns an id that the target takes. It depends on `given` alone, so calls and results agree."""
         rule = self._profile.call_ids
+        if rule == "short":
+            return given if len(given) <= self.max_call_id else f"call_{digest(given)}"[: self.max_call_id]
         if rule == "nine_characters":
             if len(given) == _MISTRAL_ID_LENGTH and given.isascii() and given.isalnum():
                 return given
             return digest(given)[:_MISTRAL_ID_LENGTH]
-        if rule == "short" and len(given) > self.max_call_id:
-            return f"call_{digest(given)}"[: self.max_call_id]
         return given
 
     def _takes(self, part: Attachment) -> bool:
@@ -165,7 +181,7 @@ class RequestWriter(ABC):
             return self._profile.images and (types is None or is_of_a_type(part.url, types))
         return self.dialect in self._profile.documents_in
 
-    def _as_taken(self, part: Part) -> Part:
+    def _as_taken(self, part: AnyPart) -> AnyPart | Text:
         """Returns the part, or else the line that says that it was left out."""
         if not isinstance(part, Attachment) or self._takes(part):
             return part
@@ -261,13 +277,16 @@ class RequestWriter(ABC):
             return history
         return [each if isinstance(each, Message) else self._as_the_users(each) for each in history]
 
-    def _history(self, history: History) -> list[Json] | msgspec.Raw:
+    def _history(self, history: History) -> list[Json]:
         if self._prompt.from_session:
-            return self._session_history(history)
+            return self._history_as_it_is(history)
         return self._client_history(history)
 
     def _client_history(self, history: History) -> list[Json]:
         """A dialect overrides this to make a history from another dialect fit its rules."""
+        return self._history_as_it_is(history)
+
+    def _history_as_it_is(self, history: History) -> list[Json]:
         items: list[Json] = []
         for message in history:
             if isinstance(message, Message):
@@ -275,21 +294,6 @@ class RequestWriter(ABC):
             else:
                 items.append(self._system_item(message))
         return items
-
-    def _session_history(self, history: History) -> msgspec.Raw:
-        """Each message keeps its encoding, so a step encodes only what is new."""
-        pieces = []
-        for message in history:
-            if not isinstance(message, Message):
-                pieces.append(encode(self._system_item(message)))
-                continue
-            encoded = message.encodings.get(self._encoding)
-            if encoded is None:
-                encoded = encode(self._items(message))[1:-1]  # Without the list's brackets.
-                message.encodings[self._encoding] = encoded
-            if encoded:
-                pieces.append(encoded)
-        return msgspec.Raw(b"[%b]" % b",".join(pieces))
 
     def _system_item(self, message: SystemMessage) -> Json:
         return {"role": "system", "content": message.text}

@@ -10,16 +10,18 @@ import pytest
 
 from gateway.dialects import CONVERSATION_DIALECTS, sse
 from gateway.dialects.agent_history import read_history
-from gateway.dialects.agent_request import request_for_step
+from gateway.dialects.agent_request import StepRequests
 from gateway.dialects.common.losses import Losses
 from gateway.dialects.common.meter import Kind
 from gateway.dialects.common.reply import ModelReply, Unreadable
+from gateway.dialects.profiles.profile import UNKNOWN_MODEL, Profile
 from gateway.dialects.translation import Translation, TranslationTarget
 from gateway.endpoints import DIALECTS
 from middleware import Request, Usage
 from middleware.errors import Failure
 from middleware.guardrails.text_locator import texts_in
 from middleware.messages import Image, Message, Reasoning, Text, ToolResult, ToolUse
+from middleware.tools import Tool
 from tests.support.dialect_fixtures import FIXTURES, Sample, for_each_sample, samples_of
 
 each_dialect = pytest.mark.parametrize("dialect", CONVERSATION_DIALECTS.values(), ids=CONVERSATION_DIALECTS)
@@ -129,7 +131,7 @@ def step_of(dialect, *messages):
     turn = SimpleNamespace(
         model="m", stream=False, instructions="Be brief.", settings={}, tools={}, messages=messages
     )
-    return request_for_step(turn, CONVERSATION_DIALECTS[dialect], 1_000)
+    return StepRequests().write(turn, CONVERSATION_DIALECTS[dialect], 1_000, [UNKNOWN_MODEL])
 
 
 def prompt_in(dialect, body):
@@ -216,6 +218,42 @@ def test_a_step_reads_back_the_same_and_encodes_only_what_is_new(dialect):
     assert parts_of(prompt_in(dialect.name, step_of(dialect.name, *messages))) == HISTORY
     messages[0].encodings[dialect.name] = b'"as it was encoded"'
     assert b'"as it was encoded"' in step_of(dialect.name, *messages, Message.user("More."))
+
+
+@each_dialect
+def test_a_step_takes_nothing_stale_from_the_step_before(dialect):
+    def tools(description):
+        return {"look": Tool("look", description, {"type": "object"}, run=None, check=None)}
+
+    call = Message("assistant", (ToolUse("a-long-id-of-a-call", "look", "{}"),))
+    usual = {
+        "model": "m",
+        "stream": False,
+        "instructions": "Be brief.",
+        "settings": {},
+        "tools": tools("Looks."),
+        "messages": [Message.user("Hi."), call],
+        "ceiling": 1_000,
+        "profile": UNKNOWN_MODEL,
+        "dialect": dialect,
+    }
+    changes = [
+        {"model": "other"},
+        {"stream": True},
+        {"instructions": ""},
+        {"settings": {"temperature": 1, "tools": [{"type": "web_search"}]}},
+        {"tools": tools("Looks again.")},
+        {"messages": [Message.user("Bye.")]},
+        {"ceiling": 500},
+        {"profile": Profile(call_ids="nine_characters")},
+        *({"dialect": other} for other in CONVERSATION_DIALECTS.values()),
+    ]
+    kept = StepRequests()
+    for change in changes:
+        for fields in (usual, usual | change):
+            turn = SimpleNamespace(**fields)
+            step = (turn, turn.dialect, turn.ceiling, [turn.profile])
+            assert kept.write(*step) == StepRequests().write(*step), change
 
 
 # Replies
