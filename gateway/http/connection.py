@@ -275,6 +275,8 @@ class ClientConnection(RequestRunner):
         if self._unsent and now - self._unsent_since >= self.capacity.limits.write_timeout * SECOND:
             transport.abort()
             return
+        if self._began_at is None and self.awaited_body is not None:
+            self._began_at = now  # it was pipelined, and nothing has come since the request before it ended
         if self._began_at is not None and not self._served_its_last:
             self._enforce_read_timeout(transport, now - self._began_at, now - self._heard_at)
 

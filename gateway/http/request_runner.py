@@ -5,7 +5,7 @@ again when that ends. That was a tenth of a small call's CPU. Here the handler's
 read. This reaches into aiohttp's own attributes, which is why its minor version is pinned.
 
 - A connection serves one request at a time, each in a task and a context of its own.
-- A client that leaves cancels that task.
+- A client that leaves cancels that task, and `shutdown` waits for it to end.
 """
 
 import asyncio
@@ -15,7 +15,7 @@ from typing import Any
 
 from aiohttp import StreamReader, web
 from aiohttp.http import RawRequestMessage, StreamWriter
-from aiohttp.web_protocol import ERROR
+from aiohttp.web_protocol import ERROR, _ErrInfo
 
 _KEEP_ALIVE_SECONDS = 620
 """Longer than load balancers keep theirs, so that it is they who close."""
@@ -54,6 +54,11 @@ class RequestRunner(web.RequestHandler):
     async def start(self) -> None:
         """In aiohttp, this is the connection's task."""
 
+    def connection_lost(self, exc: BaseException | None) -> None:
+        task = self._task_handler
+        super().connection_lost(exc)
+        self._task_handler = task  # aiohttp forgets it, and `shutdown` must wait until it has unwound
+
     def serve_next(self) -> None:
         """Starts on the next request, if one has come and none is running."""
         if self._is_running or not self._messages or self._parser is None:
@@ -80,7 +85,11 @@ class RequestRunner(web.RequestHandler):
         if not isinstance(message, RawRequestMessage):
             handler = self._make_error_handler(message)
             message = ERROR
-        request = self._request_of(message, body)
+        try:
+            request = self._request_of(message, body)
+        except ValueError as error:  # the parser lets some URLs through whose host can't be decoded
+            handler = self._make_error_handler(_ErrInfo(400, error, ""))
+            request = self._request_of(ERROR, body)
         keeps_alive = False
         try:
             self._current_request = request

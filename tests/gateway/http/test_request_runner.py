@@ -10,7 +10,7 @@ from gateway.http import request_runner
 from middleware import Layer
 from tests.support import wire
 from tests.support.gateway import NO_RETRY, raw_head, read_response, until
-from tests.support.provider import answer
+from tests.support.provider import answer, hang
 
 GOOD = json.dumps(wire.request("chat")).encode()
 CALL = raw_head(wire.PATHS["chat"], len(GOOD)) + GOOD
@@ -23,6 +23,17 @@ class CountsInItsContext(Layer):
         calls_in_this_context.set(calls_in_this_context.get() + 1)
         result.headers["x-calls"] = str(calls_in_this_context.get())
         return result
+
+
+class UnwindsSlowly(Layer):
+    ended = []
+
+    async def __call__(self, ctx, next):
+        try:
+            return await next(ctx)
+        finally:
+            await asyncio.sleep(0.1)
+            self.ended.append(ctx.team)
 
 
 async def test_pipelined_requests_are_answered_in_order_and_share_no_context(start):
@@ -58,3 +69,27 @@ async def test_an_idle_connection_is_closed_and_a_busy_one_is_not(start, provide
             assert await asyncio.wait_for(idle.read(), 10) == b""
             go_on.set()
             assert (await read_response(busy)).status == 200
+
+
+async def test_a_stop_waits_for_the_layers_of_a_call_that_it_cuts_off(start, provider):
+    gateway = await start(stack=[*NO_RETRY, f"{__name__}:UnwindsSlowly"])
+    provider.will(hang)
+    async with gateway.socket(CALL):
+        await until(lambda: provider.active)
+        await start.stop()
+    assert UnwindsSlowly.ended == ["a"]
+
+
+async def test_a_pipelined_request_whose_body_stalls_is_timed_out(gateway, clock):
+    stalled = raw_head(wire.PATHS["chat"], len(GOOD), "expect: 100-continue")
+    async with gateway.socket(CALL + stalled) as (reader, _):
+        assert [(await read_response(reader)).status for _ in range(2)] == [200, 100]
+        for _ in range(12):
+            clock.advance(1)
+        assert (await read_response(reader)).status == 408
+
+
+async def test_a_url_whose_host_cannot_be_decoded_is_refused(gateway):
+    async with gateway.socket(raw_head("http://xn--a/v1/messages", 0)) as (reader, _):
+        assert (await read_response(reader)).status == 400
+        assert await reader.read() == b""
