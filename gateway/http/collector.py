@@ -22,6 +22,10 @@ class Collector:
             self._buffer.write(start)
         self._buffer.write(part)
 
+    def is_blank(self) -> bool:
+        """Whether only a little has come, and all of it is white space."""
+        return self._buffer.tell() <= _SMALL and self._buffer.getvalue().isspace()
+
     def whole(self) -> bytes:
         self._buffer.truncate()
         return self._buffer.getvalue()  # it hands over its own memory

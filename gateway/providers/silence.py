@@ -5,36 +5,34 @@ those that were answered. A team that hangs up on a healthy target looks just li
 mute one. It is believed until the target answers, and then not again for a while.
 """
 
-from typing import NamedTuple
-
 from middleware.clock import SECOND
 
 _REMEMBERED = 600 * SECOND
-
-
-class _Wait(NamedTuple):
-    length: int
-    forgotten_at: int
+_MINUTE = 60 * SECOND
 
 
 class Silence:
-    """It has at most a few entries for each team. Times are the clock's nanoseconds."""
+    """It has a bounded number of entries for each team. Times are the clock's nanoseconds."""
 
     def __init__(self) -> None:
-        self._slowest: dict[tuple[str | None, bool], _Wait] = {}
-        """By team, or None for all teams, and by whether the call was streamed."""
+        self._slowest: dict[tuple[str | None, bool], dict[int, int]] = {}
+        """Each recent minute's longest wait, by team (None for all) and by whether it was a stream's."""
         self._excused: set[str] = set()
         self._charged_until: dict[str, int] = {}
 
     def note_slow_answer(self, team: str, stream: bool, waited: int, now: int) -> None:
+        minute = now // _MINUTE
         for whose in (team, None):
-            if waited >= self.slowest_answer(whose, stream, now):
-                self._slowest[whose, stream] = _Wait(waited, now + _REMEMBERED)
+            waits = self._slowest.setdefault((whose, stream), {})
+            if minute not in waits:
+                waits = _recent(waits, now)
+                self._slowest[whose, stream] = waits
+            waits[minute] = max(waited, waits.get(minute, 0))
 
     def slowest_answer(self, team: str | None, stream: bool, now: int) -> int:
         """Returns the longest recent wait that ended in an answer, of one team or with None of any."""
-        wait = self._slowest.get((team, stream))
-        return wait.length if wait is not None and now < wait.forgotten_at else 0
+        waits = self._slowest.get((team, stream), {})
+        return max(_recent(waits, now).values(), default=0)
 
     def excuse(self, team: str, now: int) -> bool:
         """Whether a call is free on its own team's word that the target is mute."""
@@ -49,3 +47,8 @@ class Silence:
             for team in self._excused:
                 self._charged_until[team] = now + _REMEMBERED
         self._excused.clear()
+
+
+def _recent(waits: dict[int, int], now: int) -> dict[int, int]:
+    first_minute = (now - _REMEMBERED) // _MINUTE
+    return {minute: wait for minute, wait in waits.items() if minute >= first_minute}

@@ -119,8 +119,12 @@ class Attempt(Exchange):
         return Blame.EITHER
 
     def _has_heard(self) -> bool:
-        """Whether the provider has sent more than a stream's head, which some send before any work."""
-        return self.started or self.held_events or self.status >= 300 or bool(self._size)
+        """Whether more has come than a head and keep-alives, which some providers send before any work."""
+        if self.started or self.held_events or self.status >= 300:
+            return True
+        if self._collected is not None and self._collected.is_blank():
+            return False
+        return self._size > 0
 
     def _note_slow_answer(self, now: int) -> None:
         call = self._call

@@ -98,11 +98,11 @@ def reply(body=b"{}", status=200, headers=()):
     return action
 
 
-def stream(*steps):
+def stream(*steps, content_type="text/event-stream"):
     """Each step is bytes to send, an event to wait for, DROP or HANG."""
 
     async def action(request, seen):
-        response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+        response = web.StreamResponse(headers={"content-type": content_type})
         await response.prepare(request)
         for step in steps:
             if isinstance(step, bytes):

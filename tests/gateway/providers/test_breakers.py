@@ -38,8 +38,7 @@ def gives_up(start, provider, clock):
         calls = len(provider.seen)
         asking = asyncio.create_task(gateway.call(key=key, **fields))
         await until(lambda: len(provider.seen) > calls)
-        if fields.get("stream"):
-            await gateway.usage()  # by when the gateway has read what the provider sent
+        await gateway.usage()  # by when the gateway has read what the provider sent
         clock.advance(seconds)
         if meanwhile:
             await meanwhile()
@@ -171,7 +170,17 @@ async def test_a_slow_probe_holds_its_turn_for_one_cooldown(start, two, provider
     await gives_up(gateway, A, 4, others_call)
 
 
-@pytest.mark.parametrize("mute, streams", [(hang, False), (hang, True), (stream(HANG), True)])
+@pytest.mark.parametrize(
+    "mute, streams",
+    [
+        (hang, False),
+        (hang, True),
+        (stream(HANG), True),
+        (stream(b": keep-alive\n\n", HANG), True),
+        (stream(b"\n", b" \r\n", HANG, content_type="application/json"), False),
+    ],
+    ids=["whole", "stream", "headers", "comments", "blank lines"],
+)
 async def test_a_mute_provider_loses_its_traffic_costs_nothing_and_recovers(
     start, two, provider, clock, gives_up, caplog, mute, streams
 ):
@@ -203,7 +212,10 @@ async def test_a_models_only_target_is_seen_to_be_mute_too(gateway, provider, gi
     assert ((await gateway.call(model="wild-text-of-mine")).status, await resting(gateway)) == (200, [])
 
 
-@pytest.mark.parametrize("why", ["too soon", "others are answered", "it thinks long", "it has begun", "flex"])
+@pytest.mark.parametrize(
+    "why",
+    ["too soon", "others are answered", "it thinks long", "it has begun", "a whole reply has begun", "flex"],
+)
 async def test_hanging_up_on_a_healthy_provider_is_charged_and_moves_nobody(
     start, two, provider, gives_up, thinks, why
 ):
@@ -216,12 +228,36 @@ async def test_hanging_up_on_a_healthy_provider_is_charged_and_moves_nobody(
     }.get(why, {})
     if why == "it thinks long":
         await thinks(gateway, C, 60)
+    action = {
+        "it has begun": stream(wire.events("chat")[0], HANG),
+        "a whole reply has begun": stream(b"\n", b'{"id"', HANG, content_type="application/json"),
+    }.get(why, hang)
     for key in (A, B) * 2:
-        provider.will(stream(wire.events("chat")[0], HANG) if why == "it has begun" else hang)
+        provider.will(action)
         before = (await gateway.usage(None))["estimated_usd"]
         await gives_up(gateway, key, **options)
         assert (await gateway.usage(None))["estimated_usd"] > before
     assert (await resting(gateway), await servers(gateway, C, A, B)) == ([], "ppp")
+
+
+async def test_a_slow_answer_counts_for_ten_minutes_though_an_earlier_one_was_slower(
+    start, two, provider, clock, gives_up, thinks
+):
+    gateway = await start(**two(teams=TEAMS))
+    await thinks(gateway, C, 60)
+    clock.advance(400)
+    await thinks(gateway, C, 50)
+    clock.advance(200)
+    for key in (A, B) * 2:
+        provider.will(hang)
+        await gives_up(gateway, key)
+    assert (await resting(gateway), await servers(gateway, C)) == ([], "p")
+
+    clock.advance(460)
+    for key in (A, B, A):
+        provider.will(hang)
+        await gives_up(gateway, key)
+    assert await resting(gateway) == ["p"]
 
 
 async def test_only_a_teams_own_slow_answers_keep_it_at_a_silent_target(
