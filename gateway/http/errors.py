@@ -18,5 +18,5 @@ def no_such_route(hint: str = "") -> Refusal:
     return Refusal(f"The gateway has no such route. {hint}".rstrip(), code="not_found")
 
 
-def store_unreadable() -> Refusal:
-    return Refusal("The gateway can't read its store just now.", code="store_unavailable", retry_after=1)
+def store_unavailable() -> Refusal:
+    return Refusal("The gateway can't use its store just now.", code="store_unavailable", retry_after=1)

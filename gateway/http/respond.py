@@ -5,7 +5,7 @@ from typing import Any
 
 from gateway.dialects import CHAT
 from gateway.http.client_sink import ClientSink
-from gateway.http.errors import store_unreadable
+from gateway.http.errors import store_unavailable
 from gateway.http.types import HttpRequest, HttpResponse
 from middleware.errors import Refusal
 from middleware.store.base import StoreError
@@ -24,7 +24,7 @@ async def respond(
         elif isinstance(error, Refusal):
             sink.fail(error)
         else:
-            sink.fail(store_unreadable())
+            sink.fail(store_unavailable())
     except BaseException:
         sink.abort()
         raise

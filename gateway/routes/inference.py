@@ -14,7 +14,7 @@ from gateway.auth.permissions import Permissions
 from gateway.dialects import dialect_of_client
 from gateway.http.client_sink import ClientSink, RateSource
 from gateway.http.connection import ClientConnection
-from gateway.http.errors import no_such_route, store_unreadable
+from gateway.http.errors import no_such_route, store_unavailable
 from gateway.http.router import Match, Role, Route, Router
 from gateway.http.types import HttpRequest, HttpResponse
 from gateway.routes.incoming import Incoming
@@ -98,7 +98,7 @@ class InferenceRoutes:
             raise
         except Exception as error:
             if isinstance(error, StoreError):
-                error = store_unreadable()
+                error = store_unavailable()
             _, outcome = status_and_outcome(ModelCall(), error)
             failure = error if isinstance(error, Failure) else _internal_error(error, sink.request_id)
             sink.fail(failure, in_stream_already=isinstance(failure, StreamError) and failure.delivered)
@@ -148,7 +148,7 @@ class InferenceRoutes:
 
     def _unknown_caller(self, sent_a_key: bool) -> Refusal:
         if not self._knows_every_key():
-            return store_unreadable()
+            return store_unavailable()
         if sent_a_key:
             return Refusal("The gateway doesn't know this API key.", code="invalid_api_key")
         return Refusal(

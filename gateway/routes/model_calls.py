@@ -16,7 +16,7 @@ from gateway.endpoints import ENDPOINTS
 from gateway.endpoints.base import Endpoint
 from gateway.http.body import arrives_within, read_body
 from gateway.http.client_sink import ClientSink
-from gateway.http.errors import store_unreadable
+from gateway.http.errors import store_unavailable
 from gateway.http.router import ANY_METHOD, Role, Route
 from gateway.providers.model_router import ModelRouter
 from gateway.proxy.call import ProxiedCall
@@ -166,7 +166,7 @@ class ModelCallRoutes:
             try:
                 await bind_to_holders(self._owners, refs, call)
             except StoreError:
-                raise store_unreadable() from None
+                raise store_unavailable() from None
 
     def _require_model(self, access: Access, model: str) -> None:
         access.require(model)

@@ -17,10 +17,11 @@ def no_session() -> Refusal:
     return Refusal("Your team has no such session.", code="not_found")
 
 
-def storage_full(team: str, stored: int, max_stored: int) -> Refusal:
+def storage_full(team: str, stored: int, wanted: int, max_stored: int) -> Refusal:
     message = (
         f"The team {team} has no room to store this: its sessions and memories take {stored:,} of "
-        f"{max_stored:,} bytes. Delete some, or ask for a higher `max_stored`."
+        f"{max_stored:,} bytes, and what it is now adding needs {wanted:,} more. "
+        "Delete some, send less, or ask for a higher `max_stored`."
     )
     full = Refusal(message, code="storage_full", status=429, limit=f"team:{team}:max_stored")
     full.final = True

@@ -61,4 +61,4 @@ class Quota:
             if stored + wanted <= max_stored:
                 return
             if not await self._sweep(team):
-                raise storage_full(team, stored, max_stored)
+                raise storage_full(team, stored, wanted, max_stored)

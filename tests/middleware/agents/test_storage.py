@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import re
 from contextlib import closing
 
 import aiohttp
@@ -184,6 +185,12 @@ async def test_a_large_turn_that_is_out_of_requests_is_not_scanned(start, log):
     await gateway.call()
     assert (await turn(gateway, "x" * 100_000))["error"]["code"] == "rate_limit_exceeded"
     assert log == ["checking"]
+
+
+async def test_an_input_that_is_too_large_for_an_empty_room_is_told_its_size(start):
+    gateway = await start(**hosting(team={"max_stored": "20kB"}))
+    message = (await gateway.send(TURNS, {"input": "x" * 30_000})).json["error"]["message"]
+    assert re.search(r"take 0 of 20,000 bytes, and what it is now adding needs 3[01],\d{3} more", message)
 
 
 @on_both_stores
