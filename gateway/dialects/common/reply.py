@@ -115,7 +115,11 @@ class ModelReply:
 
     def text_of(self, kind: BlockKind) -> str:
         """Returns the text of all the blocks of one kind."""
-        return "".join([block.text for block in self.blocks if block.kind == kind])
+        pieces: list[str] = []
+        for block in self.blocks:
+            if block.kind == kind:
+                pieces += block.pieces
+        return "".join(pieces)
 
     def _grow(self, size: int, max_size: int) -> None:
         self._size += size + _PIECE_OVERHEAD

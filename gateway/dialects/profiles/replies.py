@@ -150,6 +150,8 @@ _ENDINGS = MappingProxyType({reason: ending for ending, reasons, _ in _REASONS f
 
 def ending_of(reason: object) -> Ending:
     """Returns what a provider's finish reason means. It is empty for a normal end."""
+    if type(reason) is str and reason in _ENDINGS:
+        return _ENDINGS[reason]
     spelled = str(reason)[:_MAX_REASON].lower()
     # Some servers add a detail, as in `content_filter: PROHIBITED_CONTENT`.
     known = _ENDINGS.get(spelled.partition(":")[0])

@@ -43,8 +43,7 @@ class ToolDispatch(Layer):
     async def _run_open_calls(self, ctx: Turn, reply: Message) -> tuple[Pending, ...]:
         """Runs the calls that have no result yet. Returns those that wait for a person, in their order."""
         open_calls = ctx.run.transcript.open_calls
-        to_run = {position: use for position, use in enumerate(reply.calls) if use.id in open_calls}
-        queue = iter(to_run.items())
+        queue = iter([(position, use) for position, use in enumerate(reply.calls) if use.id in open_calls])
         pending: dict[int, Pending] = {}
 
         async def worker() -> None:
@@ -169,7 +168,7 @@ def _was_cut_off(reply: Message, use: ToolUse) -> bool:
 
 def _with_distinct_ids(reply: Message, stem: str) -> Message:
     """Gives all calls new ids if any lacks one or two share one, as with some servers."""
-    ids = [use.id for use in reply.calls]
+    ids = [part.id for part in reply.parts if type(part) is ToolUse]
     if "" not in ids and len(set(ids)) == len(ids):
         return reply
     parts = []

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Self
 
+from msgspec.structs import replace
+
 from middleware.errors import Refusal
 from middleware.store.sessions.chunks import ends_a_chunk, is_long, pieces_of
 from middleware.store.sessions.errors import SessionLost, lock_lost
@@ -165,8 +167,10 @@ class OpenSession:
         whole = Write(
             self.team, self.info, self.token, self.position, chunk, status, unlock, *self._unsent_checkpoint
         )
-        self._rest_of_chunk = _in_pieces(whole) if is_long(chunk) else iter((whole,))
-        self._in_flight = next(self._rest_of_chunk)
+        self._in_flight = whole
+        if is_long(chunk):
+            self._rest_of_chunk = _in_pieces(whole)
+            self._in_flight = next(self._rest_of_chunk)
         self._chunk_unlocks = unlock
 
         self._unsent_lines = []
@@ -175,8 +179,8 @@ class OpenSession:
         self._waiting_for_next = []
         if self._linger_timer is not None:
             self._linger_timer.cancel()
-        self._linger_timer = None
-        self._linger_is_over = False
+            self._linger_timer = None
+            self._linger_is_over = False
         return self._in_flight
 
     def acknowledge(self, accepted: bool) -> bool:
@@ -211,6 +215,6 @@ def _in_pieces(whole: Write) -> Iterator[Write]:
     """Yields the writes of one chunk. All else that it changes goes with the last."""
     for position, piece in enumerate(pieces_of(whole.chunk), whole.position):
         if ends_a_chunk(piece):
-            yield whole._replace(position=position, chunk=piece)
+            yield replace(whole, position=position, chunk=piece)
         else:
             yield Write(whole.team, whole.info, whole.token, position, piece, "running", unlock=False)

@@ -55,7 +55,7 @@ class Fact(NamedTuple):
     created: int
 
 
-class Write(NamedTuple):
+class Write(Struct, frozen=True):
     """One append to a session's log, or its unlocking, or both. If it is sent twice, it applies once."""
 
     team: str

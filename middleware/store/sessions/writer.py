@@ -52,7 +52,7 @@ class SessionWriter:
         if self._task is None:
             # In this caller's context, the task would keep its request in memory.
             self._task = asyncio.create_task(self._write_until_closed(), context=contextvars.Context())
-        else:
+        elif self._woken is not None:
             self._wake()
 
     async def close(self, seconds: float) -> None:
@@ -68,6 +68,7 @@ class SessionWriter:
     def _wake(self) -> None:
         if self._woken is not None and not self._woken.done():
             self._woken.set_result(None)
+        self._woken = None
 
     async def _write_until_closed(self) -> None:
         loop = asyncio.get_running_loop()
