@@ -109,8 +109,7 @@ class Audit(TableCollector):
         self._store = store
         self._clock = clock
         self._scrub = scrub
-        self._unstored: deque[tuple[str, AuditLine]] = deque()
-        """Each with its team."""
+        self._unstored: deque[AuditLine] = deque()
         self._unstored_by_team: Counter[str] = Counter()
         self._queued_count = 0
         self._stored_count = 0
@@ -134,7 +133,7 @@ class Audit(TableCollector):
             reason=self._scrub(reason),
             **fields,
         )
-        return CATEGORIES[action], msgspec.json.encode(entry)
+        return AuditLine(CATEGORIES[action], entry.team, msgspec.json.encode(entry))
 
     def record(self, action: str, **fields: Any) -> None:
         """Queues an entry with these fields of `Entry`. To wait until it is stored, call `flush`."""
@@ -142,7 +141,7 @@ class Audit(TableCollector):
         if not has_room(own=self._unstored_by_team[team], used=len(self._unstored), size=MAX_UNSTORED):
             self._dropped_count += 1
             return
-        self._unstored.append((team, self.line(action, **fields)))
+        self._unstored.append(self.line(action, **fields))
         self._unstored_by_team[team] += 1
         self._queued_count += 1
         if self._writer is None:
@@ -217,7 +216,7 @@ class Audit(TableCollector):
 
     async def _write_batch(self) -> None:
         """Tries to store the oldest entries. They leave the queue only once they are stored."""
-        batch = [line for _, line in islice(self._unstored, _BATCH_SIZE)]
+        batch = list(islice(self._unstored, _BATCH_SIZE))
         try:
             await self._store.append_audit(batch)
         except StoreError as error:
@@ -228,8 +227,8 @@ class Audit(TableCollector):
         self._store_is_failing = False
         self._stored_count += len(batch)
         for _ in batch:
-            team, _ = self._unstored.popleft()
-            self._unstored_by_team[team] -= 1
+            line = self._unstored.popleft()
+            self._unstored_by_team[line.team] -= 1
 
 
 def _view_of(entry: Entry) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 MAX_ENTRIES = 200_000
-"""In each category of the audit log, so that a flood of one kind of entry can't push another out."""
+"""In each category of the audit log. Past it, the team that has most there loses its oldest."""
 MAX_PENDING = 1_000
 """The most approvals that can be pending for one team."""
 MAX_PENDING_BYTES = 64 * 2**20
@@ -17,8 +17,13 @@ MAX_PENDING_BYTES = 64 * 2**20
 PAGE_BYTES = 4 * 2**20
 """A page of approvals ends early once it is this large."""
 
-AuditLine = tuple[str, bytes]
-"""A category of the audit log, and an entry in it. No two entries are equal."""
+
+class AuditLine(NamedTuple):
+    """An entry of the audit log. No two have equal `data`."""
+
+    category: str
+    team: str
+    data: bytes
 
 
 class ApprovalRecord(NamedTuple):

@@ -126,7 +126,4 @@ class RedisOversight(OversightStore):
 
 
 def _flattened(lines: Sequence[AuditLine]) -> list[Argument]:
-    arguments: list[Argument] = []
-    for category, entry in lines:
-        arguments += (category, entry)
-    return arguments
+    return [field for line in lines for field in line]

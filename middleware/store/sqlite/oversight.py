@@ -4,7 +4,9 @@ Each method is one transaction. In the file, an audit entry's category is its `s
 are in the table `register`.
 """
 
+import heapq
 import sqlite3
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from middleware.store import oversight
@@ -13,9 +15,10 @@ from middleware.store.sqlite.database import Database
 
 _TRIM_EVERY = 1_000
 """The audit log is trimmed once for every so many entries."""
-_TRIM_CATEGORY = """
-DELETE FROM audit WHERE shelf = ?1
-AND number < (SELECT number FROM audit WHERE shelf = ?1 ORDER BY number DESC LIMIT 1 OFFSET ?2)
+_REMOVE_OLDEST = """
+DELETE FROM audit WHERE number IN (
+    SELECT number FROM audit WHERE shelf = ? AND team = ? ORDER BY number LIMIT ?
+)
 """
 
 
@@ -126,12 +129,29 @@ def _has_room_for(connection: sqlite3.Connection, approval: ApprovalRecord) -> b
 
 def _append_audit(connection: sqlite3.Connection, lines: Sequence[AuditLine]) -> None:
     for line in lines:
-        number = connection.execute("INSERT INTO audit (shelf, entry) VALUES (?, ?)", line).lastrowid or 0
-        if number % _TRIM_EVERY == 0:
+        inserted = connection.execute("INSERT INTO audit (shelf, team, entry) VALUES (?, ?, ?)", line)
+        if (inserted.lastrowid or 0) % _TRIM_EVERY == 0:
             _trim_audit(connection)
 
 
 def _trim_audit(connection: sqlite3.Connection) -> None:
-    """Keeps the newest `MAX_ENTRIES` of each category."""
-    for (category,) in connection.execute("SELECT DISTINCT shelf FROM audit").fetchall():
-        connection.execute(_TRIM_CATEGORY, (category, oversight.MAX_ENTRIES - 1))
+    """Brings each category down to `MAX_ENTRIES`. What release 0.1.0 wrote counts as the team ""'s."""
+    counts: dict[str, dict[str, int]] = defaultdict(dict)
+    query = "SELECT shelf, team, count(*) FROM audit GROUP BY shelf, team"
+    for category, team, count in connection.execute(query):
+        counts[category][team] = count
+    for category, by_team in counts.items():
+        for team, count in _entries_to_remove(by_team).items():
+            connection.execute(_REMOVE_OLDEST, (category, team, count))
+
+
+def _entries_to_remove(by_team: dict[str, int]) -> Counter[str]:
+    """How many each team loses, if each entry too many is taken from the team that then has most."""
+    most_first = [(-count, team) for team, count in by_team.items()]
+    heapq.heapify(most_first)
+    removed: Counter[str] = Counter()
+    for _ in range(sum(by_team.values()) - oversight.MAX_ENTRIES):
+        negative_count, team = most_first[0]
+        heapq.heapreplace(most_first, (negative_count + 1, team))
+        removed[team] += 1
+    return removed

@@ -68,6 +68,8 @@ _MIGRATIONS = {
     CREATE INDEX usage_by_team ON usage (team, day, key, model);
     CREATE INDEX session_spend_by_holder ON session_spend (holder, end_day, budget);
     CREATE INDEX owners_by_team ON owners (team, object, provider);
+    ALTER TABLE audit ADD COLUMN team TEXT NOT NULL DEFAULT '';
+    CREATE INDEX audit_by_team ON audit (shelf, team, number);
     CREATE TABLE checkpoints (team TEXT, id TEXT, start INTEGER, checkpoint BLOB, UNIQUE (team, id));
     CREATE TABLE team_sizes (team TEXT PRIMARY KEY, size INTEGER) WITHOUT ROWID;
     ALTER TABLE sessions ADD COLUMN size INTEGER NOT NULL DEFAULT 1024;

@@ -3,13 +3,15 @@
 import asyncio
 import hashlib
 import json
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, closing
 
 import pytest
+from redis import Redis
 
 from middleware.store import oversight
+from middleware.store.redis.address import parse_redis_url
 from tests.support.agents import SIGNATURE, calls, heard, hosting, resume, says, session, turn
-from tests.support.gateway import ADMIN_KEY, KEY, SCALLION, model, served, until
+from tests.support.gateway import ADMIN_KEY, KEY, OTHER_KEY, SCALLION, model, served, until
 from tests.support.oversight import BY_WORD, SECRET, admin, audited, decide, guarded, pending
 from tests.support.provider import Provider, reply
 from tests.support.servers import on_both_stores, on_every_store, on_redis
@@ -366,6 +368,43 @@ async def test_a_teams_pending_approvals_have_a_bound_in_bytes_that_a_decision_f
     with pytest.raises(oversight.TooManyPending):
         await swap("third")
     assert [await swap("first", old="1", is_pending=False), await swap("third")] == [True] * 2
+
+
+@on_both_stores
+async def test_one_teams_blocked_calls_push_no_other_teams_out_of_the_log(start, monkeypatch):
+    monkeypatch.setattr(oversight, "MAX_ENTRIES", 6)
+    monkeypatch.setattr("middleware.store.sqlite.oversight._TRIM_EVERY", 1)
+    gateway = await start(**guarded())
+
+    async def block(key, times):
+        replies = [await gateway.call(prompt=SECRET, key=key) for _ in range(times)]
+        return [reply.headers["x-gateway-request-id"] for reply in replies]
+
+    async def kept():
+        return [each["request_id"] for each in (await admin(gateway, "audit")).json["entries"]][::-1]
+
+    quiet = await block(OTHER_KEY, 2)
+    noisy = await block(KEY, 10)
+    assert await kept() == quiet + noisy[-4:]
+    later = await block(OTHER_KEY, 5)
+    assert await kept() == noisy[-3:] + later[-3:]
+
+
+@on_redis
+async def test_what_the_first_release_logged_gives_way_as_one_teams(start, store_url, monkeypatch):
+    monkeypatch.setattr(oversight, "MAX_ENTRIES", 6)
+    gateway = await start(**guarded())
+    prefix = f"{{{parse_redis_url(store_url).prefix}:oversight}}:"
+    with closing(Redis.from_url(store_url.partition("?")[0])) as redis:
+        for number in range(6):
+            entry = {"format": 1, "id": f"old{number}", "time": "2030-01-15T12:00:00Z", "team": "b"}
+            line = json.dumps({**entry, "action": "guardrail.blocked"})
+            redis.zadd(f"{prefix}audit:blocks", {line: redis.incr(f"{prefix}audit_number")})
+    for _ in range(10):
+        await gateway.call(prompt=SECRET)
+    entries = (await admin(gateway, "audit")).json["entries"]
+    assert [each["team"] for each in entries] == list("aaabbb")
+    assert entries[-1]["id"] == "old3"
 
 
 @on_both_stores

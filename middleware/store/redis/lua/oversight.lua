@@ -8,6 +8,8 @@
 --                     of 15 digits, a space and a name
 --   counts, sizes     how many approvals are pending, and their bytes, by team. Release 0.1.0 keeps no sizes.
 --   audit:CATEGORY    entries, scored by their numbers, which come from `audit_number`
+--   audit_of:CATEGORY:TEAM  the numbers of a team's entries, oldest first. Release 0.1.0 lists none.
+--   audit_teams:CATEGORY    teams, scored by the lengths of those lists; `audit_listed` has each category's sum
 --   register          issued keys, grants and revocations by name; `register_version` changes with each write
 --   register_changes  the latest writes to it, newest first: the versions before and after, and the names
 --   marks             processes, scored by the time of their latest writes. A process that remembers a later
@@ -25,6 +27,7 @@ local NAME_IN_MEMBER = 17 -- where the name begins in a member of an index
 local MAX_NAMED_ARGUMENTS = 10 -- an operation reads any more from ARGV itself
 local MAX_MARKS = 10000
 local MAX_CHANGES = 100
+local MAX_TRIMS = 4 -- for each new entry. One may remove nothing, since release 0.1.0 leaves its numbers listed.
 
 local prefix = KEYS[1]
 local known_mark = tonumber(table.remove(ARGV))
@@ -77,16 +80,43 @@ local function check_server()
   redis.call('SET', prefix .. 'server', server)
 end
 
--- Appends the entries in ARGV from `first` on, each after its category. An entry that is sent twice is kept
--- once. Each category keeps its newest `max_entries`.
+local function count_listed(category, team, change)
+  local teams = prefix .. 'audit_teams:' .. category
+  if tonumber(redis.call('ZINCRBY', teams, change, team)) <= 0 then redis.call('ZREM', teams, team) end
+  redis.call('HINCRBY', prefix .. 'audit_listed', category, change)
+end
+
+-- While a category is too long, the team that has most loses its oldest. Unlisted entries count as one team's.
+local function trim_audit(category, max_entries)
+  local entries = prefix .. 'audit:' .. category
+  for _ = 1, MAX_TRIMS do
+    local size = redis.call('ZCARD', entries)
+    if size <= max_entries then return end
+    local unlisted = size - tonumber(redis.call('HGET', prefix .. 'audit_listed', category) or 0)
+    local team, count = unpack(redis.call('ZREVRANGE', prefix .. 'audit_teams:' .. category, 0, 0, 'WITHSCORES'))
+    if unlisted >= tonumber(count or 0) then
+      redis.call('ZREMRANGEBYRANK', entries, 0, 0)
+    else
+      local number = redis.call('LPOP', prefix .. 'audit_of:' .. category .. ':' .. team)
+      if number then redis.call('ZREMRANGEBYSCORE', entries, number, number) end
+      count_listed(category, team, -1)
+    end
+  end
+end
+
+-- Appends the entries in ARGV from `first` on, each after its category and team. An entry that is sent twice is
+-- kept once.
 local function append_audit(max_entries, first)
   redis.call('SET', prefix .. 'format', FORMAT)
   mark()
-  for i = first, #ARGV, 2 do
-    local category = prefix .. 'audit:' .. ARGV[i]
+  for i = first, #ARGV, 3 do
+    local category, team, entry = ARGV[i], ARGV[i + 1], ARGV[i + 2]
     local number = redis.call('INCR', prefix .. 'audit_number')
-    redis.call('ZADD', category, 'NX', number, ARGV[i + 1])
-    redis.call('ZREMRANGEBYRANK', category, 0, -1 - tonumber(max_entries))
+    if redis.call('ZADD', prefix .. 'audit:' .. category, 'NX', number, entry) == 1 then
+      redis.call('RPUSH', prefix .. 'audit_of:' .. category .. ':' .. team, number)
+      count_listed(category, team, 1)
+      trim_audit(category, tonumber(max_entries))
+    end
   end
 end
 
