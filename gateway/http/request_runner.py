@@ -103,6 +103,9 @@ class RequestRunner(web.RequestHandler):
             else:
                 response, has_left = await self.finish_response(request, response, None)
                 keeps_alive = bool(response.keep_alive) and not has_left and body.is_eof()
+        except asyncio.CancelledError:
+            # Nobody awaits this task, so it would keep the traceback, and the request with it, in a cycle.
+            pass
         finally:
             # Both would keep the request's bytes for as long as the connection is idle.
             self._current_request = None

@@ -1,7 +1,9 @@
 """The requests of one connection: their order, what they share, and when the connection ends."""
 
 import asyncio
+import gc
 import json
+import weakref
 from contextvars import ContextVar
 
 import pytest
@@ -34,6 +36,13 @@ class UnwindsSlowly(Layer):
         finally:
             await asyncio.sleep(0.1)
             self.ended.append(ctx.team)
+
+
+class NotesItsTask(Layer):
+    tasks = weakref.WeakSet()
+
+    def before(self, ctx):
+        self.tasks.add(asyncio.current_task())
 
 
 async def test_pipelined_requests_are_answered_in_order_and_share_no_context(start):
@@ -93,3 +102,16 @@ async def test_a_url_whose_host_cannot_be_decoded_is_refused(gateway):
     async with gateway.socket(raw_head("http://xn--a/v1/messages", 0)) as (reader, _):
         assert (await read_response(reader)).status == 400
         assert await reader.read() == b""
+
+
+async def test_a_call_whose_client_left_is_freed_without_the_garbage_collector(start, provider):
+    gateway = await start(stack=[*NO_RETRY, f"{__name__}:NotesItsTask"])
+    provider.will(hang)
+    gc.disable()
+    try:
+        async with gateway.socket(CALL):
+            await until(lambda: provider.active)
+            assert len(NotesItsTask.tasks) == 1
+        await until(lambda: not NotesItsTask.tasks, seconds=2)
+    finally:
+        gc.enable()
