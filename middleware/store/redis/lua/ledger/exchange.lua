@@ -102,7 +102,7 @@ function operations.exchange(replica, number, lease, scope_names, spend, lease_c
     state.renewed = now
   end
 
-  read_scopes(scope_names)
+  open_scopes(scope_names)
   apply_spend(unpack(spend))
   local to_store = apply_lease_changes(replica, unpack(lease_changes))
   apply_rate_changes(unpack(rate_changes))

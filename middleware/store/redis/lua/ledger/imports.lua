@@ -45,6 +45,7 @@ function operations.take_in(usage, sessions, owners)
     local day, team, key, model = unpack(usage_key)
     local page_start, field_start = names_of_day(day)
     local team_scope, key_scope = payer_scopes(team, key)
+    return_row(open_scope(key_scope))
     local present = get(page_start .. key_scope, field_start .. model)
     record_usage(day, team_scope, key_scope, model, merge_origins(usage_key, by_origin, present), true)
   end

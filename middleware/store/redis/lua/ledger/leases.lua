@@ -121,14 +121,14 @@ local function is_idle(scope, at)
   return now >= scope[at + END_DAY] * DAY or now > scope[USED_AT] + IDLE_ACCOUNTS_KEPT
 end
 
--- Goes round the scopes, a few at a time, and removes their idle counters. It moves counters, so it is last.
+-- Goes round the scopes, a few at a time, and removes what is idle in them. It moves counters, so it is last.
 local function tidy_scopes()
   local cursor = get('ledger', 'tidied to') or '0'
   local next_cursor, flat = unpack(call('HSCAN', prefix .. 'scopes', cursor, 'COUNT', SCOPES_TIDIED_AT_ONCE))
   if next_cursor ~= cursor then put('ledger', 'tidied to', next_cursor) end
   for i = 1, #flat, 2 do
-    stored_scopes[flat[i]] = flat[i + 1]
-    local scope = open_scope(flat[i])
+    local scope = scopes[flat[i]] or decode_scope(flat[i], flat[i + 1])
+    if scope[ROW_DAY] < floor(now / DAY) then return_row(scope) end
     if scope[TURNS_UNTIL] <= now then
       for at = scope[COUNTERS_END] - COUNTER_WIDTH + 1, HEADER_WIDTH + 1, -COUNTER_WIDTH do
         if is_idle(scope, at) then remove_counter(scope, at) end

@@ -83,7 +83,7 @@ end
 function operations.rows(key_scopes, number, first_day, end_day, with_imports)
   return answer_some(key_scopes, function(name)
     local team, key = name:match('^key\n([^\n]*)\n(.*)$')
-    local flat = read_page('usage:' .. number .. '\n' .. name)
+    local flat = read_page(number, name)
     local rows = {}
     for i = 1, #flat, 2 do
       local day, model = flat[i]:match('^(%d+) (.*)$')

@@ -1,21 +1,27 @@
 -- A scope's counters, which are one value in the hash `scopes`, so that a batch reads and writes each once.
 --
 -- A scope is the org, a team, a key, a provider or a session. `specs.py` names them, and any other name will
--- do as well. The value is an array of doubles, which is by far the quickest to decode: a header, the
--- counters, and then the newest debts of its buckets. A counter is known by its position, `at`.
+-- do as well. The value is a model's name and then doubles, which are by far the quickest to decode: a header,
+-- the counters, and the newest debts of its buckets. A counter is known by its position, `at`.
 --
 -- Invariants:
 -- * A scope with nothing in it has no field.
 -- * A counter doesn't move while a script runs, but for `remove_counter`.
 
--- The header.
-local COUNTERS_END = 1 -- the position of the last number of the last counter
-local HELD_TOKENS = 2 -- of the calls in flight, for reports
-local HELD_COST = 3
-local USED_AT = 4
-local TURNS_UNTIL = 5 -- when the last turn at any of its counters expires
-local RECOUNTS = 6 -- the ledger's, when its accounts were counted
-local HEADER_WIDTH = 6
+-- An open scope is an array. It begins with two values that aren't stored:
+local SCOPE_NAME = 1
+local STORED_VALUE = 2 -- as it was read, or false
+-- The header follows. First comes the scope's busiest row of usage, if it has any requests: see `usage.lua`.
+local ROW_MODEL = 3
+local ROW_DAY = 4
+local ROW_REQUESTS = 5 -- and the six other totals
+local COUNTERS_END = 12 -- the position of the last number of the last counter
+local HELD_TOKENS = 13 -- of the calls in flight, for reports
+local HELD_COST = 14
+local USED_AT = 15
+local TURNS_UNTIL = 16 -- when the last turn at any of its counters expires
+local RECOUNTS = 17 -- the ledger's, when its accounts were counted
+local HEADER_WIDTH = 17
 
 -- A counter is its id, and then these.
 local KIND = 1
@@ -41,53 +47,52 @@ local ACCOUNT = 5
 local MODELS_ACCOUNT = 6 -- which counts only some models: the hash `patterns` has which
 
 local scopes = {} -- those that this script has opened, by name
-local name_of = {} -- by scope
-local stored_scopes = {} -- by name: the value that was read, or false
 
 local pack_struct = struct.pack
 local unpack_struct = struct.unpack
-local layouts = setmetatable({}, { -- by the count of numbers
+local byte = string.byte
+local layouts = setmetatable({}, { -- by the count of doubles, which follow a text and its length
   __index = function(known, count)
-    known[count] = '<' .. string.rep('d', count)
+    known[count] = '<Bc0' .. string.rep('d', count)
     return known[count]
   end,
 })
 
-local function decode_numbers(value)
-  local count = #value / 8
+-- Opens a scope, given its stored value or false.
+local function decode_scope(name, value)
+  local scope
+  if value then
+    local count = (#value - 1 - byte(value)) / 8
+    local at_once = count < ARGUMENTS_AT_ONCE and count or ARGUMENTS_AT_ONCE
+    scope = { name, value, unpack_struct(layouts[at_once], value) }
+    local position = scope[ROW_DAY + at_once] -- where it stopped reading
+    scope[ROW_DAY + at_once] = nil
+    for i = ROW_DAY + at_once, ROW_MODEL + count do scope[i], position = unpack_struct('<d', value, position) end
+  else
+    scope = { name, false, '', 0, 0, 0, 0, 0, 0, 0, 0, HEADER_WIDTH, 0, 0, 0, 0, 0 }
+  end
+  scopes[name] = scope
+  return scope
+end
+
+local function encode_scope(scope)
+  local count = #scope - ROW_MODEL
   local at_once = count < ARGUMENTS_AT_ONCE and count or ARGUMENTS_AT_ONCE
-  local numbers = { unpack_struct(layouts[at_once], value) }
-  numbers[at_once + 1] = nil -- where it stopped reading
-  for i = at_once + 1, count do numbers[i] = unpack_struct('<d', value, 8 * i - 7) end
-  return numbers
+  local value = pack_struct(layouts[at_once], #scope[ROW_MODEL], unpack(scope, ROW_MODEL, ROW_MODEL + at_once))
+  if at_once == count then return value end
+  local pieces = { value }
+  for i = ROW_DAY + at_once, #scope do pieces[#pieces + 1] = pack_struct('<d', scope[i]) end
+  return table.concat(pieces)
 end
 
-local function encode_numbers(numbers)
-  local count = #numbers
-  if count <= ARGUMENTS_AT_ONCE then return pack_struct(layouts[count], unpack(numbers)) end
-  local each = {}
-  for i = 1, count do each[i] = pack_struct('<d', numbers[i]) end
-  return table.concat(each)
-end
-
--- Reads many scopes in one command, ahead of their use.
-local function read_scopes(names)
+-- Opens a script's first scopes, with one command.
+local function open_scopes(names)
   local values = call_with_all('HMGET', 'scopes', names)
-  for i = 1, #names do stored_scopes[names[i]] = values[i] end
+  for i = 1, #names do decode_scope(names[i], values[i]) end
 end
 
 local function open_scope(name)
-  local scope = scopes[name]
-  if scope then return scope end
-  local value = stored_scopes[name]
-  if value == nil then
-    value = call('HGET', prefix .. 'scopes', name)
-    stored_scopes[name] = value
-  end
-  scope = value and decode_numbers(value) or { HEADER_WIDTH, 0, 0, 0, 0, 0 }
-  scopes[name] = scope
-  name_of[scope] = name
-  return scope
+  return scopes[name] or decode_scope(name, call('HGET', prefix .. 'scopes', name))
 end
 
 -- Returns a counter's position, or nil if the scope lacks it.
@@ -108,7 +113,7 @@ end
 
 -- The name of a counter outside its scope.
 local function full_name(scope, at)
-  return name_of[scope] .. '\n' .. scope[at]
+  return scope[SCOPE_NAME] .. '\n' .. scope[at]
 end
 
 -- Writes the scopes that have changed. One that was only read, and was never used, is left out.
@@ -117,11 +122,11 @@ local function save_scopes()
   local count = 0
   local to_delete = {}
   for name, scope in pairs(scopes) do
-    local stored = stored_scopes[name]
-    if #scope == HEADER_WIDTH and scope[HELD_TOKENS] == 0 and scope[HELD_COST] == 0 then
+    local stored = scope[STORED_VALUE]
+    if #scope == HEADER_WIDTH and scope[ROW_REQUESTS] + scope[HELD_TOKENS] + scope[HELD_COST] == 0 then
       if stored then to_delete[#to_delete + 1] = name end
     elseif scope[USED_AT] > 0 then
-      local value = encode_numbers(scope)
+      local value = encode_scope(scope)
       if value ~= stored then
         to_set[count + 1] = name
         to_set[count + 2] = value

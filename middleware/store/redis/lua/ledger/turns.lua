@@ -25,7 +25,7 @@ end
 local function turns_at(scope)
   local turns = {}
   if scope[TURNS_UNTIL] > now then
-    for _, turn in ipairs(get('queue', 'turns\n' .. name_of[scope]) or {}) do
+    for _, turn in ipairs(get('queue', 'turns\n' .. scope[SCOPE_NAME]) or {}) do
       if turn.expiry > now then turns[#turns + 1] = turn end
     end
   end
@@ -96,7 +96,7 @@ local function wait_for_turn(scope, replica, id, place, size)
   if renewed[turns[position]] then return end
   turns[position] = new_turn(scope, replica, id, place, size)
   renewed[turns[position]] = true
-  put_in_queue('turns\n' .. name_of[scope], turns)
+  put_in_queue('turns\n' .. scope[SCOPE_NAME], turns)
 end
 
 -- Ends a replica's turn at a counter. If `size` is given and more calls wait, they get a turn at the back.
@@ -107,7 +107,7 @@ local function end_turn(scope, replica, id, place, size)
   if not turn or renewed[turn] or not (size or turn.team == place.team) then return end
   table.remove(turns, position)
   if size and place.calls > 0 then turns[#turns + 1] = new_turn(scope, replica, id, place, size) end
-  put_in_queue('turns\n' .. name_of[scope], #turns > 0 and turns)
+  put_in_queue('turns\n' .. scope[SCOPE_NAME], #turns > 0 and turns)
 end
 
 -- Moves on the tag of a team whose call was admitted. The virtual time stays with the teams that still wait.

@@ -174,13 +174,13 @@ local function continue_upgrade()
 end
 
 local function inherit_bucket(scope, at, period, name)
-  local hash = name_of[scope]:match(SESSION_SCOPE) and 'session_buckets' or 'buckets'
+  local hash = scope[SCOPE_NAME]:match(SESSION_SCOPE) and 'session_buckets' or 'buckets'
   local amount = scope[at + RATE]
   local deficit, refilled_at, serial, old_amount = unpack(get(hash, name) or { 0, now, 0 })
   if serial < 0 then return end
   deficit = max(deficit - max(now - refilled_at, 0) * amount, 0)
   if (old_amount or 0) > amount then deficit = min(deficit, amount * period) end
-  take(use_scope(name_of[scope]), at, deficit)
+  take(use_scope(scope[SCOPE_NAME]), at, deficit)
   call('UNLINK', prefix .. 'layers:' .. name)
   put(hash, name, ledger.format < FORMAT and { amount * 1000 * DAY, now, TAKEN_OVER, 0 })
 end
@@ -194,10 +194,10 @@ if ledger and ledger.upgrade and ARGV[4] then
     if scope[at + KIND] <= TOKEN_BUCKET then return inherit_bucket(scope, at, period, name) end
     local held = get('upgrade:held', name)
     if held then
-      use_scope(name_of[scope])
+      use_scope(scope[SCOPE_NAME])
       scope[at + USED] = scope[at + USED] + held
       put('upgrade:held', name, false)
-      put('upgrade:counters', name, { name_of[scope], scope[at] })
+      put('upgrade:counters', name, { scope[SCOPE_NAME], scope[at] })
     end
   end
 end

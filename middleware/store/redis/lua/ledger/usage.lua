@@ -6,7 +6,10 @@
 --   usage key: { day, team, key, model }
 --   totals:    { requests, input, output, cache reads, cache writes, cost, estimated cost }
 --
+-- A scope's busiest row of the day is kept in the scope's own value, which a batch reads and writes anyway.
+--
 -- Invariants:
+-- * A row that a scope keeps also has a field in its page, which is out of date until the row returns there.
 -- * A call is recorded in all three scopes, under the same name for its model.
 -- * A budget's account, which is any range of days, is counted from those rows. From then on all usage that
 --   it covers is added to it, by whichever replica. So it is right even while replicas disagree about the
@@ -15,6 +18,7 @@
 local PAGE_DAYS = 32
 local TOTALS_WIDTH = 7
 local MAX_MODELS_A_DAY = 200 -- for one key; the excess is recorded as ANY_MODEL
+local MAX_KEPT_MODEL_BYTES = 255 -- of the name in a row that a scope keeps
 local ANY_MODEL = '*'
 local UNCOUNTED = -1 -- as an account's spend
 
@@ -80,11 +84,23 @@ end
 
 local rows_read = 0 -- by this script, so that a report can stop before it holds up the others
 
+local function kept_totals(scope)
+  return { unpack(scope, ROW_REQUESTS, ROW_REQUESTS + TOTALS_WIDTH - 1) }
+end
+
 -- Returns a page's fields and packed values, in one list. It saves first, so that what was put is included.
-local function read_page(page)
+local function read_page(number, scope_name)
   save()
-  local flat = call('HGETALL', prefix .. page)
+  local flat = call('HGETALL', prefix .. 'usage:' .. number .. '\n' .. scope_name)
   rows_read = rows_read + 1 + #flat / 2
+  local scope = #flat > 0 and open_scope(scope_name)
+  if scope and scope[ROW_REQUESTS] > 0 then
+    local _, field_start = names_of_day(scope[ROW_DAY])
+    local kept_field = field_start .. scope[ROW_MODEL]
+    for i = 1, #flat, 2 do
+      if flat[i] == kept_field then flat[i + 1] = pack(kept_totals(scope)) end
+    end
+  end
   return flat
 end
 
@@ -92,7 +108,7 @@ end
 local function sum_rows(scope_name, first_day, end_day, patterns)
   local sums = { 0, 0, 0, 0, 0, 0, 0 }
   for number = floor(first_day / PAGE_DAYS), floor((end_day - 1) / PAGE_DAYS) do
-    local flat = read_page('usage:' .. number .. '\n' .. scope_name)
+    local flat = read_page(number, scope_name)
     for i = 1, #flat, 2 do
       local day, model = flat[i]:match('^(%d+) (.*)$') -- nothing, for a field that counts a day's models
       day = tonumber(day)
@@ -118,23 +134,64 @@ local function count_account(scope, at)
     end
   end
   if scope[at + SPENT] < 0 then
-    local totals = sum_rows(name_of[scope], scope[at + FIRST_DAY], scope[at + END_DAY], patterns_of(scope, at))
+    local totals = sum_rows(scope[SCOPE_NAME], scope[at + FIRST_DAY], scope[at + END_DAY], patterns_of(scope, at))
     scope[at + SPENT] = measure_of(totals, scope[at + MEASURE])
   end
 end
 
--- Adds totals to a scope's row, whose `cell` is given, and to its accounts. A row with no requests is removed.
-local function add_to_scope(name, cell, day, model, totals)
-  local sums = cell[1]
-  if not sums then
-    call('ZADD', prefix .. 'pages', floor(day / PAGE_DAYS), names_of_day(day) .. name)
-    sums = { 0, 0, 0, 0, 0, 0, 0 }
-  end
-  for column = 1, TOTALS_WIDTH do sums[column] = sums[column] + totals[column] end
-  cell[1] = sums[1] > 0 and sums
-  cell[2] = true
+-- Returns the cell of a row in its page.
+local function row_cell(scope, day, model)
+  local page_start, field_start = names_of_day(day)
+  return cell_of(prefix .. page_start .. scope[SCOPE_NAME], field_start .. model, decode_totals)
+end
 
-  local scope = scopes[name] or open_scope(name)
+-- Puts a row in its page. One with no requests is removed.
+local function put_row(scope, day, cell, totals)
+  if not cell[1] then call('ZADD', prefix .. 'pages', floor(day / PAGE_DAYS), names_of_day(day) .. scope[SCOPE_NAME]) end
+  cell[1] = totals[1] > 0 and totals
+  cell[2] = true
+end
+
+-- Moves the row that a scope keeps, if any, back to its page.
+local function return_row(scope)
+  if scope[ROW_REQUESTS] == 0 then return end
+  local day = scope[ROW_DAY]
+  put_row(scope, day, row_cell(scope, day, scope[ROW_MODEL]), kept_totals(scope))
+  scope[ROW_REQUESTS] = 0
+end
+
+-- Has a scope keep a row, if that is of a later day than the one that it keeps, or is busier.
+local function offer_row(scope, day, model, totals)
+  local requests_to_beat = day > scope[ROW_DAY] and 0 or scope[ROW_REQUESTS]
+  if day < scope[ROW_DAY] or totals[1] <= requests_to_beat or #model > MAX_KEPT_MODEL_BYTES then return end
+  return_row(scope)
+  scope[ROW_MODEL] = model
+  scope[ROW_DAY] = day
+  for column = 1, TOTALS_WIDTH do scope[ROW_DAY + column] = totals[column] end
+  scope[USED_AT] = now
+end
+
+local function keeps_row(scope, day, model)
+  return scope[ROW_MODEL] == model and scope[ROW_DAY] == day and scope[ROW_REQUESTS] > 0
+end
+
+local function add_to_row(scope, day, model, totals, is_import)
+  if keeps_row(scope, day, model) then
+    if totals[1] > 0 then
+      for column = 1, TOTALS_WIDTH do scope[ROW_DAY + column] = scope[ROW_DAY + column] + totals[column] end
+      return
+    end
+    return_row(scope) -- since it may have to be removed
+  end
+  local cell = row_cell(scope, day, model)
+  local sums = cell[1] or { 0, 0, 0, 0, 0, 0, 0 }
+  for column = 1, TOTALS_WIDTH do sums[column] = sums[column] + totals[column] end
+  put_row(scope, day, cell, sums)
+  -- Replicas of format 1 know only the pages.
+  if not is_import and ledger.format == FORMAT then offer_row(scope, day, model, sums) end
+end
+
+local function add_to_accounts(scope, day, model, totals)
   for at = HEADER_WIDTH + 1, scope[COUNTERS_END], COUNTER_WIDTH do
     local kind = scope[at + KIND]
     if kind >= ACCOUNT and scope[at + SPENT] >= 0 and day >= scope[at + FIRST_DAY] and day < scope[at + END_DAY] then
@@ -147,7 +204,8 @@ end
 
 -- Callers choose the names that a wildcard matches, so they are bounded: in a key's page, the field of a
 -- bare day counts that day's models. Returns whether one more may be recorded, and then counts it.
-local function admit_model(key_page, day)
+local function admit_model(key, day)
+  local key_page = names_of_day(day) .. key[SCOPE_NAME]
   local count_field = tostring(day)
   if (get(key_page, count_field) or 0) >= MAX_MODELS_A_DAY then return false end
   add(key_page, count_field, 1)
@@ -157,17 +215,17 @@ end
 -- Adds totals, which can be below zero, to the rows and the accounts of all three scopes. An import keeps
 -- its rows' names whatever the bound.
 local function record_usage(day, team_scope, key_scope, model, totals, is_import)
-  local page_start, field_start = names_of_day(day)
-  local key_start = prefix .. page_start
-  local field = field_start .. model
-  local key_row = cell_of(key_start .. key_scope, field, decode_totals)
-  if not (key_row[1] or is_import or admit_model(page_start .. key_scope, day)) then
-    field = field_start .. ANY_MODEL
-    key_row = cell_of(key_start .. key_scope, field, decode_totals)
-  end
-  add_to_scope(key_scope, key_row, day, model, totals)
-  add_to_scope(team_scope, cell_of(key_start .. team_scope, field, decode_totals), day, model, totals)
-  add_to_scope('org', cell_of(key_start .. 'org', field, decode_totals), day, model, totals)
+  local key = scopes[key_scope] or open_scope(key_scope)
+  local team = scopes[team_scope] or open_scope(team_scope)
+  local org = scopes.org or open_scope('org')
+  local is_named = is_import or keeps_row(key, day, model) or row_cell(key, day, model)[1] or admit_model(key, day)
+  local row_model = is_named and model or ANY_MODEL
+  add_to_row(key, day, row_model, totals, is_import)
+  add_to_row(team, day, row_model, totals, is_import)
+  add_to_row(org, day, row_model, totals, is_import)
+  add_to_accounts(key, day, model, totals)
+  add_to_accounts(team, day, model, totals)
+  add_to_accounts(org, day, model, totals)
 end
 
 -- A session key is { the budget's stored name, the partition, the first day after the period }.
