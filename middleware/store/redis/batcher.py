@@ -11,7 +11,7 @@ some passes of the loop. Waits are counted in ticks: see `TICK_SECONDS`.
 import asyncio
 import logging
 import secrets
-from itertools import count
+from itertools import chain, count
 from typing import Any, NamedTuple
 
 import msgspec
@@ -336,7 +336,7 @@ class Batcher:
             batch.lease,
             batch.rates.flattened(),
             calls,
-            list(batch.parts.values()),
+            list(chain.from_iterable(batch.parts.values())),
         )
         script = self._script if self._is_upgrading else self._batch_script
         return script, self._command("exchange", arguments, batch.parts)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 _BATCH_FILES = (
     "state",
+    "shapes",
     "scopes",
     "buckets",
     "aging",

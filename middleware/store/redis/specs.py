@@ -1,14 +1,15 @@
 """Describes counters to the ledger's script, and mirrors what it says of them.
 
 The real counters are in Redis, each in the one value of its scope. A counter is known there by an id, which
-is a hash of its name. The name has neither its rule's amount nor the rule's own name, so that replicas agree
-on it while a rule is being edited. Ids, scopes' names and parts are stored.
+is a hash of its name, less what its scope says already. The name has neither its rule's amount nor the
+rule's own name, so that replicas agree on it while a rule is being edited.
+Ids, scopes' names and parts are stored.
 """
 
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import count
+from itertools import chain, count
 from typing import Final
 
 from msgspec import Raw
@@ -19,7 +20,7 @@ from middleware.limits.plan import Plan
 from middleware.store.redis.packing import as_string, pack_run
 from middleware.units import SECONDS_IN
 
-# The kinds of counter, numbered as in `lua/ledger/scopes.lua`.
+# The kinds of counter, numbered as in `lua/ledger/shapes.lua`.
 _CALL_BUCKET: Final = 1
 _TOKEN_BUCKET: Final = 2
 _SLOTS: Final = 3
@@ -38,7 +39,7 @@ class CounterSpec:
 
     def __init__(self, counter: Counter, name: str) -> None:
         self.name = name
-        digest = hashlib.sha256(name.encode(errors="backslashreplace")).hexdigest()
+        digest = hashlib.sha256(_name_in_scope(counter, name).encode(errors="backslashreplace")).hexdigest()
         self.id = int(digest[:_ID_DIGITS], 16)
         self.scope = _scope_of_counter(counter)
         kind, detail = _kind_and_detail(counter)
@@ -62,8 +63,8 @@ class BucketRef:
         self.packed = as_string(pack_run((spec.scope, spec.id, kind, amount, period_ms)))
 
 
-Parts = dict[tuple[Counter, ...], Raw]
-"""Counters that share a scope and a depth, and their packed form. See `lua/ledger/reservations.lua`."""
+Parts = dict[tuple[Counter, ...], tuple[str, Raw]]
+"""Counters that share a scope and a depth: that scope, and their packed form. See `reservations.lua`."""
 
 
 class PlanSpec:
@@ -85,7 +86,7 @@ class PlanSpec:
         self.counters = [counter for counters in self.parts for counter in counters]
         """In the order that the script knows them."""
         self.scopes = {counter.spec.scope for counter in self.counters}
-        self.packed = Raw(pack_run((len(self.parts), *self.parts.values())))
+        self.packed = Raw(pack_run((len(self.parts), *chain.from_iterable(self.parts.values()))))
         positions = {counter: position for position, counter in enumerate(plan.metered)}
         self.size_order = [positions.get(counter, -1) for counter in self.counters]
         """Where each counter's size is in a reservation's `sizes`, or -1 if a call takes one from it."""
@@ -116,13 +117,16 @@ def parts_of(counters: Sequence[Counter]) -> Parts:
     parts = {}
     for (scope, depth), group in groups.items():
         specs = [counter.spec.packed for counter in group]
-        parts[tuple(group)] = as_string(pack_run((scope, depth, False, *specs)))
+        parts[tuple(group)] = (scope, as_string(pack_run((depth, *specs))))
     return parts
 
 
-def names_by_id(parts: Iterable[tuple[Counter, ...]]) -> dict[int, str]:
-    """Format 1 knew a counter by its name, so an upgrade needs those."""
-    return {counter.spec.id: counter.spec.name for counters in parts for counter in counters}
+def names_by_id(parts: Iterable[tuple[Counter, ...]]) -> dict[str, dict[int, str]]:
+    """Format 1 knew a counter by its name, so an upgrade needs those, for each scope."""
+    names: dict[str, dict[int, str]] = defaultdict(dict)
+    for counter in chain.from_iterable(parts):
+        names[counter.spec.scope][counter.spec.id] = counter.spec.name
+    return names
 
 
 def update_amount(counter: Counter) -> None:
@@ -168,6 +172,16 @@ def _scope_of_counter(counter: Counter) -> str:
     if limit.scope == "provider":
         return f"provider\n{limit.owner}"
     return scope_of(limit.rule.team or None, limit.rule.key or None)
+
+
+def _name_in_scope(counter: Counter, name: str) -> str:
+    """Leaves out whose counter it is, so that scopes under like rules have the same ids."""
+    limit = counter.limit
+    if counter.partition:
+        return name.replace(f"\n{counter.partition}\n", "\n", 1)
+    if limit.rule.key and not limit.rule.team:  # it is kept in the org's scope
+        return name
+    return name.replace(f" {limit.scope} {limit.owner} ", " ", 1)
 
 
 def _new_name(counter: Counter, taken_names: set[str]) -> str:

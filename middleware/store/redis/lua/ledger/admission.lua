@@ -10,27 +10,25 @@ local NONE = {}
 local inherit -- takes over what a counter has in format 1. `upgrade.lua` sets it, while there is any.
 
 -- Refills a part's buckets, and learns what its accounts have spent.
-local function make_current(part)
-  local scope = part[PART_SCOPE]
+local function make_current(scope, part)
   for i = FIRST_SPEC, #part, SPEC_WIDTH do
     local at = part[i]
     local kind = part[i + SPEC_KIND]
     if kind <= TOKEN_BUCKET then
-      refill(scope, at, part[i + SPEC_AMOUNT], part[i + SPEC_DETAIL])
+      refill(scope, at, kind, part[i + SPEC_AMOUNT], part[i + SPEC_DETAIL])
     elseif kind >= ACCOUNT then
       count_account(scope, at)
     elseif kind == SESSION_ACCOUNT then
       local session_key = decode(part[i + SPEC_DETAIL])
       scope[at + SPENT] = get('session_spend', pack(session_key)) or 0
     end
-    if inherit then inherit(scope, at, part[i + SPEC_DETAIL]) end
+    if inherit then inherit(scope, at, kind, part[i + SPEC_DETAIL]) end
   end
-  part[PART_IS_CURRENT] = true
+  scope[CURRENT_PART] = part
 end
 
 -- Appends what each counter of a part has used, and after that what it has spent if it is an account.
-local function add_readings(readings, part)
-  local scope = part[PART_SCOPE]
+local function add_readings(readings, scope, part)
   local count = #readings
   for i = FIRST_SPEC, #part, SPEC_WIDTH do
     count = count + 1
@@ -48,21 +46,24 @@ local function find_full(record, last_part, replica, place)
   local full = NONE
   local refused_at_depth = nil
   local size_at = last_part
-  for position = RECORD_PART_COUNT + 1, last_part do
+  for position = FIRST_PART, last_part, 2 do
     local part = record[position]
-    if not part[PART_IS_CURRENT] then make_current(part) end
-    local scope = part[PART_SCOPE]
+    local scope = record[position - 1]
+    if scope[CURRENT_PART] ~= part then make_current(scope, part) end
     local leaves_room = replica and scope[TURNS_UNTIL] > now
     for i = FIRST_SPEC, #part, SPEC_WIDTH do
       size_at = size_at + 1
       local at = part[i]
       local used = scope[at + USED]
-      local kept = leaves_room and room_kept(replica, place, part, scope[at]) or 0
+      local kept = leaves_room and room_kept(replica, place, scope, part[PART_DEPTH], at) or 0
       local most = part[i + SPEC_AMOUNT] - kept - record[size_at]
+      local kind = part[i + SPEC_KIND]
       local has_room
-      if part[i + SPEC_KIND] <= TOKEN_BUCKET then
+      if kind <= TOKEN_BUCKET then
         -- A full bucket admits anything, or a call larger than the bucket would be refused for ever.
         has_room = used <= most * part[i + SPEC_DETAIL] or used + kept == 0
+      elseif kind == SLOTS then
+        has_room = used <= most
       else
         has_room = scope[at + SPENT] + used <= most
       end
@@ -82,20 +83,22 @@ local function update_turns(record, last_part, replica, place, full, refused_at_
   if not refused_at_depth then advance_tag(place) end
   put_in_queue('clock', place.clock) -- each time, so that it lasts as long as any tag
   local size_at = last_part
-  for position = RECORD_PART_COUNT + 1, last_part do
+  for position = FIRST_PART, last_part, 2 do
     local part = record[position]
-    local scope = part[PART_SCOPE]
+    local scope = record[position - 1]
     for i = FIRST_SPEC, #part, SPEC_WIDTH do
       size_at = size_at + 1
       local at = part[i]
       local size = record[size_at]
-      local can_ever_fit = part[i + SPEC_KIND] <= TOKEN_BUCKET or scope[at + SPENT] + size <= part[i + SPEC_AMOUNT]
+      local id, kind = unpack(scope[SHAPE].counter_at[at])
+      local spent = kind > SLOTS and scope[at + SPENT] or 0
+      local can_ever_fit = kind <= TOKEN_BUCKET or spent + size <= part[i + SPEC_AMOUNT]
       if not refused_at_depth then
-        end_turn(scope, replica, scope[at], place, size)
+        end_turn(scope, replica, id, place, size)
       elseif part[PART_DEPTH] < refused_at_depth or not can_ever_fit then
-        end_turn(scope, replica, scope[at], place)
+        end_turn(scope, replica, id, place)
       elseif full[size_at] and not part[i + SPEC_IS_SHADOW] then
-        wait_for_turn(scope, replica, scope[at], place, size)
+        wait_for_turn(scope, replica, id, place, size)
       end
     end
   end

@@ -21,19 +21,27 @@ local function team_of(partition)
   return partition:sub(1, min(session, key) - 1)
 end
 
-local function remove_counter(scope, at)
-  local kind = scope[at + KIND]
-  if kind == TOKEN_BUCKET then drop_debts(scope, at) end
-  if kind == MODELS_ACCOUNT then put('patterns', full_name(scope, at), false) end
-  remove_numbers(scope, at, COUNTER_WIDTH)
-  scope[COUNTERS_END] = scope[COUNTERS_END] - COUNTER_WIDTH
+-- Removes those of a scope's counters for which `is_unwanted(scope, at, counter)` is true.
+local function remove_counters(scope, is_unwanted)
+  local shape = scope[SHAPE]
+  local kept = {}
+  for _, counter in ipairs(shape.counters) do
+    local at = shape.position_of[counter[ID]]
+    if not is_unwanted(scope, at, counter) then
+      kept[#kept + 1] = counter
+    elseif counter[KIND] == TOKEN_BUCKET then
+      drop_debts(scope, at)
+    elseif counter[KIND] == MODELS_ACCOUNT then
+      put('patterns', full_name(scope, at), false)
+    end
+  end
+  if #kept < #shape.counters then reshape(scope, kept) end
 end
 
 local function forget(hash, team, field)
   if hash == 'scopes' then
     if scopes[field] then return end -- this script is using it, so it is kept for now
-    local scope = open_scope(field)
-    while scope[COUNTERS_END] > HEADER_WIDTH do remove_counter(scope, HEADER_WIDTH + 1) end
+    remove_counters(open_scope(field), function() return true end)
   elseif hash == 'owners' then
     local others = {}
     for _, owner in ipairs(get(hash, field) or {}) do

@@ -6,12 +6,8 @@
 --   the amount.
 -- * A bucket of tokens also keeps its deficit as dated debts. Refill pays off the newest, and a refund
 --   cancels only debts at least as old as its reservation.
--- * The newest debts end the scope's value, oldest first, each as the bucket's id, a time and a size. The
---   others are in the sorted set `debts:FULL NAME`.
+-- * The newest debts end the scope's value, oldest first. The others are in the sorted set `debts:FULL NAME`.
 
-local DEBT_TIME = 1
-local DEBT_SIZE = 2
-local DEBT_WIDTH = 3
 local MAX_DEBTS_IN_SCOPE = 24
 local MAX_MOVED_DEBTS = 16384
 local MOVED_DEBT = '>ddd' -- its time, a serial number that orders those of one millisecond, and its size
@@ -24,9 +20,15 @@ local function remove_numbers(scope, first, count)
   for i = first, #scope do scope[i] = scope[i + count] end
 end
 
+-- Returns the position of a scope's debt, if it has just one and that is all of this bucket's. It is usual.
+local function only_debt(scope, at)
+  local first = scope[COUNTERS_END] + 1
+  return scope[first] == at and not scope[first + DEBT_WIDTH] and scope[at + DEBTS_MOVED] == 0 and first
+end
+
 local function drop_debts(scope, at)
   for i = #scope - DEBT_WIDTH + 1, scope[COUNTERS_END] + 1, -DEBT_WIDTH do
-    if scope[i] == scope[at] then remove_numbers(scope, i, DEBT_WIDTH) end
+    if scope[i] == at then remove_numbers(scope, i, DEBT_WIDTH) end
   end
   if scope[at + DEBTS_MOVED] > 0 then
     call('UNLINK', debts_key(scope, at))
@@ -38,7 +40,7 @@ end
 local function pay_off(scope, at, credit, latest)
   local left = credit
   for i = #scope - DEBT_WIDTH + 1, scope[COUNTERS_END] + 1, -DEBT_WIDTH do
-    if scope[i] == scope[at] and scope[i + DEBT_TIME] <= latest then
+    if scope[i] == at and scope[i + DEBT_TIME] <= latest then
       local size = scope[i + DEBT_SIZE]
       if size > left then
         scope[i + DEBT_SIZE] = size - left
@@ -63,9 +65,8 @@ end
 -- Moves the oldest debt out of a scope. Past the bound, the two oldest of its bucket become one.
 local function move_oldest_debt(scope)
   local first = scope[COUNTERS_END] + 1
-  local id, time, size = unpack(scope, first, first + DEBT_SIZE)
+  local at, time, size = unpack(scope, first, first + DEBT_SIZE)
   remove_numbers(scope, first, DEBT_WIDTH)
-  local at = find_counter(scope, id)
   local key = debts_key(scope, at)
   local serial = scope[at + DEBTS_MOVED] + 1
   scope[at + DEBTS_MOVED] = serial
@@ -83,19 +84,19 @@ local function add_debt(scope, at, size)
   local last = #scope
   for i = last - DEBT_WIDTH + 1, scope[COUNTERS_END] + 1, -DEBT_WIDTH do
     if scope[i + DEBT_TIME] ~= now then break end
-    if scope[i] == scope[at] then
+    if scope[i] == at then
       scope[i + DEBT_SIZE] = scope[i + DEBT_SIZE] + size
       return
     end
   end
-  scope[last + 1] = scope[at]
+  scope[last + 1] = at
   scope[last + 1 + DEBT_TIME] = now
   scope[last + 1 + DEBT_SIZE] = size
   if last - scope[COUNTERS_END] >= MAX_DEBTS_IN_SCOPE * DEBT_WIDTH then move_oldest_debt(scope) end
 end
 
 -- Brings a bucket up to now. It comes before any `take` or `refund`.
-local function refill(scope, at, amount, period)
+local function refill(scope, at, kind, amount, period)
   local deficit = scope[at + USED]
   local credit = (now - scope[at + REFILLED_AT]) * amount
   if scope[at + RATE] > amount then
@@ -104,29 +105,30 @@ local function refill(scope, at, amount, period)
   scope[at + REFILLED_AT] = now
   scope[at + RATE] = amount
   if deficit == 0 or credit <= 0 then return end
-  local has_debts = scope[at + KIND] == TOKEN_BUCKET
-  if credit >= deficit then
-    scope[at + USED] = 0
-    if has_debts then drop_debts(scope, at) end
+  scope[at + USED] = credit < deficit and deficit - credit or 0
+  if kind == CALL_BUCKET then return end
+  local only = only_debt(scope, at)
+  if only then
+    scope[only + DEBT_SIZE] = scope[at + USED] -- kept even at zero, since the next call will want its place
+  elseif credit >= deficit then
+    drop_debts(scope, at)
   else
-    scope[at + USED] = deficit - credit
-    if has_debts then pay_off(scope, at, credit, math.huge) end
+    pay_off(scope, at, credit, math.huge)
   end
 end
 
 -- Takes from a bucket, whether or not it has room.
-local function take(scope, at, scaled)
+local function take(scope, at, kind, scaled)
   scope[at + USED] = scope[at + USED] + scaled
-  if scaled > 0 and scope[at + KIND] == TOKEN_BUCKET then add_debt(scope, at, scaled) end
+  if scaled > 0 and kind == TOKEN_BUCKET then add_debt(scope, at, scaled) end
 end
 
 -- Takes a call's reservation. If no other is open, no refund can tell the debts apart, so they become one.
 local function take_tokens(scope, at, scaled)
   local deficit = scope[at + USED]
-  if deficit > 0 and scope[at + OPEN_CALLS] == 0 then
-    local only = scope[COUNTERS_END] + 1
-    if scope[only] == scope[at] and not scope[only + DEBT_WIDTH] and scope[at + DEBTS_MOVED] == 0 then
-      -- The usual case: the scope has no debt but one of this bucket's.
+  if deficit == 0 or scope[at + OPEN_CALLS] == 0 then
+    local only = only_debt(scope, at)
+    if only then
       scope[at + USED] = deficit + scaled
       scope[only + DEBT_TIME] = now
       scope[only + DEBT_SIZE] = deficit + scaled
@@ -136,14 +138,14 @@ local function take_tokens(scope, at, scaled)
     scope[at + USED] = 0
     scaled = scaled + deficit
   end
-  take(scope, at, scaled)
+  take(scope, at, TOKEN_BUCKET, scaled)
 end
 
 -- Gives back what was taken at `taken_at`, but only the part that refill has not returned already.
-local function refund(scope, at, scaled, taken_at)
+local function refund(scope, at, kind, scaled, taken_at)
   local deficit = scope[at + USED]
   if deficit == 0 then return end
-  if scope[at + KIND] == TOKEN_BUCKET then
+  if kind == TOKEN_BUCKET then
     scaled = pay_off(scope, at, scaled, taken_at)
   else
     scaled = max(scaled - max(now - taken_at, 0) * scope[at + RATE], 0)

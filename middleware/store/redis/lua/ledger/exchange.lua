@@ -52,23 +52,24 @@ local function apply_lease_changes(replica, begun, ended)
   return to_store
 end
 
--- Returns a bucket's scope and position. The argument is a `BucketRef` in `specs.py`.
+-- Returns a bucket's scope, position and kind. The argument is a `BucketRef` in `specs.py`.
 local function open_bucket(packed)
   local scope_name, id, kind, amount, period = decode(packed)
   local scope = use_scope(scope_name)
-  local at = find_counter(scope, id) or add_counter(scope, id, kind)
-  refill(scope, at, amount, period)
-  return scope, at
+  if not scope[SHAPE].position_of[id] then add_counters(scope, { { id, kind } }) end
+  local at = scope[SHAPE].position_of[id]
+  refill(scope, at, kind, amount, period)
+  return scope, at, kind
 end
 
 local function apply_rate_changes(refunds, takes)
   for i = 1, #refunds, 3 do
-    local scope, at = open_bucket(refunds[i])
-    refund(scope, at, refunds[i + 2], refunds[i + 1])
+    local scope, at, kind = open_bucket(refunds[i])
+    refund(scope, at, kind, refunds[i + 2], refunds[i + 1])
   end
   for i = 1, #takes, 2 do
-    local scope, at = open_bucket(takes[i])
-    take(scope, at, takes[i + 1])
+    local scope, at, kind = open_bucket(takes[i])
+    take(scope, at, kind, takes[i + 1])
   end
 end
 
@@ -93,7 +94,7 @@ local function admit_all(replica, calls, to_store)
 end
 
 -- Applies a batch, and renews the lease. Returns `Verdicts`, as in `ledger.py`, with the readings of the
--- parts `to_read`. Returns false if this is not the batch that is expected.
+-- scopes and parts `to_read`. Returns false if this is not the batch that is expected.
 function operations.exchange(replica, number, lease, scope_names, spend, lease_changes, rate_changes, calls, to_read)
   local state = ledger and get('ledger', 'replica ' .. replica)
   if not state or state.next ~= number then return false end
@@ -108,7 +109,10 @@ function operations.exchange(replica, number, lease, scope_names, spend, lease_c
   apply_rate_changes(unpack(rate_changes))
   local full, tags = admit_all(replica, calls, to_store)
   local readings = {}
-  for i = 1, #to_read do add_readings(readings, parts[to_read[i]]) end
+  for i = 1, #to_read, 2 do
+    local scope = scopes[to_read[i]]
+    add_readings(readings, scope, scope[SHAPE].parts[to_read[i + 1]] or open_part(scope, to_read[i + 1]))
+  end
 
   call_with_all('HSET', 'reservations:' .. replica, to_store)
   call_with_all('HDEL', 'reservations:' .. replica, lease_changes[2])

@@ -111,14 +111,13 @@ local function forget_usage_before(day)
 end
 
 -- Whether a counter says nothing that a new one wouldn't.
-local function is_idle(scope, at)
-  local kind = scope[at + KIND]
+local function is_idle(scope, at, counter)
+  local kind = counter[KIND]
   local used = scope[at + USED]
-  if kind <= TOKEN_BUCKET then
-    return scope[at + OPEN_CALLS] == 0 and used <= (now - scope[at + REFILLED_AT]) * scope[at + RATE]
-  end
+  if kind == TOKEN_BUCKET and scope[at + OPEN_CALLS] > 0 then return false end
+  if kind <= TOKEN_BUCKET then return used <= (now - scope[at + REFILLED_AT]) * scope[at + RATE] end
   if kind < ACCOUNT or used > 0 then return used == 0 end
-  return now >= scope[at + END_DAY] * DAY or now > scope[USED_AT] + IDLE_ACCOUNTS_KEPT
+  return now >= counter[END_DAY] * DAY or now > scope[USED_AT] + IDLE_ACCOUNTS_KEPT
 end
 
 -- Goes round the scopes, a few at a time, and removes what is idle in them. It moves counters, so it is last.
@@ -129,11 +128,7 @@ local function tidy_scopes()
   for i = 1, #flat, 2 do
     local scope = scopes[flat[i]] or decode_scope(flat[i], flat[i + 1])
     if scope[ROW_DAY] < floor(now / DAY) then return_row(scope) end
-    if scope[TURNS_UNTIL] <= now then
-      for at = scope[COUNTERS_END] - COUNTER_WIDTH + 1, HEADER_WIDTH + 1, -COUNTER_WIDTH do
-        if is_idle(scope, at) then remove_counter(scope, at) end
-      end
-    end
+    if scope[TURNS_UNTIL] <= now then remove_counters(scope, is_idle) end
   end
 end
 

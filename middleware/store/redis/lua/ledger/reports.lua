@@ -23,14 +23,15 @@ local function read_scope(name)
   return scope
 end
 
--- Returns the readings of each part.
-function operations.read_counters(packed_parts)
+-- Returns the readings of each { scope's name, part }.
+function operations.read_counters(named_parts)
   if not (ledger and ledger.recounts) then error({ err = 'the ledger has just been lost' }) end
-  return answer_some(packed_parts, function(packed)
-    local part = open_part(packed, read_scope)
-    make_current(part)
+  return answer_some(named_parts, function(named_part)
+    local scope = read_scope(named_part[1])
+    local part = open_part(scope, named_part[2])
+    make_current(scope, part)
     local readings = {}
-    add_readings(readings, part)
+    add_readings(readings, scope, part)
     return readings
   end)
 end

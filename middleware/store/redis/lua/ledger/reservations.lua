@@ -2,7 +2,7 @@
 --
 -- A record says all that is needed to free the reservation or to charge it by estimate, so it can outlive
 -- the process that made it. It is a run of packed values, which is quicker to decode than an array: those
--- below, a part for each scope, and a size for each counter of those parts. Anything after that is ignored.
+-- below, pairs of a scope and a part, and a size for each counter of those parts. Anything after that is ignored.
 --
 -- Invariant: the scopes' slots, accounts and held amounts are the sums of all the records under any lease.
 
@@ -14,12 +14,12 @@ local RECORD_KEY = 5
 local RECORD_MODEL = 6
 local RECORD_ESTIMATE = 7 -- the four counts of tokens, and the cost
 local RECORD_PART_COUNT = 12
+local FIRST_PART = 14
 
 -- A part is the counters that a call has in one scope. It is such a run too: see `parts_of` in `specs.py`.
-local PART_SCOPE = 1 -- its name, and once the part is open the scope itself
-local PART_DEPTH = 2
-local PART_IS_CURRENT = 3
-local FIRST_SPEC = 4
+-- It doesn't name the scope, so a script opens it once for all the scopes of a shape that have those rules.
+local PART_DEPTH = 1
+local FIRST_SPEC = 2
 -- Each spec is a counter's id, or once the part is open its position, and then these.
 local SPEC_KIND = 1
 local SPEC_AMOUNT = 2
@@ -27,45 +27,47 @@ local SPEC_IS_SHADOW = 3
 local SPEC_DETAIL = 4 -- a bucket's period, or what an account counts, packed
 local SPEC_WIDTH = 5
 
-local parts = {} -- those that this script has opened, by their packed form
-
-local function new_counter(scope, id, kind, detail)
-  local at = add_counter(scope, id, kind)
-  if kind >= ACCOUNT then
-    local first_day, end_day, measure, patterns = decode(detail)
-    scope[at + SPENT] = UNCOUNTED
-    scope[at + FIRST_DAY] = first_day
-    scope[at + END_DAY] = end_day
-    scope[at + MEASURE] = measure
-    if kind == MODELS_ACCOUNT then put('patterns', full_name(scope, at), patterns) end
+-- Gives a scope the counters of a part that it lacks. The part is not open yet.
+local function add_missing_counters(scope, part)
+  local missing = {}
+  local patterns = {} -- by the ids of the budgets of usage
+  for i = FIRST_SPEC, #part, SPEC_WIDTH do
+    if not scope[SHAPE].position_of[part[i]] then
+      local counter = { part[i], part[i + SPEC_KIND] }
+      if counter[KIND] >= ACCOUNT then
+        counter[FIRST_DAY], counter[END_DAY], counter[MEASURE], patterns[part[i]] = decode(part[i + SPEC_DETAIL])
+      end
+      missing[#missing + 1] = counter
+    end
   end
-  return at
+  add_counters(scope, missing)
+  for id, its_patterns in pairs(patterns) do
+    local at = scope[SHAPE].position_of[id]
+    scope[at + SPENT] = UNCOUNTED
+    if #its_patterns > 0 then put('patterns', full_name(scope, at), its_patterns) end
+  end
 end
 
--- Finds a part's counters, and makes those that are missing. `open` is what opens its scope.
-local function open_part(packed, open)
+-- Finds a part's counters in a scope, and makes those that are missing.
+local function open_part(scope, packed)
   local part = { decode(packed) }
-  local scope = open(part[PART_SCOPE])
-  part[PART_SCOPE] = scope
-  local at = HEADER_WIDTH + 1 -- most often they are stored in the part's own order
   for i = FIRST_SPEC, #part, SPEC_WIDTH do
-    local id = part[i]
-    if scope[at] ~= id or at > scope[COUNTERS_END] then
-      at = find_counter(scope, id) or new_counter(scope, id, part[i + SPEC_KIND], part[i + SPEC_DETAIL])
-    end
-    part[i] = at
-    at = at + COUNTER_WIDTH
+    if not scope[SHAPE].position_of[part[i]] then add_missing_counters(scope, part) end
   end
-  parts[packed] = part
+  local shape = scope[SHAPE]
+  for i = FIRST_SPEC, #part, SPEC_WIDTH do part[i] = shape.position_of[part[i]] end
+  shape.parts[packed] = part
   return part
 end
 
--- Decodes a record, and opens its parts in place. Also returns the position of its last part.
+-- Decodes a record, and opens its scopes and parts in place. Also returns the position of its last part.
 local function open_record(packed)
   local record = { decode(packed) }
-  local last_part = RECORD_PART_COUNT + record[RECORD_PART_COUNT]
-  for position = RECORD_PART_COUNT + 1, last_part do
-    record[position] = parts[record[position]] or open_part(record[position], use_scope)
+  local last_part = RECORD_PART_COUNT + 2 * record[RECORD_PART_COUNT]
+  for position = FIRST_PART, last_part, 2 do
+    local scope = use_scope(record[position - 1])
+    record[position - 1] = scope
+    record[position] = scope[SHAPE].parts[record[position]] or open_part(scope, record[position])
   end
   return record, last_part
 end
@@ -83,9 +85,9 @@ end
 -- takes from its buckets, but for those that are `full`: see `find_full`.
 local function hold(sign, record, last_part, full)
   local size_at = last_part
-  for position = RECORD_PART_COUNT + 1, last_part do
+  for position = FIRST_PART, last_part, 2 do
     local part = record[position]
-    local scope = part[PART_SCOPE]
+    local scope = record[position - 1]
     for i = FIRST_SPEC, #part, SPEC_WIDTH do
       size_at = size_at + 1
       local at = part[i]
@@ -119,7 +121,7 @@ local function charge_estimate(sign, record, last_part)
   record_usage(record[RECORD_DAY], record[RECORD_TEAM], record[RECORD_KEY], record[RECORD_MODEL], totals)
 
   local charged = {} -- two budgets can share one row of a session's spend
-  for position = RECORD_PART_COUNT + 1, last_part do
+  for position = FIRST_PART, last_part, 2 do
     local part = record[position]
     for i = FIRST_SPEC, #part, SPEC_WIDTH do
       local detail = part[i + SPEC_DETAIL]

@@ -1,59 +1,41 @@
 -- A scope's counters, which are one value in the hash `scopes`, so that a batch reads and writes each once.
 --
 -- A scope is the org, a team, a key, a provider or a session. `specs.py` names them, and any other name will
--- do as well. The value is a model's name and then doubles, which are by far the quickest to decode: a header,
--- the counters, and the newest debts of its buckets. A counter is known by its position, `at`.
+-- do as well. The value is a model's name, a shape, and then doubles, which are by far the quickest to decode:
+-- the rest of a header, the counters' numbers, and the newest debts of its buckets.
 --
 -- Invariants:
 -- * A scope with nothing in it has no field.
--- * A counter doesn't move while a script runs, but for `remove_counter`.
+-- * A counter doesn't move while a script runs, but for `remove_counters`.
 
--- An open scope is an array. It begins with two values that aren't stored:
+-- An open scope is an array. The first four values of its header aren't stored.
 local SCOPE_NAME = 1
 local STORED_VALUE = 2 -- as it was read, or false
--- The header follows. First comes the scope's busiest row of usage, if it has any requests: see `usage.lua`.
-local ROW_MODEL = 3
-local ROW_DAY = 4
-local ROW_REQUESTS = 5 -- and the six other totals
-local COUNTERS_END = 12 -- the position of the last number of the last counter
-local HELD_TOKENS = 13 -- of the calls in flight, for reports
-local HELD_COST = 14
-local USED_AT = 15
-local TURNS_UNTIL = 16 -- when the last turn at any of its counters expires
-local RECOUNTS = 17 -- the ledger's, when its accounts were counted
-local HEADER_WIDTH = 17
+local CURRENT_PART = 3 -- the last that `make_current` has seen to
+local COUNTERS_END = 4 -- the position of the last number of the last counter
+local SHAPE = 5
+local ROW_MODEL = 6 -- of its busiest row of usage, if that has any requests: see `usage.lua`
+local ROW_DAY = 7
+local ROW_REQUESTS = 8 -- and the six other totals
+local HELD_TOKENS = 15 -- of the calls in flight, for reports
+local HELD_COST = 16
+local USED_AT = 17
+local TURNS_UNTIL = 18 -- when the last turn at any of its counters expires
+local RECOUNTS = 19 -- the ledger's, when its accounts were counted
+local HEADER_WIDTH = 19
 
--- A counter is its id, and then these.
-local KIND = 1
-local USED = 2 -- what is reserved, or a bucket's deficit
-local COUNTER_WIDTH = 7
--- A bucket goes on:
-local REFILLED_AT = 3
-local RATE = 4
-local OPEN_CALLS = 5 -- the reservations that may yet ask for a refund
-local DEBTS_MOVED = 6 -- how many have been moved out of the scope
--- The other kinds go on with these, which are zero for slots:
-local SPENT = 3
-local FIRST_DAY = 4
-local END_DAY = 5 -- the first day after the period
-local MEASURE = 6
-
--- The kinds of counter, numbered as in `specs.py`. Buckets come first, and budgets of usage last.
-local CALL_BUCKET = 1
-local TOKEN_BUCKET = 2
-local SLOTS = 3
-local SESSION_ACCOUNT = 4
-local ACCOUNT = 5
-local MODELS_ACCOUNT = 6 -- which counts only some models: the hash `patterns` has which
+-- A debt is its bucket's position, and then these. See `buckets.lua`.
+local DEBT_TIME = 1
+local DEBT_SIZE = 2
+local DEBT_WIDTH = 3
 
 local scopes = {} -- those that this script has opened, by name
 
 local pack_struct = struct.pack
 local unpack_struct = struct.unpack
-local byte = string.byte
-local layouts = setmetatable({}, { -- by the count of doubles, which follow a text and its length
+local layouts = setmetatable({}, { -- by the count of doubles: that count, two texts with their lengths, and those
   __index = function(known, count)
-    known[count] = '<Bc0' .. string.rep('d', count)
+    known[count] = '<II4c0Bc0' .. string.rep('d', count)
     return known[count]
   end,
 })
@@ -62,15 +44,18 @@ local layouts = setmetatable({}, { -- by the count of doubles, which follow a te
 local function decode_scope(name, value)
   local scope
   if value then
-    local count = (#value - 1 - byte(value)) / 8
+    local count = unpack_struct('<I', value)
     local at_once = count < ARGUMENTS_AT_ONCE and count or ARGUMENTS_AT_ONCE
-    scope = { name, value, unpack_struct(layouts[at_once], value) }
+    scope = { name, value, false, unpack_struct(layouts[at_once], value) }
     local position = scope[ROW_DAY + at_once] -- where it stopped reading
     scope[ROW_DAY + at_once] = nil
     for i = ROW_DAY + at_once, ROW_MODEL + count do scope[i], position = unpack_struct('<d', value, position) end
   else
-    scope = { name, false, '', 0, 0, 0, 0, 0, 0, 0, 0, HEADER_WIDTH, 0, 0, 0, 0, 0 }
+    scope = { name, false, false, 0, pack({}), '', 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0 }
   end
+  local shape = shapes[scope[SHAPE]] or open_shape(scope[SHAPE], HEADER_WIDTH + 1)
+  scope[SHAPE] = shape
+  scope[COUNTERS_END] = shape.counters_end
   scopes[name] = scope
   return scope
 end
@@ -78,10 +63,12 @@ end
 local function encode_scope(scope)
   local count = #scope - ROW_MODEL
   local at_once = count < ARGUMENTS_AT_ONCE and count or ARGUMENTS_AT_ONCE
-  local value = pack_struct(layouts[at_once], #scope[ROW_MODEL], unpack(scope, ROW_MODEL, ROW_MODEL + at_once))
+  local last = ROW_MODEL + at_once
+  local shape = scope[SHAPE].packed
+  local value = pack_struct(layouts[at_once], count, #shape, shape, #scope[ROW_MODEL], unpack(scope, ROW_MODEL, last))
   if at_once == count then return value end
   local pieces = { value }
-  for i = ROW_DAY + at_once, #scope do pieces[#pieces + 1] = pack_struct('<d', scope[i]) end
+  for i = last + 1, #scope do pieces[#pieces + 1] = pack_struct('<d', scope[i]) end
   return table.concat(pieces)
 end
 
@@ -95,25 +82,39 @@ local function open_scope(name)
   return scopes[name] or decode_scope(name, call('HGET', prefix .. 'scopes', name))
 end
 
--- Returns a counter's position, or nil if the scope lacks it.
-local function find_counter(scope, id)
-  for at = HEADER_WIDTH + 1, scope[COUNTERS_END], COUNTER_WIDTH do
-    if scope[at] == id then return at end
+-- Gives a scope these counters. Those that it had keep their numbers and debts, and the others begin at zero.
+local function reshape(scope, counters)
+  local old = scope[SHAPE]
+  local packed = pack(counters)
+  local new = shapes[packed] or open_shape(packed, HEADER_WIDTH + 1)
+  local last = #scope
+  local before = {}
+  for i = last, HEADER_WIDTH + 1, -1 do
+    before[i] = scope[i]
+    scope[i] = nil
   end
+  for _, counter in ipairs(counters) do
+    local from = old.position_of[counter[ID]]
+    for offset = 0, WIDTH_OF_KIND[counter[KIND]] - 1 do scope[#scope + 1] = from and before[from + offset] or 0 end
+  end
+  for i = old.counters_end + 1, last, DEBT_WIDTH do
+    before[i] = new.position_of[old.counter_at[before[i]][ID]]
+    for offset = 0, DEBT_WIDTH - 1 do scope[#scope + 1] = before[i + offset] end
+  end
+  scope[SHAPE] = new
+  scope[COUNTERS_END] = new.counters_end
 end
 
-local function add_counter(scope, id, kind)
-  local at = scope[COUNTERS_END] + 1
-  for offset = 0, COUNTER_WIDTH - 1 do table.insert(scope, at + offset, 0) end
-  scope[at] = id
-  scope[at + KIND] = kind
-  scope[COUNTERS_END] = at + COUNTER_WIDTH - 1
-  return at
+local function add_counters(scope, added)
+  local counters = {}
+  for i, counter in ipairs(scope[SHAPE].counters) do counters[i] = counter end
+  for _, counter in ipairs(added) do counters[#counters + 1] = counter end
+  reshape(scope, counters)
 end
 
 -- The name of a counter outside its scope.
 local function full_name(scope, at)
-  return scope[SCOPE_NAME] .. '\n' .. scope[at]
+  return scope[SCOPE_NAME] .. '\n' .. scope[SHAPE].counter_at[at][ID]
 end
 
 -- Writes the scopes that have changed. One that was only read, and was never used, is left out.

@@ -46,17 +46,18 @@ local function open_place(team, share, tokens, calls)
 end
 
 -- Returns the room that is kept at a counter for other replicas. A call with no `place` comes after all.
-local function room_kept(replica, place, part, id)
+local function room_kept(replica, place, scope, depth, at)
+  local id = scope[SHAPE].counter_at[at][ID]
   local kept = 0
   local came_earlier = true
-  for _, turn in ipairs(turns_at(part[PART_SCOPE])) do
+  for _, turn in ipairs(turns_at(scope)) do
     if turn.id == id and turn.replica == replica then
       came_earlier = false
     elseif turn.id == id then
       local calls = came_earlier and 1 or 0
-      if part[PART_DEPTH] == ORG_DEPTH and not place then
+      if depth == ORG_DEPTH and not place then
         calls = turn.calls
-      elseif part[PART_DEPTH] == ORG_DEPTH then
+      elseif depth == ORG_DEPTH then
         local tag = max(turn.tag, place.clock[1])
         if tag ~= place.tag then calls = min(max(math.ceil((place.tag - tag) / turn.step), 0), turn.calls) end
         place.earliest = min(place.earliest, tag)

@@ -51,7 +51,7 @@ local function release_reservations(reserved)
   for name, amount in pairs(reserved) do
     local counter = get('upgrade:counters', name)
     local scope = counter and open_scope(counter[1])
-    local at = counter and find_counter(scope, counter[2])
+    local at = counter and scope[SHAPE].position_of[counter[2]]
     if at then scope[at + USED] = max(scope[at + USED] - amount, 0) end
     if not counter then add('upgrade:held', name, -amount) end
   end
@@ -173,31 +173,32 @@ local function continue_upgrade()
   return ledger.format == FORMAT and now > ledger.upgrade + UPGRADE_LASTS and remove_old_keys()
 end
 
-local function inherit_bucket(scope, at, period, name)
+local function inherit_bucket(scope, at, kind, period, name)
   local hash = scope[SCOPE_NAME]:match(SESSION_SCOPE) and 'session_buckets' or 'buckets'
   local amount = scope[at + RATE]
   local deficit, refilled_at, serial, old_amount = unpack(get(hash, name) or { 0, now, 0 })
   if serial < 0 then return end
   deficit = max(deficit - max(now - refilled_at, 0) * amount, 0)
   if (old_amount or 0) > amount then deficit = min(deficit, amount * period) end
-  take(use_scope(scope[SCOPE_NAME]), at, deficit)
+  take(use_scope(scope[SCOPE_NAME]), at, kind, deficit)
   call('UNLINK', prefix .. 'layers:' .. name)
   put(hash, name, ledger.format < FORMAT and { amount * 1000 * DAY, now, TAKEN_OVER, 0 })
 end
 
--- A replica that knows of the upgrade adds one argument: its counters' names, by their ids.
+-- A replica that knows of the upgrade adds one argument: its counters' names, by their scopes and ids.
 if ledger and ledger.upgrade and ARGV[4] then
   local old_names = decode(ARGV[4])
 
-  function inherit(scope, at, period)
-    local name = old_names[scope[at]]
-    if scope[at + KIND] <= TOKEN_BUCKET then return inherit_bucket(scope, at, period, name) end
+  function inherit(scope, at, kind, period)
+    local id = scope[SHAPE].counter_at[at][ID]
+    local name = old_names[scope[SCOPE_NAME]][id]
+    if kind <= TOKEN_BUCKET then return inherit_bucket(scope, at, kind, period, name) end
     local held = get('upgrade:held', name)
     if held then
       use_scope(scope[SCOPE_NAME])
       scope[at + USED] = scope[at + USED] + held
       put('upgrade:held', name, false)
-      put('upgrade:counters', name, { scope[SCOPE_NAME], scope[at] })
+      put('upgrade:counters', name, { scope[SCOPE_NAME], id })
     end
   end
 end

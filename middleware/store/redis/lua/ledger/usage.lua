@@ -122,20 +122,19 @@ local function sum_rows(scope_name, first_day, end_day, patterns)
 end
 
 local function patterns_of(scope, at)
-  return scope[at + KIND] == MODELS_ACCOUNT and get('patterns', full_name(scope, at)) or {}
+  return scope[SHAPE].counter_at[at][KIND] == MODELS_ACCOUNT and get('patterns', full_name(scope, at)) or {}
 end
 
 -- Counts what an account has spent, unless that is known.
 local function count_account(scope, at)
   if scope[RECOUNTS] ~= ledger.recounts then
     scope[RECOUNTS] = ledger.recounts
-    for each = HEADER_WIDTH + 1, scope[COUNTERS_END], COUNTER_WIDTH do
-      if scope[each + KIND] >= ACCOUNT then scope[each + SPENT] = UNCOUNTED end
-    end
+    for _, each in ipairs(scope[SHAPE].accounts) do scope[each + SPENT] = UNCOUNTED end
   end
   if scope[at + SPENT] < 0 then
-    local totals = sum_rows(scope[SCOPE_NAME], scope[at + FIRST_DAY], scope[at + END_DAY], patterns_of(scope, at))
-    scope[at + SPENT] = measure_of(totals, scope[at + MEASURE])
+    local account = scope[SHAPE].counter_at[at]
+    local totals = sum_rows(scope[SCOPE_NAME], account[FIRST_DAY], account[END_DAY], patterns_of(scope, at))
+    scope[at + SPENT] = measure_of(totals, account[MEASURE])
   end
 end
 
@@ -192,11 +191,14 @@ local function add_to_row(scope, day, model, totals, is_import)
 end
 
 local function add_to_accounts(scope, day, model, totals)
-  for at = HEADER_WIDTH + 1, scope[COUNTERS_END], COUNTER_WIDTH do
-    local kind = scope[at + KIND]
-    if kind >= ACCOUNT and scope[at + SPENT] >= 0 and day >= scope[at + FIRST_DAY] and day < scope[at + END_DAY] then
-      if kind == ACCOUNT or covers(patterns_of(scope, at), model) then
-        scope[at + SPENT] = scope[at + SPENT] + measure_of(totals, scope[at + MEASURE])
+  local shape = scope[SHAPE]
+  local accounts = shape.accounts
+  for i = 1, #accounts do
+    local at = accounts[i]
+    local account = shape.counter_at[at]
+    if scope[at + SPENT] >= 0 and day >= account[FIRST_DAY] and day < account[END_DAY] then
+      if account[KIND] == ACCOUNT or covers(patterns_of(scope, at), model) then
+        scope[at + SPENT] = scope[at + SPENT] + measure_of(totals, account[MEASURE])
       end
     end
   end
