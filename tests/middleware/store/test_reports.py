@@ -2,9 +2,10 @@
 
 import hashlib
 import re
+from collections import Counter
 from datetime import date, timedelta
 
-from middleware import Rule
+from middleware import Rule, Usage
 from middleware.layers import Budget, RateLimit
 from middleware.limits.periods import day_of
 from middleware.store import EmbeddedStore, RedisStore
@@ -109,3 +110,29 @@ async def test_a_report_of_many_pages_is_whole_and_in_order(start, store_url, tm
         rows = (await gateway.send(url + query, key=ADMIN_KEY)).json["rows"]
         expected = sorted((str(each.day), each.team, each.key) for each in records if each.team in teams)
         assert [(row["day"], row["team"], row["key"]) for row in rows] == expected
+
+
+async def test_on_redis_rows_stay_exact_as_the_busiest_model_and_the_day_change(redis, clock):
+    long_name = "é" * 128
+    used = Counter()
+    async with RedisStore(redis.url, clock=clock) as store:
+        budget = Budget(store, [Rule(team="b", tokens="1M/month")])
+
+        async def rows():
+            days = range(day_of(TODAY), day_of(TODAY) + 2)
+            found = [row async for page in store.usage(days, "a") for row in page]
+            return {(day, model): totals.output_tokens for (day, _, _, model), totals in found}
+
+        for day in range(day_of(TODAY), day_of(TODAY) + 2):
+            for model in ["x", "x", "y", "y", "y", "y", "x", *[long_name] * 6, "y", "x", "x", "x", "x"]:
+                await Open(budget, model=model).end(Usage(0, 7))
+                used[day, model] += 7
+                assert await rows() == used
+            clock.advance(86_400)
+
+        await store.take_in("x", [UsageRecord(TODAY + timedelta(1), "a", "k", "x", 1, 0, 5, 0, 0, 0, 0)])
+        reports = await store.month_to_date([(None, None), ("a", None), ("a", "k")])
+        assert [report.totals.output_tokens for report in reports] == [used.total() + 5] * 3
+        later = Budget(store, [Rule(team="a", tokens="1M/month", models=["x"])])
+        (account,) = await store.read_counters(later.limits.all)
+        assert account.spent == 2 * 7 * 7 + 5
