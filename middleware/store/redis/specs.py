@@ -2,8 +2,8 @@
 
 The real counters are in Redis, each in the one value of its scope. A counter is known there by an id, which
 is a hash of its name, less what its scope says already. The name has neither its rule's amount nor the
-rule's own name, so that replicas agree on it while a rule is being edited.
-Ids, scopes' names and parts are stored.
+rule's own name, so that replicas agree on it while a rule is being edited. Ids, scopes' names and parts
+are stored.
 """
 
 import hashlib

@@ -1,7 +1,7 @@
 -- A scope's counters, which are one value in the hash `scopes`, so that a batch reads and writes each once.
 --
 -- A scope is the org, a team, a key, a provider or a session. `specs.py` names them, and any other name will
--- do as well. The value is a model's name, a shape, and then doubles, which are by far the quickest to decode:
+-- do as well. The value is a shape, a model's name, and then doubles, which are by far the quickest to decode:
 -- the rest of a header, the counters' numbers, and the newest debts of its buckets.
 --
 -- Invariants:
@@ -33,7 +33,8 @@ local scopes = {} -- those that this script has opened, by name
 
 local pack_struct = struct.pack
 local unpack_struct = struct.unpack
-local layouts = setmetatable({}, { -- by the count of doubles: that count, two texts with their lengths, and those
+-- A stored value is the count of its doubles, the shape and the model, each after its length, and the doubles.
+local layouts = setmetatable({}, { -- by that count
   __index = function(known, count)
     known[count] = '<II4c0Bc0' .. string.rep('d', count)
     return known[count]
@@ -55,7 +56,7 @@ local function decode_scope(name, value)
   end
   local shape = shapes[scope[SHAPE]] or open_shape(scope[SHAPE], HEADER_WIDTH + 1)
   scope[SHAPE] = shape
-  scope[COUNTERS_END] = shape.counters_end
+  scope[COUNTERS_END] = shape.counters_end -- in place of the count
   scopes[name] = scope
   return scope
 end

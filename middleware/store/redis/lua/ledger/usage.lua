@@ -146,7 +146,9 @@ end
 
 -- Puts a row in its page. One with no requests is removed.
 local function put_row(scope, day, cell, totals)
-  if not cell[1] then call('ZADD', prefix .. 'pages', floor(day / PAGE_DAYS), names_of_day(day) .. scope[SCOPE_NAME]) end
+  if not cell[1] then
+    call('ZADD', prefix .. 'pages', floor(day / PAGE_DAYS), names_of_day(day) .. scope[SCOPE_NAME])
+  end
   cell[1] = totals[1] > 0 and totals
   cell[2] = true
 end
