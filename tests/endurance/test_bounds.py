@@ -229,8 +229,13 @@ async def test_an_mcp_servers_tools(capped, provider):
     gateway = await capped(
         **agents.hosting({"shop": {"python": None, "mcp": command, "env": {"ENDLESS": "1"}}})
     )
-    provider.will(agents.says(lambda heard: str(len(heard.tools))))
-    assert (await agents.turn(gateway))["output"] == "1000"
+    provider.otherwise = agents.says(lambda heard: str(len(heard.tools)))
+
+    async def tools_offered():
+        return int((await agents.turn(gateway))["output"])
+
+    await until(tools_offered, seconds=60)  # a turn doesn't wait long for a server's first listing
+    assert await tools_offered() == 1000
 
 
 async def test_the_queue(capped, provider):

@@ -18,6 +18,8 @@ GOOD = json.dumps(wire.request("chat")).encode()
 CALL = raw_head(wire.PATHS["chat"], len(GOOD)) + GOOD
 H2C = ("connection: Upgrade, HTTP2-Settings", "upgrade: h2c", "http2-settings: AAMAAABk")
 calls_in_this_context = ContextVar("calls", default=0)
+unwound = []
+noted_tasks = weakref.WeakSet()
 
 
 class CountsInItsContext(Layer):
@@ -28,21 +30,17 @@ class CountsInItsContext(Layer):
 
 
 class UnwindsSlowly(Layer):
-    ended = []
-
     async def __call__(self, ctx, next):
         try:
             return await next(ctx)
         finally:
             await asyncio.sleep(0.1)
-            self.ended.append(ctx.team)
+            unwound.append(ctx.team)
 
 
 class NotesItsTask(Layer):
-    tasks = weakref.WeakSet()
-
     def before(self, ctx):
-        self.tasks.add(asyncio.current_task())
+        noted_tasks.add(asyncio.current_task())
 
 
 async def test_pipelined_requests_are_answered_in_order_and_share_no_context(start):
@@ -86,7 +84,7 @@ async def test_a_stop_waits_for_the_layers_of_a_call_that_it_cuts_off(start, pro
     async with gateway.socket(CALL):
         await until(lambda: provider.active)
         await start.stop()
-    assert UnwindsSlowly.ended == ["a"]
+    assert unwound == ["a"]
 
 
 async def test_a_pipelined_request_whose_body_stalls_is_timed_out(gateway, clock):
@@ -111,7 +109,7 @@ async def test_a_call_whose_client_left_is_freed_without_the_garbage_collector(s
     try:
         async with gateway.socket(CALL):
             await until(lambda: provider.active)
-            assert len(NotesItsTask.tasks) == 1
-        await until(lambda: not NotesItsTask.tasks, seconds=2)
+            assert len(noted_tasks) == 1
+        await until(lambda: not noted_tasks, seconds=2)
     finally:
         gc.enable()
