@@ -142,8 +142,6 @@ def print_results(costs_by_job):
         spread = f"{error:11.3f}{min(ratios):8.3f}{max(ratios):9.3f}"
         print(f"{name:16}{this:9.1f}{other:9.1f}{ratio:8.3f}{spread}")
     print("A ratio within three standard errors of 1, or two with 8 pairs or more, shows no difference.")
-        "A ratio shows no difference if it is within three standard errors of 1, or two with 8 pairs or more."
-    )
 
 
 async def main(other_command, arguments):
