@@ -49,8 +49,8 @@ class _CatchingUp(AlreadySent):
         super().__init__(keep_alive)
         self._was_refused = was_refused
 
-    async def prepare(self, request: HttpRequest) -> None:
-        await cast(ClientConnection, request.protocol).catch_up(request, self._was_refused)
+    async def prepare(self, request: Any) -> None:
+        await cast(ClientConnection, request.protocol).catch_up(request.content, self._was_refused)
 
 
 class RateSource(NamedTuple):
@@ -122,7 +122,7 @@ class ClientSink(Sink):
 
     async def drain(self) -> None:
         try:
-            await self._request.writer.drain()
+            await self._connection.drain()
         except ConnectionError:
             raise asyncio.CancelledError from None  # the client left, which is not the provider's fault
 

@@ -7,6 +7,7 @@ import asyncio
 import logging
 from contextlib import suppress
 from contextvars import copy_context
+from http import HTTPStatus
 from typing import Any
 
 import msgspec
@@ -35,9 +36,6 @@ _SECONDS_TO_READ_A_BYTE = 4e-9
 """The same for a body, which is copied three times before a handler has it, often into new pages."""
 _MOST_PIPELINED = 2**20
 """About the most that the queue of requests and the parser hold, when a request has just ended."""
-_REQUEST_TIMEOUT_HEAD = (
-    b"HTTP/1.1 408 Request Timeout\r\ncontent-type: application/json\r\nconnection: close\r\n"
-)
 
 # aiohttp's own messages quote the bytes that it couldn't parse, and those may hold a key.
 _quiet = logging.Logger("aiohttp", logging.CRITICAL)
@@ -145,16 +143,16 @@ class ClientConnection(RequestRunner):
         if holding.unasked:
             self._forget_unasked()
 
-    async def catch_up(self, request: web.BaseRequest, was_refused: bool) -> None:
+    async def catch_up(self, body: StreamReader, was_refused: bool) -> None:
         """Is awaited after a reply that is unread, a refusal, or a request whose body is still coming.
 
         The next request waits for it, so a client can't pile up replies, nor flood the loop with refusals.
         """
         with suppress(ConnectionError, TimeoutError, Refusal, web.RequestPayloadError, HttpProcessingError):
-            if not request.content.is_eof():
-                await self._discard(request.content)
+            if not body.is_eof():
+                await self._discard(body)
         with suppress(ConnectionError):
-            await request.writer.drain()
+            await self.drain()
         self.holding.end_call()
         if was_refused:
             self.holding.share.pacer.charge(_REFUSAL_SECONDS)
@@ -242,29 +240,28 @@ class ClientConnection(RequestRunner):
             return True
         return self.transport is not None and self.transport.get_write_buffer_size() > 0
 
-    def handle_error(
-        self,
-        request: web.BaseRequest,
-        status: int = 500,
-        exc: BaseException | None = None,
-        message: str | None = None,
-    ) -> web.StreamResponse:
-        """aiohttp calls this for a request that it can't parse, and for a handler that raised."""
-        if status != 400:
-            log.error("a handler failed", exc_info=exc)
+    def answer_error(self, error: BaseException, unparsed: str | None = None) -> None:
+        if unparsed is None:
+            log.error("a handler failed", exc_info=error)
             refusal = Refusal("The gateway failed; its log has the cause.", code="internal_error", status=500)
-        elif isinstance(exc, LineTooLong):
+        elif isinstance(error, LineTooLong):
             refusal = Refusal("A header or the URL is too long.", code="request_too_large", status=431)
-        elif message is not None and message.startswith("Too many headers"):
+        elif unparsed.startswith("Too many headers"):
             cause = f"The request has more than {_MAX_HEADERS} headers."
             refusal = Refusal(cause, code="request_too_large", status=431)
         else:
             refusal = invalid("The request is not valid HTTP/1.1.")
-        response = web.Response(
-            status=refusal.status, body=_in_any_dialect(refusal), content_type="application/json"
+        self._write_last_reply(refusal)
+
+    def _write_last_reply(self, refusal: Refusal) -> None:
+        """The dialect isn't known yet, and OpenAI's clients find what they need in Anthropic's shape too."""
+        body = msgspec.json.encode(MESSAGES.error_body(refusal, ""))
+        head = (
+            f"HTTP/1.1 {refusal.status} {HTTPStatus(refusal.status).phrase}\r\n"
+            f"content-type: application/json\r\ncontent-length: {len(body)}\r\nconnection: close\r\n\r\n"
         )
-        response.force_close()
-        return response
+        if self.transport is not None and not self.transport.is_closing():
+            self.transport.write(head.encode() + body)
 
     def enforce_deadlines(self, now: int) -> None:
         """Cuts off a client that has stopped reading its reply, or that sends its request too slowly."""
@@ -278,9 +275,9 @@ class ClientConnection(RequestRunner):
         if self._began_at is None and self.awaited_body is not None:
             self._began_at = now  # it was pipelined, and nothing has come since the request before it ended
         if self._began_at is not None and not self._served_its_last:
-            self._enforce_read_timeout(transport, now - self._began_at, now - self._heard_at)
+            self._enforce_read_timeout(now - self._began_at, now - self._heard_at)
 
-    def _enforce_read_timeout(self, transport: asyncio.Transport, elapsed: int, silence: int) -> None:
+    def _enforce_read_timeout(self, elapsed: int, silence: int) -> None:
         timeout = self.capacity.limits.read_timeout * SECOND
         if elapsed < timeout:
             return
@@ -290,16 +287,10 @@ class ClientConnection(RequestRunner):
                 self.awaited_body.set_exception(self._too_slow("body"))
         elif not self.serving and not self._messages:
             if self._heard_at:
-                body = _in_any_dialect(self._too_slow("headers"))
-                transport.write(_REQUEST_TIMEOUT_HEAD + b"content-length: %d\r\n\r\n%b" % (len(body), body))
+                self._write_last_reply(self._too_slow("headers"))
             self.force_close()
 
     def _too_slow(self, part: str) -> Refusal:
         seconds = self.capacity.limits.read_timeout
         message = f"The request's {part} came too slowly (read_timeout is {seconds:g} s)."
         return Refusal(message, code="request_timeout")
-
-
-def _in_any_dialect(refusal: Refusal) -> bytes:
-    """The dialect isn't known yet, and OpenAI's clients find what they need in Anthropic's shape too."""
-    return msgspec.json.encode(MESSAGES.error_body(refusal, ""))

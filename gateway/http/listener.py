@@ -25,7 +25,7 @@ class Listener(web.Server):
     """Call `listen`, and in the end `close`. A client that leaves cancels its handler."""
 
     def __init__(self, handler: Handler, clock: Clock, limits: ListenerLimits) -> None:
-        super().__init__(handler, handler_cancellation=True)
+        super().__init__(handler, handler_cancellation=True)  # type: ignore[arg-type]
         self._clock = clock
         self._capacity = Capacity(limits)
         self._sockets: Sequence[socket.socket] = ()

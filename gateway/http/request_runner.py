@@ -13,9 +13,10 @@ import time
 from contextvars import Context
 from typing import Any
 
-from aiohttp import StreamReader, web
-from aiohttp.http import RawRequestMessage, StreamWriter
-from aiohttp.web_protocol import ERROR, _ErrInfo
+from aiohttp import web
+from aiohttp.http import RawRequestMessage
+
+from gateway.http.types import HttpRequest
 
 _KEEP_ALIVE_SECONDS = 620
 """Longer than load balancers keep theirs, so that it is they who close."""
@@ -40,7 +41,7 @@ KEEP_ALIVE = AlreadySent()
 
 
 class RequestRunner(web.RequestHandler):
-    """Call `serve_next` after `data_received`, and `close_if_idle` now and then."""
+    """A subclass gives `answer_error`, and calls `serve_next` after each read."""
 
     __slots__ = ("_context", "_is_running", "_idle_since")
 
@@ -68,6 +69,7 @@ class RequestRunner(web.RequestHandler):
         self._task_handler = self._loop.create_task(self._serve(), context=self._context.copy())
 
     def close_if_idle(self) -> None:
+        """The listener's watchdog calls this."""
         if self._is_running:
             return
         if self._idle_since is None:
@@ -75,42 +77,38 @@ class RequestRunner(web.RequestHandler):
         elif time.monotonic() - self._idle_since >= _KEEP_ALIVE_SECONDS:
             self.force_close()
 
+    def answer_error(self, error: BaseException, unparsed: str | None = None) -> None:
+        """Writes the last reply: to a request that is `unparsed` for that reason, or whose handler raised."""
+        raise NotImplementedError
+
+    async def drain(self) -> None:
+        """Waits until the client has caught up. Raises `ConnectionError` if it leaves meanwhile."""
+        if self.transport is not None and self._paused:
+            await self._drain_helper()
+
     async def _serve(self) -> None:
-        message, body = self._messages.popleft()
-        assert self._parser is not None and self._request_handler is not None
-        self._parser.message_consumed()
-        if self._buffer_paused and len(self._messages) <= self._msg_queue_resume_size:
-            self._resume_reading_if_drained()
-        handler = self._request_handler
-        if not isinstance(message, RawRequestMessage):
-            handler = self._make_error_handler(message)
-            message = ERROR
-        try:
-            request = self._request_of(message, body)
-        except ValueError as error:  # the parser lets some URLs through whose host can't be decoded
-            handler = self._make_error_handler(_ErrInfo(400, error, ""))
-            request = self._request_of(ERROR, body)
         keeps_alive = False
         try:
-            self._current_request = request
-            try:
-                response = await handler(request)
-            except Exception as error:
-                response = self.handle_error(request, 500, error)
+            request = self._take_request()
+            if request is None:
+                return
+            self._current_request = request  # type: ignore[assignment]
+            response = await self._request_handler(request)  # type: ignore[arg-type, misc]
             self._current_request = None
             if response is KEEP_ALIVE and not self._upgraded:
                 keeps_alive = True
             else:
-                response, has_left = await self.finish_response(request, response, None)
-                keeps_alive = bool(response.keep_alive) and not has_left and body.is_eof()
+                response, has_left = await self.finish_response(request, response, None)  # type: ignore[arg-type]
+                keeps_alive = bool(response.keep_alive) and not has_left and request.content.is_eof()
         except asyncio.CancelledError:
             # Nobody awaits this task, so it would keep the traceback, and the request with it, in a cycle.
             pass
+        except Exception as error:
+            self.answer_error(error)
         finally:
             # Both would keep the request's bytes for as long as the connection is idle.
             self._current_request = None
             self._task_handler = None
-            request._task = None  # type: ignore[assignment]  # or a traceback would make a cycle
             if keeps_alive and not self._close and not self._force_close:
                 self._is_running = False
                 if self._messages:
@@ -118,7 +116,17 @@ class RequestRunner(web.RequestHandler):
             elif self.transport is not None:
                 self.transport.close()
 
-    def _request_of(self, message: RawRequestMessage, body: StreamReader) -> web.BaseRequest:
-        assert self._task_handler is not None
-        writer = StreamWriter(self, self._loop)
-        return web.BaseRequest(message, body, self, writer, self._task_handler, self._loop)
+    def _take_request(self) -> HttpRequest | None:
+        """Returns None, having answered it, if the request could not be parsed."""
+        head, body = self._messages.popleft()
+        assert self._parser is not None
+        self._parser.message_consumed()
+        if self._buffer_paused and len(self._messages) <= self._msg_queue_resume_size:
+            self._resume_reading_if_drained()
+        if not isinstance(head, RawRequestMessage):
+            self.answer_error(head.exc, unparsed=head.message)
+            return None
+        keep_alive = not head.should_close
+        return HttpRequest(
+            head.method, head.url.path, head.path, head.version, head.headers, keep_alive, body, self, head
+        )

@@ -100,7 +100,7 @@ class McpEndpoint:
         exchange = _Exchange(incoming)
         headers = [
             (name.lower(), value)
-            for name, value in request.raw_headers
+            for name, value in request.message.raw_headers
             if name.lower() not in _NOT_FOR_THE_SDK
         ]
         scope = {"type": "http", "method": "POST", "path": "/mcp", "query_string": b"", "headers": headers}

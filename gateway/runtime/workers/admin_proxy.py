@@ -119,7 +119,7 @@ class AdminProxy:
         headers = request.headers.copy()
         drop(headers, _NOT_PASSED_ON)
         for worker in sorted(self._serving(), key=lambda worker: worker.missed_scrapes):
-            url = worker.url + request.rel_url.raw_path_qs
+            url = worker.url + request.message.url.raw_path_qs
             try:
                 async with self._http.request(request.method, url, headers=headers, data=body) as response:
                     await _relay(response, sink)

@@ -96,10 +96,11 @@ async def test_a_pipelined_request_whose_body_stalls_is_timed_out(gateway, clock
         assert (await read_response(reader)).status == 408
 
 
-async def test_a_url_whose_host_cannot_be_decoded_is_refused(gateway):
-    async with gateway.socket(raw_head("http://xn--a/v1/messages", 0)) as (reader, _):
-        assert (await read_response(reader)).status == 400
-        assert await reader.read() == b""
+@pytest.mark.parametrize("host", ["gateway", "xn--a"])
+async def test_only_the_path_of_a_whole_url_counts(gateway, host):
+    call = raw_head(f"http://{host}{wire.PATHS['chat']}", len(GOOD)) + GOOD
+    async with gateway.socket(call) as (reader, _):
+        assert (await read_response(reader)).status == 200
 
 
 async def test_a_call_whose_client_left_is_freed_without_the_garbage_collector(start, provider):
