@@ -33,13 +33,6 @@ class Incoming(Struct, eq=False):
     def identity(self) -> Identity:
         return self.auth.access.identity
 
-    def may_be_out_of_limits(self, call: ModelCall) -> bool:
-        """A quick look, for a call with no model yet. If false, `refuse_if_out_of_limits` would not raise."""
-        early_refusal = self.early_refusals.get(call.team)
-        if early_refusal is None:
-            return False
-        return early_refusal.may_refuse_unread(call, self.http.content_length or 0)
-
     async def refuse_if_out_of_limits(self, call: ModelCall) -> None:
         """Raises the refusal that is certain for `call`, whatever the request's body holds. It takes nothing.
 

@@ -89,12 +89,14 @@ class ModelCallRoutes:
         call = incoming.new_call(endpoint, self._router)
         try:
             content = incoming.http.content
-            is_costly_to_read = (
-                not content.is_eof()
-                or content.total_bytes > _SMALL_BODY
-                or "content-encoding" in incoming.http.headers
-            )
-            if is_costly_to_read and incoming.may_be_out_of_limits(call):
+            if content.is_eof():
+                size = content.total_bytes
+                is_costly = size > _SMALL_BODY or "content-encoding" in incoming.http.headers
+            else:
+                size = incoming.http.content_length or 0
+                is_costly = True
+            early_refusal = incoming.early_refusals.get(call.team) if is_costly else None
+            if early_refusal is not None and early_refusal.may_refuse_unread(call, size):
                 await _refuse_unread_if_certain(incoming, call)
             await self._read(incoming, call)
         except Refusal as refusal:

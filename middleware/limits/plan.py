@@ -88,9 +88,10 @@ class Plan:
         for slots in self.slots:
             if slots.free <= 0:
                 return False
-        for bucket in (*self.call_buckets, *self.token_buckets):
-            if bucket.level < DAY:
-                return False
+        for buckets in self.rates:
+            for bucket in buckets:
+                if bucket.level < DAY:
+                    return False
         for account in self.accounts:  # noqa: SIM110 (a generator would cost more than the test)
             if account.spent + account.held >= account.amount:
                 return False

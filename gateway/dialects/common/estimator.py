@@ -6,7 +6,6 @@ decoder skips the text and calls back only where it meets one of those. No two c
 
 from collections.abc import Callable
 from contextlib import suppress
-from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -18,9 +17,8 @@ from middleware.usage import MEDIA_TOKENS
 
 _WORTH_SKIMMING = 32 * 1024
 _NULL = msgspec.Raw(b"null")
-_content = attrgetter("content")
-_not_a_string = bytearray(b"[").__le__
-"""True of raw JSON that is a list or null. A bytearray compares with any buffer, without a copy."""
+_LIST = bytearray(b"[")
+"""A list or null sorts after it, and a string before. A bytearray compares with raw JSON, without a copy."""
 
 Defer = Callable[[Any], None]
 """Takes a decoded struct whose `content` was left as raw JSON, to be looked at only if it is a list."""
@@ -136,11 +134,10 @@ class _Tally:
         self._deferred.clear()
 
     def tokens(self, body: bytes) -> int:
-        # `filter` and `map` run no Python for a message whose content is a string.
-        for content in filter(_not_a_string, map(_content, self._deferred)):
-            if content != _NULL:
+        for message in self._deferred:
+            if _LIST <= message.content and message.content != _NULL:  # noqa: SIM300
                 with suppress(msgspec.DecodeError, RecursionError):
-                    self._parts.decode(content)
+                    self._parts.decode(message.content)
         return tokens_in(len(body) - self._not_text) + self._media * MEDIA_TOKENS
 
     def _add(self, marker: type, value: Any) -> object:
