@@ -30,7 +30,6 @@ _REQUEST_ROUNDS = 7
 _STREAM_ROUNDS = 3
 _STARTS = 5
 _STREAMS_OPENED_AT_ONCE = 50
-_SPARE_DESCRIPTORS = 100
 _MAX_ERROR_LENGTH = 1_000
 
 
@@ -191,7 +190,7 @@ async def memory_and_start(lab):
     ends.Provider.gap_seconds = 3_600  # So each stream stays open after its first event.
     request = work.edited(LARGE_CODE.request, lambda body: b'{"stream":true,' + body[1:])
     descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    most = descriptors // 2 - _SPARE_DESCRIPTORS  # A stream has a socket at each end.
+    most = descriptors // 3  # A stream has a socket at each end, and the gateway keeps some to spare.
     callers = []
     for size in (5_000, min(10_000, most)):
         while len(callers) < size:

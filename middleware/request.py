@@ -361,12 +361,18 @@ def _skim(body: bytes, readers: Mapping[str, msgspec.json.Decoder[Any]]) -> _Spa
 def _too_much_punctuation(data: bytes) -> bool:
     """Whether the punctuation allows for more members, containers or values than the bounds do."""
     structure = data.count(b":") + data.count(b"[") + data.count(b"{")
-    return structure > MAX_STRUCTURE or data.count(b",") > MAX_VALUES
+    return structure > MAX_STRUCTURE or _has_more_than(MAX_VALUES, b",", data)
+
+
+def _has_more_than(most: int, byte: bytes, data: bytes) -> bool:
+    """Counting takes longer than validating, so it is skipped where the length settles it."""
+    return len(data) > most and data.count(byte) > most
 
 
 def _require_modest_utf8(body: bytes) -> None:
     """Refuse a body that has too many values to decode quickly, or is not UTF-8."""
-    if len(body) > MAX_STRUCTURE and (_too_much_punctuation(body) or body.count(b'"') > 2 * MAX_STRINGS):
+    is_long = len(body) > 2 * MAX_STRUCTURE  # in valid JSON, a container or a member takes two bytes or more
+    if is_long and (_too_much_punctuation(body) or _has_more_than(2 * MAX_STRINGS, b'"', body)):
         # The punctuation may all be inside strings, as in a log or a table, which is slower to find out.
         outside_strings, strings = _string.subn(b"", body, count=MAX_STRINGS + 1)
         if strings > MAX_STRINGS or _too_much_punctuation(outside_strings):

@@ -24,7 +24,7 @@ from middleware.guardrails.text_locator import TextLocator
 from middleware.guardrails.verdict import CheckFailed, Subject, edited
 from middleware.layer import Next
 from middleware.messages import Message, Text, ToolResult
-from middleware.offload import DECODED, offload
+from middleware.offload import DECODED, LARGE, offload
 from middleware.reply import Answer, Reply
 
 _DEFAULT_LOCATOR = TextLocator()
@@ -154,7 +154,13 @@ async def _check_body(
         if isinstance(check, Scanner) and check.is_built_in:
             source = ctx.request if in_parts else body
             arguments = (source, selection, check, reviewer.action, reviewer.timeout)
-            found = await offload(ctx.team, DECODED * len(body), scan, *arguments)
+            cost = DECODED * len(body)
+            # One search clears most bodies, and costs less than sending them to a child process.
+            searches_first = len(body) <= LARGE < cost
+            if searches_first and await offload(ctx.team, len(body), check.clears, body):
+                found = Scan()
+            else:
+                found = await offload(ctx.team, cost, scan, *arguments)
             return _act_on(found, reviewer, ctx, point, on_hold)
         return await _review_body(reviewer, ctx, body, selection, on_hold)
     except CheckFailed as failure:

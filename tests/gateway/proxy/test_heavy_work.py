@@ -48,6 +48,14 @@ async def test_a_call_is_redacted_beside_sixteen_large_tool_results(start, provi
     assert {(seen.body.count(b"[REDACTED]"), b"@" in seen.body) for seen in provider.seen} == {(300, False)}
 
 
+async def test_a_large_body_needs_a_child_only_if_it_may_hold_a_secret(start, provider):
+    gateway = await start(**guarded("secrets", action="redact"))
+    with_a_secret = wire.request("chat", "fine " * 60_000 + "ghp_" + "aB3dE6gH9" * 4)
+    async with stuck(gateway, provider, with_a_secret):  # this takes the team's one child
+        assert (await gateway.send(CHAT, tool_result(300_000))).status == 200
+    assert [seen.body.count(b"[REDACTED]") for seen in provider.seen] == [1]
+
+
 async def test_waiting_for_a_turn_is_no_way_past_a_guardrail_that_fails_open(start, provider, clock):
     gateway = await start(**guarded("pii", on_failure="allow", timeout="5s"))
     async with stuck(gateway, provider, *[tool_result(300_000)] * 2) as replies:
