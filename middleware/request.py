@@ -26,6 +26,8 @@ MAX_STRUCTURE = 500_000
 """Objects, arrays and members together. Decoding more would take too much time and memory."""
 MAX_STRINGS = 1_000_000
 MAX_VALUES = 4_000_000
+_SURELY_MODEST = 2 * MAX_STRUCTURE
+"""Valid JSON of up to this size is within those bounds, since a container or a member takes two bytes."""
 _MAX_LONE_SURROGATES = 1_000
 """How many are mended in one text. A text with more fails to decode."""
 _COPIED_AT_ONCE = 4 * 2**20
@@ -232,7 +234,7 @@ def request_of(fields: Mapping[str, Any]) -> Request:
         _encoder.encode_into(value, body, start)
         spans[name] = (start, len(body))
     body += b"}"
-    if len(body) > MAX_STRUCTURE or len(spans) > MAX_FIELDS:  # only such a body can be past a bound
+    if len(body) > _SURELY_MODEST or len(spans) > MAX_FIELDS:  # only such a body can be past a bound
         return Request(bytes(body))
     request = object.__new__(Request)
     request.body = bytes(body)
@@ -371,7 +373,7 @@ def _has_more_than(most: int, byte: bytes, data: bytes) -> bool:
 
 def _require_modest_utf8(body: bytes) -> None:
     """Refuse a body that has too many values to decode quickly, or is not UTF-8."""
-    is_long = len(body) > 2 * MAX_STRUCTURE  # in valid JSON, a container or a member takes two bytes or more
+    is_long = len(body) > _SURELY_MODEST
     if is_long and (_too_much_punctuation(body) or _has_more_than(2 * MAX_STRINGS, b'"', body)):
         # The punctuation may all be inside strings, as in a log or a table, which is slower to find out.
         outside_strings, strings = _string.subn(b"", body, count=MAX_STRINGS + 1)

@@ -5,7 +5,7 @@ of its tool calls and into its sub-agents. A proxied call never passes through h
 """
 
 import asyncio
-import os
+import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -64,7 +64,7 @@ class Recorder:
     async def __call__(self, ctx: ModelCall | ToolCall, next: Next) -> Any:
         parent = _parent.get() or _Parent(ctx.request_id, None)
         record = RequestRecord.begin(ctx.request_id, "model" if isinstance(ctx, ModelCall) else "tool")
-        record.id = f"call_{os.urandom(12).hex()}"
+        record.id = f"call_{secrets.token_hex(12)}"
         record.parent = parent.id
         began = self._clock.now()
         token = _parent.set(_Parent(record.id, parent.request))

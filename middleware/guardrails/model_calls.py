@@ -26,6 +26,7 @@ from middleware.layer import Next
 from middleware.messages import Message, Text, ToolResult
 from middleware.offload import DECODED, LARGE, offload
 from middleware.reply import Answer, Reply
+from middleware.request import Request
 
 _DEFAULT_LOCATOR = TextLocator()
 
@@ -153,15 +154,7 @@ async def _check_body(
     try:
         if isinstance(check, Scanner) and check.is_built_in:
             source = ctx.request if in_parts else body
-            arguments = (source, selection, check, reviewer.action, reviewer.timeout)
-            cost = DECODED * len(body)
-            # One search clears most bodies, and costs less than sending them to a child process.
-            searches_first = len(body) <= LARGE < cost
-            if searches_first and await offload(ctx.team, len(body), check.clears, body):
-                found = Scan()
-            else:
-                found = await offload(ctx.team, cost, scan, *arguments)
-            return _act_on(found, reviewer, ctx, point, on_hold)
+            return await _scan_body(reviewer, check, ctx, source, selection, on_hold)
         return await _review_body(reviewer, ctx, body, selection, on_hold)
     except CheckFailed as failure:
         raise reviewer.block(ctx, point, str(failure)) from None
@@ -172,7 +165,24 @@ async def _check_body(
         raise reviewer.block(ctx, point, f"it {cause}, and can't be checked") from None
 
 
-def _act_on(found: Scan, reviewer: Reviewer, ctx: ModelCall, point: str, on_hold: OnHold) -> bytes | None:
+async def _scan_body(
+    reviewer: Reviewer,
+    scanner: Scanner,
+    ctx: ModelCall,
+    source: bytes | Request,
+    selection: Selection,
+    on_hold: OnHold,
+) -> bytes | None:
+    point = selection.point
+    body = source.body if isinstance(source, Request) else source
+    cost = DECODED * len(body)
+    # One search clears most bodies, and costs less than sending them to a child process.
+    if len(body) <= LARGE < cost and await offload(ctx.team, len(body), scanner.clears, body):
+        found = Scan()
+    else:
+        found = await offload(
+            ctx.team, cost, scan, source, selection, scanner, reviewer.action, reviewer.timeout
+        )
     findings = found.findings
     if found.failure is not None:
         findings = reviewer.handle_failure(ctx, point, found.failure)

@@ -3,7 +3,7 @@
 No provider takes a tool call without its result. So every call gets exactly one before the next message.
 """
 
-import os
+import secrets
 
 from middleware.agents.layers.tool_run import UNKNOWN_OUTCOME
 from middleware.context import Turn
@@ -20,7 +20,7 @@ def record_input(turn: Turn) -> None:
         parts.append(Text(plain(turn.input)))
     parts += turn.run.attachments
     message = Message("user", tuple(parts))
-    turn.run.transcript.add(Began(os.urandom(12).hex(), message, turn.run.note or None, FORMAT_VERSION))
+    turn.run.transcript.add(Began(secrets.token_hex(12), message, turn.run.note or None, FORMAT_VERSION))
     turn.run.note = Note()
     turn.run.begun = True
 

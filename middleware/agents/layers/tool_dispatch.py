@@ -168,7 +168,7 @@ def _was_cut_off(reply: Message, use: ToolUse) -> bool:
 
 def _with_distinct_ids(reply: Message, stem: str) -> Message:
     """Gives all calls new ids if any lacks one or two share one, as with some servers."""
-    ids = [part.id for part in reply.parts if type(part) is ToolUse]
+    ids = [use.id for use in reply.calls]
     if "" not in ids and len(set(ids)) == len(ids):
         return reply
     parts = []

@@ -5,7 +5,7 @@ unlocks the session. Once a chunk is rejected, the session is lost and nothing m
 """
 
 import asyncio
-import os
+import secrets
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Self
@@ -31,7 +31,7 @@ class OpenSession:
     def __init__(self, team: str, info: SessionInfo, schedule_write: Callable[["OpenSession"], None]) -> None:
         self.team = team
         self.info = info
-        self.token = os.urandom(8).hex()
+        self.token = secrets.token_hex(8)
         self.lost = False
         self.cancel_asked = False
         self._on_cancel: Callable[[Refusal | None], None] | None = None

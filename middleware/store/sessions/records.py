@@ -1,7 +1,7 @@
 """What is stored of sessions and facts, and the names that they may have. Times are epoch milliseconds."""
 
-import os
 import re
+import secrets
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -74,7 +74,7 @@ class Write(Struct, frozen=True):
 
 
 def generate_id() -> str:
-    return f"ses_{os.urandom(16).hex()}"
+    return f"ses_{secrets.token_hex(16)}"
 
 
 def require_user(user: str) -> str:
